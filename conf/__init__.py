@@ -1,0 +1,1 @@
+"""Defaults and presets. This folder is installed as `rlplug.conf`."""

@@ -1,0 +1,95 @@
+"""Reinforcement learning on language models, assembled from plugins. Only the names here are public."""
+
+from rlplug.api import configure, train
+from rlplug.arrays import Namespace
+from rlplug.components import (
+    Advantage,
+    Aggregation,
+    Generator,
+    Loss,
+    Reward,
+    Selector,
+    Split,
+    TaskSource,
+    Tracker,
+)
+from rlplug.config.schema import Config
+from rlplug.engine import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
+from rlplug.errors import RlplugError, unknown
+from rlplug.hookspecs import hookimpl
+from rlplug.learners import Critic
+from rlplug.options import Component, option
+from rlplug.paths import existing_path
+from rlplug.registry import component
+from rlplug.rewarding import name_tasks
+from rlplug.runs.records import read_rollouts
+from rlplug.runs.result import Result
+from rlplug.runtime import Runtime
+from rlplug.terms import KL
+from rlplug.types import (
+    Array,
+    Floats,
+    Group,
+    LossInputs,
+    LossOutput,
+    Needs,
+    PerTurn,
+    Prepared,
+    Prompt,
+    Request,
+    Sampling,
+    Stop,
+    Task,
+    Turn,
+)
+
+__all__ = [
+    "KL",
+    "AdamW",
+    "Advantage",
+    "Aggregation",
+    "Array",
+    "Backend",
+    "Component",
+    "Config",
+    "Critic",
+    "Floats",
+    "Generator",
+    "Group",
+    "Loss",
+    "LossInputs",
+    "LossOutput",
+    "Model",
+    "Namespace",
+    "Needs",
+    "Network",
+    "Objective",
+    "Optimizer",
+    "PerTurn",
+    "Prepared",
+    "Prompt",
+    "Request",
+    "Result",
+    "Reward",
+    "RlplugError",
+    "Runtime",
+    "Sampler",
+    "Sampling",
+    "Selector",
+    "Split",
+    "Stop",
+    "Task",
+    "TaskSource",
+    "Tokenizer",
+    "Tracker",
+    "Turn",
+    "component",
+    "configure",
+    "existing_path",
+    "hookimpl",
+    "name_tasks",
+    "option",
+    "read_rollouts",
+    "train",
+    "unknown",
+]

@@ -1,0 +1,1 @@
+"""Language models on each framework. Only the `torch` and `mlx` subpackages import one."""

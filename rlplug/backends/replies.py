@@ -1,0 +1,58 @@
+"""The bookkeeping of batched sampling: random numbers, stopping and text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlplug import Floats, Request, Stop, Turn
+from rlplug.backends.tokenizer import ChatTokenizer
+
+
+class Replies:
+    """Replies being sampled. Each has its own stream of random numbers, so batching does not change it."""
+
+    def __init__(self, requests: Sequence[Request], tokenizer: ChatTokenizer) -> None:
+        self.sampling = requests[0].sampling
+        self.alive = list(range(len(requests)))
+        self._requests, self._tokenizer = requests, tokenizer
+        self._streams = [np.random.default_rng(request.seed) for request in requests]
+        self._ids: list[list[int]] = [[] for _ in requests]
+        self._logprobs: list[list[float]] = [[] for _ in requests]
+        self._stops: dict[int, Stop] = {}
+        # A token holds at least one byte. One more keeps a leading space that decoding would strip.
+        self._tail = max((len(stop.encode()) for stop in self.sampling.stop), default=0) + 1
+
+    def uniforms(self) -> Floats:
+        """The next number in [0, 1) of each unfinished reply."""
+        return np.array([self._streams[row].random(dtype=np.float32) for row in self.alive], np.float32)
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list[int]:
+        """Adds a token to each unfinished reply. Returns the places, among those, of the ones that go on."""
+        for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
+            self._ids[row].append(token)
+            self._logprobs[row].append(logprob)
+            if stop := self._stop(self._ids[row]):
+                self._stops[row] = stop
+        kept = [place for place, row in enumerate(self.alive) if row not in self._stops]
+        self.alive = [self.alive[place] for place in kept]
+        return kept
+
+    def turns(self) -> list[Turn]:
+        return [
+            request.reply(self._ids[row], self._logprobs[row], self._text(row), self._stops[row])
+            for row, request in enumerate(self._requests)
+        ]
+
+    def _stop(self, ids: list[int]) -> Stop | None:
+        if ids[-1] in self._tokenizer.end_ids:
+            return Stop.END
+        if self.sampling.stop:
+            tail = self._tokenizer.decode(ids[-self._tail :], special=True)
+            if any(stop in tail for stop in self.sampling.stop):
+                return Stop.STRING
+        return Stop.LENGTH if len(ids) >= self.sampling.max_new_tokens else None
+
+    def _text(self, row: int) -> str:
+        """Without the end token, and up to the end of a stop string."""
+        text = self._tokenizer.decode(self._ids[row][: -1 if self._stops[row] is Stop.END else None])
+        return text[: min((text.index(stop) + len(stop) for stop in self.sampling.stop if stop in text), default=None)]

@@ -1,0 +1,94 @@
+"""Attention over a prefix tree, plugged in through transformers' `AttentionInterface`."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from rlplug.backends.tree import Tree
+
+NAME = "rlplug_tree"
+EXACT = {
+    "cohere",
+    "gemma",
+    "gemma3_text",
+    "gpt2",
+    "granite",
+    "llama",
+    "mistral",
+    "olmo2",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+}
+"""Architectures whose tokens meet only in attention. The tests hold each equal to the model's own forward pass."""
+
+
+class Layout(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """From a query [kv heads, group, tokens, size], and a key and value [kv heads, tokens, size]."""
+
+
+def why_inexact(model: Any) -> str | None:
+    config = model.config
+    if config.model_type not in EXACT or not type(model).__module__.startswith("transformers.models."):
+        return f"it has not been verified for the architecture {config.model_type}"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = {part.get("rope_type") for part in [rope, *rope.values()] if isinstance(part, dict)}
+    return "its rotary embedding depends on the batch's length" if kinds & {"dynamic", "longrope"} else None
+
+
+def hidden_states(model: Any, tokens: Any, positions: Any, layout: Layout) -> Tensor:
+    """The last hidden state of each token of one packed row."""
+    tokens, positions = (torch.as_tensor(row, device=model.device)[None] for row in (tokens, positions))
+    output = model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, rlplug_layout=layout)
+    hidden: Tensor = output.last_hidden_state[0]
+    return hidden
+
+
+class TreeLayout:
+    """Each run of queries attends to its ancestors and itself, so cost follows depth and not the tree's size."""
+
+    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+        self._tree, self._device, self._dtype = tree, device, dtype
+        self._blocks = tree.blocks(128 if device.type == "cpu" else 1024)
+        self._keys = torch.as_tensor(np.concatenate([keys for _, keys in self._blocks]), device=device)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self._masks:
+            masks = (self._tree.mask(*block, window) for block in self._blocks)
+            self._masks[window] = [additive(torch.as_tensor(mask, device=self._device), self._dtype) for mask in masks]
+        # One gather and a split, because each slice would get a zero-filled gradient of the whole.
+        sizes, group = [len(keys) for _, keys in self._blocks], (-1, query.shape[1], -1, -1)
+        keys, values = (x.to(self._dtype).index_select(1, self._keys)[:, None].split(sizes, 2) for x in (key, value))
+        queries = query.to(self._dtype).split([len(queries) for queries, _ in self._blocks], 2)
+        outputs = [
+            F.scaled_dot_product_attention(q, k.expand(group), v.expand(group), mask, scale=scale)
+            for q, k, v, mask in zip(queries, keys, values, self._masks[window], strict=True)
+        ]
+        return torch.cat(outputs, 2)
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(seen, 0.0, -torch.inf).to(dtype)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = kwargs["rlplug_layout"].attend(
+        module.layer_idx, grouped, key.squeeze(0), value.squeeze(0), scale, kwargs.get("sliding_window")
+    )
+    return output.flatten(0, 1).transpose(0, 1).contiguous()[None], None
+
+
+AttentionInterface.register(NAME, _attention)

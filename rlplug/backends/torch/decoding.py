@@ -1,0 +1,126 @@
+"""The fast sampler: prompts are prefilled as a tree, and a prompt's cache is kept and read once for all its replies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlplug import Request
+from rlplug.backends.replies import Replies
+from rlplug.backends.torch.attention import TreeLayout, additive, hidden_states
+from rlplug.backends.torch.choice import choose
+from rlplug.backends.torch.head import Head
+from rlplug.backends.tree import Tree, pack
+
+PREFILL_TOKENS = 4096
+
+
+def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies, dtype: torch.dtype) -> None:
+    numbers: dict[tuple[int, ...], int] = {}
+    owners = [numbers.setdefault(tuple(request.prompt_ids), len(numbers)) for request in requests]
+    prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
+    hidden = prompts.fill(model)[owners]
+    cache = ReplyCache(prompts, owners, replies.sampling.max_new_tokens)
+    while True:
+        tokens, kept = choose(head.logits(hidden), replies)
+        if not kept:
+            return
+        cache.advance(kept)
+        hidden = hidden_states(model, tokens[kept], cache.positions(), cache)
+
+
+class PromptCache:
+    """Each layer's keys and values, [2, kv heads, prompts, longest prompt, size]."""
+
+    def __init__(self, prompts: list[list[int]], device: torch.device, dtype: torch.dtype) -> None:
+        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        self.longest = max(map(len, prompts))
+        self.layers: dict[int, Tensor] = {}
+        self._prompts, self._dtype = prompts, dtype
+
+    def fill(self, model: Any) -> Tensor:
+        """Returns each prompt's last hidden state."""
+        last = {}
+        for batch in pack(self._prompts, PREFILL_TOKENS):
+            tree, self._batch = Tree.of([self._prompts[index] for index in batch]), batch
+            nodes = np.stack([np.pad(path, (0, self.longest - len(path)), "edge") for path in tree.paths])
+            self._nodes = torch.as_tensor(nodes, device=model.device)
+            self._tree = TreeLayout(tree, model.device, self._dtype)
+            hidden = hidden_states(model, tree.tokens, tree.positions, self)
+            last |= dict(zip(self._batch, hidden[self._nodes[:, -1]], strict=True))
+        return torch.stack([last[index] for index in range(len(self._prompts))])
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if layer not in self.layers:
+            shape = 2, len(key), len(self._prompts), self.longest, key.shape[-1]
+            self.layers[layer] = key.new_empty(shape, dtype=self._dtype)
+        self.layers[layer][:, :, self._batch] = torch.stack([key, value]).to(self._dtype)[:, :, self._nodes]
+        return self._tree.attend(layer, query, key, value, scale, window)
+
+
+class ReplyCache:
+    """The unfinished replies' own keys and values, [2, kv heads, replies, tokens, size], and attention over both parts.
+
+    For the prompt's part, queries are seated in a [prompts, seats] grid, so that it is one batched product.
+    """
+
+    def __init__(self, prompts: PromptCache, owners: list[int], max_tokens: int) -> None:
+        self._prompts, self._owners, self._max_tokens = prompts, np.array(owners), max_tokens
+        self._layers: dict[int, Tensor] = {}
+        self._length = 0
+
+    def advance(self, kept: list[int]) -> None:
+        """Drops finished replies, and makes room for the others' next token."""
+        if len(kept) < len(self._owners):
+            self._owners = self._owners[kept]
+            for cache in self._layers.values():
+                cache[:, :, : len(kept), : self._length] = cache[:, :, kept, : self._length]
+        self._length += 1
+        seats = np.tril(self._owners == self._owners[:, None], -1).sum(1)
+        self._seats = int(seats.max()) + 1
+        self._places = torch.as_tensor(self._owners * self._seats + seats, device=self._prompts.lengths.device)
+        self._starts = self._prompts.lengths[self._places // self._seats]
+        self._masks: dict[int | None, Tensor] = {}
+
+    def positions(self) -> Tensor:
+        return self._starts + self._length - 1
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        shared = self._prompts.layers[layer]
+        own = self._store(layer, torch.stack([key, value]), shared.dtype)
+        query = (query * scale).transpose(1, 2).to(shared.dtype)  # [kv heads, replies, group, size]
+        scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
+        weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
+        on_prompt, on_own = weights.split([self._prompts.longest, self._length], -1)
+        return (self._with_prompts(on_prompt, shared[1]) + on_own @ own[1]).transpose(1, 2)
+
+    def _store(self, layer: int, new: Tensor, dtype: torch.dtype) -> Tensor:
+        """Room doubles as it runs out, so a generous token limit costs nothing until it is used."""
+        cache, replies, at = self._layers.get(layer), new.shape[2], self._length - 1
+        if cache is None or at == cache.shape[3]:
+            grown = new.new_empty((*new.shape[:3], min(max(2 * at, 64), self._max_tokens), new.shape[3]), dtype=dtype)
+            if cache is not None:
+                grown[:, :, :, :at] = cache[:, :, :replies]
+            cache = self._layers[layer] = grown
+        cache[:, :, :replies, at] = new
+        return cache[:, :, :replies, : self._length]
+
+    def _with_prompts(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Each reply's rows times its prompt's matrix."""
+        (heads, _, group, size), prompts = rows.shape, matrices.shape[1]
+        grid = rows.new_zeros(heads, prompts * self._seats, group, size).index_copy_(1, self._places, rows)
+        products = grid.view(heads, prompts, -1, size) @ matrices
+        return products.view(heads, prompts * self._seats, group, -1).index_select(1, self._places)
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            starts, longest = self._starts[:, None], self._prompts.longest
+            columns = torch.arange(longest + self._length, device=starts.device)
+            seen = (columns < starts) | (columns >= longest)
+            if window is not None:
+                positions = torch.where(columns < longest, columns, columns - longest + starts)
+                seen &= self.positions()[:, None] - positions < window
+            self._masks[window] = additive(seen, torch.float32)[:, None]
+        return self._masks[window]

@@ -1,0 +1,82 @@
+"""Devices, precision and arrays on torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rlplug import AdamW, Floats, Namespace, Network, RlplugError, Turn
+from rlplug.backends.causal_lm import CausalLM
+from rlplug.backends.frameworks import Framework
+from rlplug.backends.torch.loading import load_model
+from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork
+from rlplug.backends.torch.optimizer import TorchOptimizer
+
+
+class TorchNamespace(Namespace):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch)
+        self.device = device
+
+    def asarray(self, values: NDArray[Any]) -> torch.Tensor:
+        return torch.tensor(values.astype(np.float32) if values.dtype.kind == "f" else values, device=self.device)
+
+    def stop_gradient(self, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    def sum(self, x: torch.Tensor, axis: int | None = None, keepdims: bool = False) -> torch.Tensor:
+        return torch.sum(x, axis, keepdims)
+
+
+class Engine:
+    def __init__(self, options: Framework) -> None:
+        self.options = options
+        self.device = _device(options.device)
+        bf16 = options.precision == "bf16" or (options.precision == "auto" and _has_bf16(self.device))
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self.xp = TorchNamespace(self.device)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def load(self, model: CausalLM, critic: bool) -> Network:
+        loaded = load_model(model, self.device)
+        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
+
+    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
+        with torch.no_grad():
+            return {name: values.cpu().numpy() for name, values in network.forward(turns).items()}
+
+    def optimizer(self, network: Network, settings: AdamW) -> TorchOptimizer:
+        return TorchOptimizer(network, settings)
+
+    def hardware(self) -> dict[str, Any]:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        return {"device": name, "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32"}
+
+    def metrics(self) -> dict[str, float]:
+        if self.device.type != "cuda":
+            return {}
+        return {"memory/device_peak_gb": torch.cuda.max_memory_allocated(self.device) / 1e9}
+
+
+def _device(name: str) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if chosen not in present:
+        needs = {"cuda": " CUDA needs an NVIDIA driver and a CUDA build of torch.", "mps": " MPS needs Apple silicon."}
+        raise RlplugError(
+            f"backend.device={name} is not available; torch {torch.__version__} has: {', '.join(present)}."
+            + needs.get(name.partition(":")[0], "")
+        )
+    return torch.device(chosen)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,96 @@
+"""A transformers model as a policy or a critic, on the fast path where that is exact."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlplug import Network, Request, Turn
+from rlplug.backends import tree
+from rlplug.backends.frameworks import Framework
+from rlplug.backends.replies import Replies
+from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.backends.torch import attention, decoding, plain
+from rlplug.backends.torch.head import Head
+from rlplug.backends.torch.loading import recompute_layers
+
+logger = logging.getLogger(__name__)
+
+
+class Transformer(Network):
+    def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: torch.dtype) -> None:
+        self.module = self.model = model
+        self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
+        self.head = Head.of(model) if options.fast else None
+        obstacle = attention.why_inexact(model) if self.head else "its head cannot be computed in chunks"
+        self.shares_prefixes = obstacle is None
+        if self.shares_prefixes:
+            model.config._attn_implementation = attention.NAME
+        elif options.fast:
+            logger.warning("The model takes the plain path, without prefix sharing: %s.", obstacle)
+        if options.gradient_checkpointing:
+            recompute_layers(model)
+
+    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
+        split = tree.pack_turns if self.shares_prefixes else super().split
+        return [batch for alike in tree.by_temperature(turns) for batch in split(alike, max_tokens)]
+
+    def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
+        """The distinct states that predict sampled tokens, and which of them predicts each."""
+        with self.autocast():
+            if self.shares_prefixes:
+                packed = tree.Tree.of([tree.inputs(turn) for turn in turns])
+                layout = attention.TreeLayout(packed, self.model.device, self.dtype)
+                hidden = attention.hidden_states(self.model, packed.tokens, packed.positions, layout)
+                nodes = tree.predictors(turns, packed.paths)
+            else:
+                hidden, nodes = plain.forward(self.model.base_model, turns, "last_hidden_state")
+        distinct, rows = np.unique(nodes, return_inverse=True)
+        return hidden.index_select(0, self.tensor(distinct)), self.tensor(rows)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def tensor(self, values: tree.Ints) -> Tensor:
+        return torch.as_tensor(values, device=self.model.device)
+
+
+class PolicyNetwork(Transformer):
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
+        (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
+        targets = self.tensor(tree.targets(turns))
+        if self.head:
+            hidden, rows = self.hidden(turns)
+            chunk_bytes = self.options.head_chunk_mb * 2**20
+            logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
+        else:
+            with self.autocast():
+                logits, nodes = plain.forward(self.model, turns, "logits")
+            logprobs, entropy = plain.score(logits[self.tensor(nodes)], targets, temperature)
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        replies = Replies(requests, self.tokenizer)
+        # Autocast keeps its bfloat16 weights until the block ends, though not in inference mode.
+        with torch.no_grad(), self.autocast():
+            if self.head and self.shares_prefixes:
+                decoding.decode(self.model, self.head, requests, replies, self.dtype)
+            else:
+                plain.decode(self.model, requests, replies)
+        return replies.turns()
+
+
+class CriticNetwork(Transformer):
+    def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: torch.dtype) -> None:
+        super().__init__(model, tokenizer, options, dtype)
+        head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
+        for weight in head.parameters():
+            torch.nn.init.zeros_(weight)
+        self.module = torch.nn.ModuleDict({model.base_model_prefix: model.base_model, "value_head": head})
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
+        hidden, rows = self.hidden(turns)
+        return {"values": self.module.value_head(hidden.float())[rows, 0]}

@@ -1,0 +1,80 @@
+"""Gradients, AdamW and their files on torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
+
+MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+
+
+class TorchOptimizer(Optimizer):
+    def __init__(self, network: Network, settings: AdamW) -> None:
+        self._network = network
+        self._weights = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
+        self._steps = 0
+        self._adamw = torch.optim.AdamW(
+            self._weights.values(),
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
+        with torch.enable_grad():
+            scalars = objective(self._network.forward(turns))
+            scalars["loss"].backward()
+        return {name: value.item() for name, value in scalars.items()}
+
+    def gradient_norm(self) -> float:
+        # A float32 norm over a whole embedding loses digits on a CPU; norms of rows do not.
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients().values()]
+        return float(torch.cat(rows).cpu().double().norm())
+
+    def gradients(self) -> dict[str, Floats]:
+        return {name: gradient.cpu().numpy().copy() for name, gradient in self._gradients().items()}
+
+    def step(self, lr: float, gradient_scale: float) -> None:
+        gradients = list(self._gradients().values())
+        if gradient_scale != 1:
+            torch._foreach_mul_(gradients, gradient_scale)
+        self._adamw.param_groups[0]["lr"] = lr
+        self._adamw.step()
+        self._steps += 1
+
+    def clear(self) -> None:
+        self._adamw.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        weights = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
+        moments = {
+            f"{name}.{suffix}": state[moment].contiguous()
+            for name, weight in self._weights.items()
+            if (state := self._adamw.state.get(weight))
+            for moment, suffix in MOMENTS.items()
+        }
+        save_file(weights, folder / "weights.safetensors")
+        save_file(moments, folder / "optimizer.safetensors", {"steps": str(self._steps)})
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        with safe_open(folder / "weights.safetensors", "pt") as file:
+            for name, weight in self._weights.items():
+                weight.copy_(file.get_tensor(name))
+        with safe_open(folder / "optimizer.safetensors", "pt") as file:
+            self._steps = int(file.metadata()["steps"])
+            for name, weight in self._weights.items() if self._steps else ():
+                state = {m: file.get_tensor(f"{name}.{s}").to(weight.device, copy=True) for m, s in MOMENTS.items()}
+                self._adamw.state[weight] = state | {"step": torch.tensor(float(self._steps), device=weight.device)}
+
+    def _gradients(self) -> dict[str, torch.Tensor]:
+        """Zeros for weights that no turn reached, which AdamW would otherwise pass over, momentum and all."""
+        for weight in self._weights.values():
+            if weight.grad is None and weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+        return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}

@@ -1,0 +1,57 @@
+"""The plain path: padded rows through the model's own `forward` and `generate`. It suits any architecture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from rlplug import Request, Turn
+from rlplug.backends import tree
+from rlplug.backends.replies import Replies
+from rlplug.backends.torch.choice import choose
+
+
+def padded(sequences: Sequence[list[int]], side: str, device: torch.device) -> dict[str, Tensor]:
+    rows = [torch.tensor(sequence, device=device) for sequence in sequences]
+    return {
+        "input_ids": pad_sequence(rows, batch_first=True, padding_side=side),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side),
+    }
+
+
+def forward(module: Any, turns: Sequence[Turn], output: str) -> tuple[Tensor, tree.Ints]:
+    """One of the module's outputs at every position, and the position that predicts each sampled token."""
+    sequences = [tree.inputs(turn) for turn in turns]
+    values = module(**padded(sequences, "right", module.device), use_cache=False)[output]
+    paths = [row * values.shape[1] + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+    return values.flatten(0, 1), tree.predictors(turns, paths)
+
+
+def score(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # A model may rule tokens out with -inf.
+    return logprobs.gather(1, targets[:, None])[:, 0], entropy
+
+
+def decode(model: Any, requests: Sequence[Request], replies: Replies) -> None:
+    """`generate` runs the model's own cache, and is left no choice but the tokens that `choose` picks."""
+
+    def force(ids: Tensor, logits: Tensor) -> Tensor:
+        alive, forced = replies.alive, torch.full_like(logits, -1.0)
+        if alive:
+            forced[alive, choose(logits[alive].float(), replies)[0]] = 0.0
+        return forced
+
+    def done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+        return torch.full((len(ids),), not replies.alive, device=ids.device)
+
+    model.generate(
+        **padded([request.prompt_ids for request in requests], "left", model.device),
+        generation_config=GenerationConfig(max_new_tokens=replies.sampling.max_new_tokens, do_sample=False),
+        logits_processor=[force],
+        stopping_criteria=[done],
+    )

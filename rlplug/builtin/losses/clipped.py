@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+
+from rlplug import Array, Loss, LossInputs, LossOutput, Namespace, option
+
+
+@dataclass
+class Clipped(Loss):
+    """PPO's clipped term (Schulman et al. 2017, arXiv:1707.06347)."""
+
+    vanishes = True
+
+    clip_low: float = option(0.2, at_least=0)
+    clip_high: float = option(0.2, at_least=0)
+    dual_clip: float | None = option(None, above=1)
+    """Caps the ratio where the advantage is negative (Ye et al. 2020, arXiv:1912.09729)."""
+
+    def ratio(self, inputs: LossInputs, xp: Namespace) -> Array:
+        return xp.exp(inputs.logprobs - inputs.old_logprobs)
+
+    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+        ratio, advantages = self.ratio(inputs, xp), inputs.advantages
+        # The same as the minimum of the clipped and unclipped terms: a bound binds only on the side that gains.
+        floored = xp.maximum(ratio, 1 - self.clip_low)
+        if self.dual_clip is not None:
+            floored = xp.minimum(floored, self.dual_clip)
+        bounded = xp.where(advantages < 0, floored, xp.minimum(ratio, 1 + self.clip_high))
+        clipped = (bounded != ratio) & (advantages != 0)
+        return LossOutput(-bounded * advantages, {"clip_fraction": xp.where(clipped, 1.0, 0.0)})

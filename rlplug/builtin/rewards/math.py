@@ -1,0 +1,57 @@
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlplug import Runtime, Turn, option
+from rlplug.builtin.answers import marked_answer
+from rlplug.builtin.rewards.calls import Call
+from rlplug.builtin.rewards.timed import TimedReward
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Math(TimedReward):
+    """1 if math-verify finds the reply's answer equal to the task's, else 0."""
+
+    timeout: float = option(10.0, above=0)
+
+    def target(self) -> str:
+        return f"{__name__}:equivalent"
+
+    def warm_up(self) -> Call:
+        return Call(("1", "1"))
+
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[float | None]:
+        scores: list[float | None] = []
+        for turn in turns:
+            verdict = None
+            if turn.task.answer is not None:
+                (verdict,) = self.call([Call((turn.task.answer, turn.text))], [[turn]], runtime)
+            if isinstance(verdict, str):
+                logger.warning("The reward '%s' has no score for task %s: %s", self.label, turn.task.id, verdict)
+                runtime.count(f"reward/{self.label}/errors")
+            scores.append(None if isinstance(verdict, str) else verdict)
+        return scores
+
+
+def equivalent(gold: str, reply: str) -> float | str:
+    """The score, or why there is none. It runs in a worker, whose time limit replaces math-verify's alarm."""
+    from math_verify import parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its alarm is off.
+    marked = marked_answer(reply)
+    try:
+        expected, given = (
+            parse(text, parsing_timeout=None, raise_on_error=True)
+            for text in (_in_box(gold), _in_box(marked) if marked else reply)
+        )
+        if not expected:
+            return f"math-verify cannot read the answer {gold!r}."
+        return float(verify(expected, given, timeout_seconds=None, raise_on_error=True))
+    except Exception as error:  # A model's nonsense can break SymPy in any way, and must not end the run.
+        return f"math-verify raised {type(error).__name__}."
+
+
+def _in_box(answer: str) -> str:
+    return f"\\boxed{{{answer.strip().strip('$')}}}" if answer.count("$") in (0, 2) else f"\\boxed{{{answer}}}"

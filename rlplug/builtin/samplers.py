@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlplug import Request, Runtime, Sampler, Turn, option
+
+
+@dataclass
+class Local(Sampler):
+    """Samples from the policy's own weights, in this process."""
+
+    logprobs = "processed"
+
+    batch_size: int = option(256, at_least=1)
+    """Replies decoded at a time. Lower it to save memory."""
+
+    def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
+        network = runtime.policy(requests[0].policy).network
+        starts = range(0, len(requests), self.batch_size)
+        return [turn for start in starts for turn in network.sample(requests[start : start + self.batch_size])]

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlplug import Split, Task, TaskSource, option
+
+
+@dataclass
+class Arithmetic(TaskSource):
+    """Sums and differences of two small numbers: "What is 18 - 2?"."""
+
+    suggests = {"generator": {"max_new_tokens": 16}, "reward": {"exact": {"require_stop": True}}}
+
+    largest: int = option(20, at_least=1, at_most=300)
+    system: str | None = "Answer briefly."
+    eval_fraction: float = option(0.2, at_least=0, below=1)
+
+    def load(self) -> Split:
+        """Pairs of numbers are held out whole, so that training on 2 + 3 does not give away 3 + 2."""
+        rng = np.random.default_rng(self.seed)
+        pairs = rng.permutation([(a, b) for a in range(self.largest + 1) for b in range(a + 1)]).tolist()
+        cut = round(len(pairs) * self.eval_fraction)
+        held_out, train = self._tasks(pairs[:cut]), self._tasks(pairs[cut:])
+        return Split(train, [held_out[index] for index in rng.permutation(len(held_out))])
+
+    def _tasks(self, pairs: list[list[int]]) -> list[Task]:
+        sums = {}
+        for a, b in pairs:
+            sums |= {f"{a} + {b}": a + b, f"{b} + {a}": a + b, f"{a} - {b}": a - b}
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [
+            Task(text.replace(" ", ""), [*system, {"role": "user", "content": f"What is {text}?"}], str(answer))
+            for text, answer in sums.items()
+        ]

@@ -1,0 +1,24 @@
+"""Well-known data sets. `path` is a local file in place of the hub's."""
+
+from dataclasses import dataclass
+
+from rlplug import Prompt, RlplugError, Task
+from rlplug.builtin.tasks.columns import lookup
+from rlplug.builtin.tasks.file import File
+from rlplug.builtin.tasks.rows import Row
+
+
+@dataclass
+class GSM8K(File):
+    """Grade-school word problems (Cobbe et al. 2021, arXiv:2110.14168)."""
+
+    dataset: str | None = "openai/gsm8k"
+    subset: str | None = "main"
+    eval_split: str | None = "test"
+    system: str | None = "Solve the problem step by step, and end with the final number."
+
+    def task(self, name: str, row: Row, prompt: Prompt, answer: str | None) -> Task:
+        if answer is None:
+            raise RlplugError(f"{row.place} has no answer. Add one, or set {self.config_key}.answer_key.")
+        worked = lookup(row.columns, "solution") or lookup(row.columns, "answer")
+        return Task(name, prompt, answer, row.columns | {"answer": answer, "solution": worked})

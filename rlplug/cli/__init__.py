@@ -1,0 +1,40 @@
+"""The `rlplug` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from rlplug.errors import RlplugError, unknown
+from rlplug.terminal import say, show_log
+
+COMMANDS = {
+    "train": "train a model; -m sweeps",
+    "list": "show the installed components and presets",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rlplug",
+        usage="rlplug COMMAND [ARGUMENTS]",
+        description="Reinforcement learning on language models, assembled from plugins.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"rlplug {metadata.version('rlplug')}")
+    parser.add_argument("command", help="one of those below; each has its own --help")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    show_log()
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        import_module(f"rlplug.cli.{command}").main(arguments[1:])
+    except RlplugError as error:
+        say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]), "red")
+        return 1
+    except KeyboardInterrupt:
+        say("Interrupted. With its run_dir and resume=true, a run continues from its last checkpoint.")
+        return 130
+    return 0

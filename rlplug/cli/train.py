@@ -1,0 +1,38 @@
+"""`rlplug train [OVERRIDES]`"""
+
+import argparse
+from collections.abc import Sequence
+
+from rlplug.hookspecs import KINDS, PRESET_KINDS
+from rlplug.registry import registry
+
+EXAMPLES = """examples:
+  rlplug train
+  rlplug train task=gsm8k 'reward=[math,exact]' reward.exact.weight=0.5 trainer.steps=100
+  rlplug train task=file task.path=rows.jsonl reward=python reward.python.function=score.py:score
+  rlplug train run_dir=runs/first resume=true trainer.steps=60
+  rlplug train -m seed=0,1,2 trainer.lr=3e-6,1e-5 run_dir=runs/rates
+
+`rlplug train --cfg job` prints every key, and `rlplug list` each component's options.
+"""
+
+
+def main(arguments: Sequence[str]) -> None:
+    entries = registry().entries
+    groups = [f"  {kind}: {', '.join(sorted(entries[kind]))}" for kind in (*PRESET_KINDS, *KINDS) if entries[kind]]
+    parser = argparse.ArgumentParser(
+        prog="rlplug train",
+        description="Trains a model. Overrides follow Hydra's grammar.",
+        epilog="config groups (GROUP=NAME):\n" + "\n".join(groups) + "\n\n" + EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of the listed values")
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
+    parser.add_argument("-p", "--package", help="with --cfg, print only this section")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve Hydra's own interpolations")
+    options = parser.parse_intermixed_args(arguments)
+
+    from rlplug.cli.hydra_app import launch  # After parsing, so that --help is quick.
+
+    launch(options)

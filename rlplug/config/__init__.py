@@ -1,0 +1,1 @@
+"""From defaults, presets and overrides to a checked `Config` of live components."""

@@ -1,0 +1,103 @@
+"""Stacks the layers: suggestions < defaults < algorithm < experiment < a resumed run < command line < keywords."""
+
+import platform
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlplug.config.merge import Layer, Merger
+from rlplug.config.overrides import assign
+from rlplug.config.schema import Config
+from rlplug.config.values import check_values, describe
+from rlplug.errors import RlplugError, first_line
+from rlplug.options import components
+from rlplug.paths import existing_path
+from rlplug.registry import registry
+
+
+def compose(overrides: Mapping[str, Any], keywords: Mapping[str, Any] | None = None) -> Config:
+    given = [Layer(overrides, command_line=True), Layer(keywords or {})]
+    stored = _stored(given)
+    defaults = Layer({"backend": _default_backend()} | read_yaml(Path(str(files("rlplug.conf") / "defaults.yaml"))))
+    # A resumed run holds all that its presets said, and their files may have moved since.
+    experiment = _preset("experiment", _last([defaults, *given], "experiment")) if not stored else []
+    algorithm = _preset("algorithm", _last([defaults, *experiment, *given], "algorithm")) if not stored else []
+    layers = [defaults, *algorithm, *experiment, *stored, *given]
+
+    # The draft tells which components make suggestions, and what interpolations refer to.
+    draft = Merger(lambda text, key: MISSING).section(Config, layers, "")
+    suggestions = [Layer(part.suggests, strict=False) for part in components(draft).values()]
+    config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, suggestions + layers, "")
+    check_values(config)
+    config.check()
+    return config
+
+
+def rebuild(described: Mapping[str, Any]) -> Config:
+    """The config that `describe` wrote out."""
+    config: Config = Merger(lambda text, key: text).section(Config, [Layer(described)], "")
+    config.check()
+    return config
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise RlplugError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise RlplugError(f"{path} must hold KEY: VALUE settings.")
+    return content
+
+
+def escaped(value: Any) -> Any:
+    """Plain data that OmegaConf hands back unchanged."""
+    if isinstance(value, Mapping):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _expand(text: str, key: str, draft: Config) -> Any:
+    setup_globals()  # Hydra's resolvers, such as ${now:...}
+    try:
+        return OmegaConf.create(escaped(describe(draft)) | {"_": text})["_"]
+    except OmegaConfBaseException as error:
+        raise RlplugError(f"Cannot resolve {key}={text} ({first_line(error)}).") from error
+
+
+def _default_backend() -> str:
+    return "mlx" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "torch"
+
+
+def _last(layers: list[Layer], key: str) -> Any:
+    return next((layer.value[key] for layer in reversed(layers) if key in layer.value), None)
+
+
+def _preset(kind: str, name: Any) -> list[Layer]:
+    if name is None:
+        return []
+    is_file = str(name).endswith((".yaml", ".yml"))
+    preset: dict[str, Any] = {}
+    for key, value in read_yaml(existing_path(name, kind) if is_file else registry().find(kind, name)).items():
+        assign(preset, str(key), value)
+    return [Layer(preset)]
+
+
+def _stored(given: list[Layer]) -> list[Layer]:
+    if _last(given, "resume") is not True:
+        return []
+    if (run_dir := _last(given, "run_dir")) is None:
+        raise RlplugError("resume=true needs the folder of the run to continue: add run_dir=FOLDER.")
+    file = Path(str(run_dir)).expanduser() / "config.yaml"
+    return [Layer(read_yaml(file))] if file.is_file() else []

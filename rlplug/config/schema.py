@@ -1,0 +1,112 @@
+"""The config's own keys. All other keys are components' fields."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from rlplug.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.engine import AdamW, Backend, Model, Sampler
+from rlplug.errors import RlplugError
+from rlplug.options import blame, components, option, title
+from rlplug.types import Needs
+
+
+@dataclass(kw_only=True)
+class Trainer(AdamW):
+    steps: int = option(30, at_least=0)
+    prompts_per_step: int = option(8, at_least=1)
+    epochs: int = option(1, at_least=1)
+    """Passes over a rollout."""
+    minibatches: int = option(1, at_least=1)
+    """Updates in a pass."""
+    max_tokens: int = option(2048, at_least=1)
+    """A micro-batch's budget. It changes memory and speed, never the gradient."""
+    warmup_steps: int = option(0, at_least=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
+    reward_clip: float | None = option(None, above=0)
+    """Bounds the size of a turn's total reward."""
+    zero_truncated: bool = False
+    """Gives truncated turns a total reward of 0. They still train."""
+    eval_every: int = option(10, at_least=0)
+    checkpoint_every: int = option(10, at_least=0)
+    keep_checkpoints: int = option(2, at_least=1)
+
+    def lr_factor(self, step: int) -> float:
+        """Steps count from 1. The decay would reach its floor just after the last, so that no step is wasted."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        done = max(step - 1 - self.warmup_steps, 0) / max(self.steps - self.warmup_steps, 1)
+        shape = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * shape
+
+
+@dataclass(kw_only=True)
+class Eval:
+    tasks: dict[str, TaskSource] = field(default_factory=dict)
+    """Named sets. By default, the training task's held-out part."""
+    reward: dict[str, Reward] = field(default_factory=dict)
+    """By default, the training rewards."""
+    samples: int = option(1, at_least=1)
+    temperature: float | None = option(None, at_least=0)
+    """By default, the generator's."""
+    limit: int = option(128, at_least=0)
+    """Tasks from each set; 0 takes all."""
+    pass_reward: float = 1.0
+    """The return from which an episode counts as correct in pass@k."""
+
+
+@dataclass(kw_only=True)
+class Config:
+    seed: int = option(0, at_least=0)
+    run_dir: Path | None = None
+    resume: bool = False
+    algorithm: str | None = None
+    experiment: str | None = None
+    model: Model
+    backend: Backend
+    sampler: Sampler
+    task: TaskSource
+    generator: Generator
+    reward: dict[str, Reward]
+    advantage: Advantage
+    loss: Loss
+    selector: Selector
+    tracker: Tracker
+    trainer: Trainer = field(default_factory=Trainer)
+    eval: Eval = field(default_factory=Eval)
+
+    def needs(self) -> Needs:
+        """All that the components ask to have computed."""
+        each = [component.needs() for component in components(self).values()]
+        return Needs(
+            old_logprobs=any(needs.old_logprobs for needs in each),
+            ref_logprobs=any(needs.ref_logprobs for needs in each),
+            entropy=any(needs.entropy for needs in each),
+            greedy=any(needs.greedy for needs in each),
+        )
+
+    def check(self) -> None:
+        """Refuses an impossible combination."""
+        trainer, generator = self.trainer, self.generator
+        if trainer.minibatches > trainer.prompts_per_step:
+            raise RlplugError("A mini-batch holds whole groups: keep trainer.minibatches within prompts_per_step.")
+        if not all(0 <= beta < 1 for beta in trainer.betas):
+            raise RlplugError("Each of trainer.betas must be at least 0 and below 1.")
+        if "" in generator.stop:
+            raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
+        if self.sampler.logprobs == "raw" and generator.sampling.logprob_temperature != 1:
+            raise RlplugError(
+                f"The {title(self.sampler)} gives log-probs without temperature. Set generator.temperature=1."
+            )
+        for key, component in components(self).items():
+            component.config_key, needs = key, component.needs()
+            if generator.group_size < needs.group_size:
+                raise RlplugError(
+                    f"The {title(component)} compares episodes: set generator.group_size to {needs.group_size} or more."
+                )
+            if needs.backend not in (None, self.backend.framework):
+                raise RlplugError(f"The {title(component)} runs only with backend={needs.backend}.")
+            with blame(component):
+                component.check(self)

@@ -1,0 +1,170 @@
+"""The base classes of what computes: models, samplers and back ends."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+
+from rlplug.errors import RlplugError
+from rlplug.options import Component, option, title
+from rlplug.types import Array, Floats, Prompt, Request, Turn
+
+if TYPE_CHECKING:
+    from rlplug.arrays import Namespace
+    from rlplug.runtime import Runtime
+
+Objective: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
+"""From a network's outputs to named scalars, of which "loss" is differentiated."""
+
+
+class Tokenizer(ABC):
+    context_length: int | None = None
+
+    @abstractmethod
+    def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
+        """The ids of a whole prompt, ready for the reply."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
+
+
+class Network(ABC):
+    """A loaded model, written in one back end's framework."""
+
+    module: Any
+    """A `torch.nn.Module` or an `mlx.nn.Module`. The back end trains and saves its unfrozen parameters."""
+
+    @abstractmethod
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
+        """Float32 vectors over the turns' sampled tokens, end to end.
+
+        A policy gives "logprobs" and "entropy". A critic gives "values", each of the state before its token.
+        """
+
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        """A reply to each request. They share their sampling settings."""
+        raise NotImplementedError(f"{type(self).__name__} does not sample.")
+
+    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
+        """Micro-batches within the budget, in any order. A turn that exceeds it goes alone."""
+        batches: list[list[Turn]] = []
+        longest = 0
+        for turn in sorted(turns, key=lambda turn: -len(turn.prompt_ids) - len(turn.ids)):
+            if not batches or longest * (len(batches[-1]) + 1) > max_tokens:
+                batches.append([])
+                longest = len(turn.prompt_ids) + len(turn.ids)
+            batches[-1].append(turn)
+        return batches
+
+
+@dataclass(kw_only=True)
+class Model(Component, ABC):
+    """Says which networks a run trains."""
+
+    kind = "model"
+
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a model that reads no text."""
+        return None
+
+    @abstractmethod
+    def load(self, backend: Backend) -> Network:
+        """A policy at its starting weights. The back end's generator is seeded alike before each call."""
+
+    def load_reference(self, backend: Backend, policy: Network) -> Network:
+        """The frozen policy that KL is measured from. `policy` is still at its starting weights."""
+        return self.load(backend)
+
+    def load_critic(self, backend: Backend) -> Network:
+        raise RlplugError(f"The {title(self)} has no critic. Choose an advantage that needs none.")
+
+
+@dataclass(kw_only=True)
+class Sampler(Component, ABC):
+    """The engine under any generator."""
+
+    kind = "sampler"
+    logprobs: ClassVar[Literal["processed", "raw"]] = "raw"
+    """Whether its log-probs include the temperature. Raw ones are accepted only at temperature 1."""
+
+    retries: int = option(3, at_least=0)
+    """How often a request that got no reply is sent again."""
+
+    @abstractmethod
+    def sample(self, requests: Sequence[Request], runtime: Runtime) -> Sequence[Turn | None]:
+        """A reply to each request, or None where it failed. They share a policy and sampling settings."""
+
+
+@dataclass(kw_only=True)
+class AdamW:
+    lr: float = option(1e-5, at_least=0)
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = option(1e-8, above=0)
+    weight_decay: float = option(0.0, at_least=0)
+    max_grad_norm: float = option(1.0, at_least=0)
+    """0 turns clipping off."""
+
+
+class Optimizer(ABC):
+    """AdamW with bias correction over one network, on float32 weights."""
+
+    @abstractmethod
+    def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
+        """Adds one micro-batch's gradient, and returns the objective's scalars."""
+
+    @abstractmethod
+    def gradient_norm(self) -> float: ...
+
+    @abstractmethod
+    def gradients(self) -> dict[str, Floats]:
+        """A copy of what has accumulated, by parameter name."""
+
+    @abstractmethod
+    def step(self, lr: float, gradient_scale: float) -> None:
+        """Applies the accumulated gradient, times `gradient_scale`."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Drops the accumulated gradient."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes `weights.safetensors` and `optimizer.safetensors`."""
+
+    @abstractmethod
+    def load(self, folder: Path) -> None: ...
+
+
+@dataclass(kw_only=True)
+class Backend(Component, ABC):
+    """Arrays, gradients and the optimiser. It imports its framework only when it is used."""
+
+    kind = "backend"
+    framework: ClassVar[str]
+    """What `Needs.backend` is compared with."""
+
+    @property
+    @abstractmethod
+    def xp(self) -> Namespace: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seeds the framework's own generator."""
+
+    @abstractmethod
+    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
+        """`network.forward` without gradients."""
+
+    @abstractmethod
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
+
+    @abstractmethod
+    def hardware(self) -> dict[str, Any]:
+        """The device and precision in use. Raises `RlplugError` if what was asked for is missing."""
+
+    def metrics(self) -> dict[str, float]:
+        """Logged after each step."""
+        return {}

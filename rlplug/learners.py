@@ -1,0 +1,87 @@
+"""Networks under training: policies and critics."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlplug.arrays import Namespace, Padding
+from rlplug.engine import AdamW, Backend, Network, Objective, Optimizer
+from rlplug.errors import RlplugError
+from rlplug.types import Array, Floats, PerTurn, Turn
+
+
+@dataclass
+class Learner:
+    network: Network
+    backend: Backend
+    settings: AdamW
+    max_tokens: int
+    lr_factor: Callable[[], float]
+    version: int = field(default=0, init=False)
+    """The number of updates taken."""
+    optimizer: Optimizer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.optimizer = self.backend.optimizer(self.network, self.settings)
+
+    def outputs(self, network: Network, turns: Sequence[Turn]) -> dict[str, dict[Turn, Floats]]:
+        """Each output of `network` for each turn, without gradients."""
+        outputs: dict[str, dict[Turn, Floats]] = {}
+        for batch in network.split(turns, self.max_tokens):
+            cuts = np.cumsum([len(turn.ids) for turn in batch])[:-1]
+            for name, flat in self.backend.score(network, batch).items():
+                outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
+        return outputs
+
+    def update(
+        self, turns: Sequence[Turn], objective: Callable[[Sequence[Turn]], Objective], source: str
+    ) -> dict[str, float]:
+        """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`."""
+        sums: Counter[str] = Counter()
+        try:
+            for batch in self.network.split(turns, self.max_tokens):
+                sums.update(self.optimizer.accumulate(batch, objective(batch)))
+            norm, limit = self.optimizer.gradient_norm(), self.settings.max_grad_norm
+            if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):
+                raise RlplugError(
+                    f"The {source} gave a loss of {sums['loss']:.3g} and a gradient norm of {norm:.3g}. "
+                    "The update was not applied. Look for a division by zero, a log of zero or too high a rate."
+                )
+            self.optimizer.step(self.settings.lr * self.lr_factor(), limit / norm if 0 < limit < norm else 1.0)
+        finally:
+            self.optimizer.clear()
+        self.version += 1
+        return {**sums, "grad_norm": norm}
+
+
+@dataclass
+class Policy(Learner):
+    reference: Network | None = None
+
+
+@dataclass
+class Critic(Learner):
+    """A model with a scalar head, which the core optimises and checkpoints."""
+
+    def predict(self, turns: Sequence[Turn]) -> dict[Turn, Floats]:
+        """The value of the state before each sampled token. So the first depends on the prompt alone."""
+        return self.outputs(self.network, turns).get("values", {})
+
+    def fit(
+        self,
+        turns: Sequence[Turn],
+        loss: Callable[[Array, Mapping[str, Array], Namespace], Array],
+        **constants: PerTurn,
+    ) -> dict[str, float]:
+        """One step on the token mean of `loss(values, constants, xp)`, all shaped [turns, tokens]."""
+        xp, tokens = self.backend.xp, sum(len(turn.ids) for turn in turns)
+
+        def objective(batch: Sequence[Turn]) -> Objective:
+            padding = Padding(batch, xp)
+            padded = {name: padding.constant(rows[turn] for turn in batch) for name, rows in constants.items()}
+            return lambda outputs: {"loss": padding.total(loss(padding.spread(outputs["values"]), padded, xp)) / tokens}
+
+        return self.update(turns, objective, f"critic loss {getattr(loss, '__qualname__', loss)}")

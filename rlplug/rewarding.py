@@ -1,0 +1,89 @@
+"""Calls the reward components, checks what they return, and totals it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlplug.components import Reward
+from rlplug.errors import RlplugError
+from rlplug.options import blame
+from rlplug.types import Floats, Turn
+
+if TYPE_CHECKING:
+    from rlplug.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: Runtime) -> None:
+    """Fills in each turn's named rewards and total. Those that the generator gave have weight 1."""
+    for turn in turns:
+        turn.rewards = {name: _checked(value, name, turn, runtime) for name, value in turn.rewards.items()}
+    graded = [turn for turn in turns if turn.graded]
+    for name, reward in rewards.items() if graded else ():
+        with blame(reward):
+            scores = reward.score_batch(graded, runtime)
+        if not hasattr(scores, "__len__") or len(scores) != len(graded):
+            got = f"{len(scores)} scores" if hasattr(scores, "__len__") else repr(scores)
+            raise RlplugError(
+                f"The reward '{name}' returned {got} for {len(graded)} completions ({name_tasks(graded)}). "
+                "Return one score for each."
+            )
+        for turn, score in zip(graded, scores, strict=True):
+            if name in turn.rewards:
+                raise RlplugError(f"The generator already gives a reward named '{name}'. Label this one differently.")
+            turn.rewards[name] = _checked(score, name, turn, runtime)
+    for turn in turns:
+        _total(turn, rewards)
+    if turns and all(turn.reward is None for turn in turns):
+        logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
+
+
+def reshape_total(turn: Turn, clip: float | None, zero_truncated: bool) -> None:
+    """The training-only changes to a turn's total."""
+    if turn.reward is None or turn.token_rewards is None:
+        return
+    if zero_truncated and turn.truncated:
+        turn.reward, turn.token_rewards = 0.0, np.zeros(len(turn.ids))
+    elif clip is not None and abs(turn.reward) > clip:
+        turn.token_rewards = turn.token_rewards * (clip / abs(turn.reward))
+        turn.reward = float(np.copysign(clip, turn.reward))
+
+
+def name_tasks(turns: Sequence[Turn]) -> str:
+    """The turns' tasks, for a message."""
+    ids = list(dict.fromkeys(turn.task.id for turn in turns))
+    more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
+    return f"{'task' if len(ids) == 1 else 'tasks'} {', '.join(ids[:8])}{more}"
+
+
+def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Floats | None:
+    if score is None:
+        return None
+    values = np.asarray(score.tolist() if hasattr(score, "tolist") else score)
+    if values.dtype.kind not in "biuf" or values.shape not in ((), (len(turn.ids),)) or np.isinf(values).any():
+        raise RlplugError(
+            f"The reward '{name}' gave {score!r:.80} on task {turn.task.id}. "
+            "Return a finite number, or None where it does not apply."
+        )
+    if np.isnan(values).any():
+        logger.warning("The reward '%s' gave NaN on task %s, which counts as no score.", name, turn.task.id)
+        runtime.count(f"reward/{name}/nan")
+        return None
+    return values.astype(np.float64) if values.ndim else float(values)
+
+
+def _total(turn: Turn, rewards: Mapping[str, Reward]) -> None:
+    parts = [
+        value * (rewards[name].weight if name in rewards else 1.0)
+        for name, value in turn.rewards.items()
+        if value is not None
+    ]
+    turn.token_rewards = np.zeros(len(turn.ids))
+    for part in parts:
+        turn.token_rewards[slice(None) if np.ndim(part) else -1] += part
+    turn.reward = float(turn.token_rewards.sum()) if parts else None

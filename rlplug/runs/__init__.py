@@ -1,0 +1,1 @@
+"""All around the step: the run folder, checkpoints, evaluation and reports."""

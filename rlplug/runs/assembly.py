@@ -1,0 +1,70 @@
+"""Loads what a config names into a runtime."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pluggy
+
+from rlplug.config.schema import Config
+from rlplug.learners import Policy
+from rlplug.options import blame, components
+from rlplug.registry import plugin_manager, registry
+from rlplug.runs.data import Data, drop_long_prompts, load_data
+from rlplug.runtime import RunState, Runtime
+from rlplug.seeding import derive
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runtime: Runtime
+    state: RunState
+    data: Data
+    hooks: pluggy.HookRelay
+
+
+@contextmanager
+def assemble(config: Config, run_dir: Path) -> Iterator[Assembly]:
+    """What is quick to refuse comes first. Components are closed on the way out."""
+    parts = list({id(part): part for part in components(config).values()}.values())
+    hooks = plugin_manager(*(plugin.module for plugin in registry().plugins), *map(_Events, parts)).hook
+    with ExitStack() as stack:
+        for part in parts:
+            stack.callback(part.close)
+        data = load_data(config)
+        hardware = config.backend.hardware()
+        with blame(config.model):
+            tokenizer = config.model.tokenizer()
+        drop_long_prompts(data, config, tokenizer)
+        logger.info("Running on %s.", ", ".join(str(value) for value in hardware.values()))
+
+        state = RunState()
+        for name in config.generator.policies():
+            state.policies[name] = _policy(config, state)
+        runtime = Runtime(config, run_dir, tokenizer, data.train, state)
+        for part in parts:
+            with blame(part):
+                part.setup(runtime)
+        yield Assembly(runtime, state, data, hooks)
+
+
+def _policy(config: Config, state: RunState) -> Policy:
+    backend, model, trainer, reference = config.backend, config.model, config.trainer, None
+    with blame(model):
+        backend.seed(derive(config.seed, "weights"))
+        network = model.load(backend)
+        if config.needs().ref_logprobs:
+            backend.seed(derive(config.seed, "weights"))
+            reference = model.load_reference(backend, network)
+    return Policy(network, backend, trainer, trainer.max_tokens, lambda: trainer.lr_factor(state.step), reference)
+
+
+class _Events:
+    """A component's hook methods alone. pluggy would take two components with equal options for one."""
+
+    def __init__(self, component: object) -> None:
+        vars(self).update({name: getattr(component, name) for name in dir(component) if name.startswith("rlplug_")})

@@ -1,0 +1,29 @@
+"""Held-out evaluation, with the run's own generator."""
+
+from collections.abc import Mapping, Sequence
+
+import pluggy
+
+from rlplug.runs.statistics import pass_rates, rollout_statistics
+from rlplug.runtime import RunState, Runtime
+from rlplug.types import Group, Task
+
+
+def evaluate(
+    sets: Mapping[str, Sequence[Task]], runtime: Runtime, state: RunState, hooks: pluggy.HookRelay
+) -> dict[str, list[Group]]:
+    """Logs each named set under `eval/NAME/`, and the mean over the sets under `eval/`."""
+    config, metrics, sampled = runtime.config.eval, state.metrics, {}
+    for name, tasks in sets.items():
+        state.begin(evaluating=name)
+        metrics.prefix = f"eval/{name}/" if config.tasks else "eval/"
+        groups = sampled[name] = runtime.rollout(tasks)
+        hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
+        metrics.prefix = ""
+        for key, value in (rollout_statistics(groups) | pass_rates(groups, config.pass_reward)).items():
+            key = "reward" if key == "reward/mean" else key
+            metrics.mean(f"eval/{key}", value)
+            if config.tasks:
+                metrics.mean(f"eval/{name}/{key}", value)
+    state.begin()
+    return sampled

@@ -1,0 +1,123 @@
+"""A whole run: steps, with their records, evaluations and checkpoints."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rlplug import loop
+from rlplug.config.schema import Config
+from rlplug.config.values import describe
+from rlplug.errors import RlplugError
+from rlplug.runs import checkpoints
+from rlplug.runs.assembly import Assembly, assemble
+from rlplug.runs.curves import draw_curves
+from rlplug.runs.evaluation import evaluate
+from rlplug.runs.folder import RunFolder, claim, fresh_path, is_used
+from rlplug.runs.progress import Display
+from rlplug.runs.provenance import provenance
+from rlplug.runs.result import Result
+from rlplug.runs.statistics import advantage_statistics, rollout_statistics
+from rlplug.seeding import derive
+from rlplug.types import Group
+
+logger = logging.getLogger(__name__)
+
+
+def run(config: Config) -> Result:
+    config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
+    described = describe(config) | {"resume": False}
+    with claim(config.run_dir, config.resume) as folder:
+        earlier = folder.info() if is_used(folder.path) else None
+        if earlier and (folder.path / "config.yaml").is_file():
+            folder.check_unchanged(described)
+            if earlier["status"] == "finished" and config.trainer.steps <= folder.config()["trainer"]["steps"]:
+                logger.info("%s has finished. Raise trainer.steps to train on.", folder.path)
+                return Result(folder.path, folder.metrics())
+        with assemble(config, folder.path) as parts:
+            _begin(parts, folder, described, earlier)
+            _train(parts, folder)
+        logger.info("The run is in %s.", folder.path)
+        return Result(folder.path, folder.metrics())
+
+
+def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> None:
+    config, state, data = parts.runtime.config, parts.state, parts.data.summary()
+    if earlier and earlier["data"]["hash"] != data["hash"]:
+        raise RlplugError(f"The tasks have changed since {folder.path} began. Restore the data, or use a new run_dir.")
+    if saved := checkpoints.checkpoints(folder.path):
+        if max(saved) > config.trainer.steps:
+            raise RlplugError(f"{folder.path} has taken {max(saved)} steps already. Raise trainer.steps.")
+        checkpoints.restore(saved[max(saved)], config, state)
+        logger.info("Resuming after step %d.", state.step)
+    elif config.resume:
+        logger.warning("%s has no checkpoint, so the run starts from the beginning.", folder.path)
+    if config.trainer.eval_every and not parts.data.evaluation:
+        logger.warning("The task holds nothing out, so there is no evaluation. Set eval.tasks to have one.")
+    folder.begin({"status": "running", **provenance(config), "data": data}, described, state.step if saved else -1)
+
+
+def _train(parts: Assembly, folder: RunFolder) -> None:
+    runtime, state, trainer = parts.runtime, parts.state, parts.runtime.config.trainer
+    status = "failed"
+    try:
+        parts.hooks.rlplug_run_start(runtime=runtime)
+        with Display(state.step, trainer.steps) as display:
+            if state.step == 0:
+                _report(parts, folder, display, [])
+            while state.step < trainer.steps and not state.stopped:
+                groups = _step(parts, folder)
+                _report(parts, folder, display, groups)
+                if _due(parts, trainer.checkpoint_every):
+                    checkpoints.save(folder.path, runtime.config, state)
+        status = "finished"
+    except KeyboardInterrupt:
+        status = "interrupted"
+        raise
+    finally:
+        folder.update_info(status=status)
+        draw_curves(folder.metrics(), folder.path / "curves.png")
+        parts.hooks.rlplug_run_end(runtime=runtime, status=status)
+
+
+def _step(parts: Assembly, folder: RunFolder) -> list[Group]:
+    state, config, metrics = parts.state, parts.runtime.config, parts.state.metrics
+    state.step += 1
+    state.begin()
+    config.backend.seed(derive(config.seed, "step", state.step))
+    with metrics.timer("step"):
+        groups = loop.step(parts.runtime, metrics)
+        folder.write_rollouts(state.step, state.generated)
+        # Rewards are those of all that was generated: a selector's choice would flatter or hide them.
+        measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
+    measured |= {"groups/selected": len(groups), "lr": config.trainer.lr * config.trainer.lr_factor(state.step)}
+    for name, value in measured.items():
+        metrics.mean(name, value)
+    return groups
+
+
+def _report(parts: Assembly, folder: RunFolder, display: Display, groups: list[Group]) -> None:
+    runtime, state = parts.runtime, parts.state
+    sampled = {}
+    if parts.data.evaluation and _due(parts, runtime.config.trainer.eval_every):
+        with state.metrics.timer("eval"):
+            sampled = evaluate(parts.data.evaluation, runtime, state, parts.hooks)
+        for name, evaluated in sampled.items():
+            folder.write_rollouts(state.step, evaluated, evaluation=name)
+    row = {"step": state.step} | dict(sorted(state.metrics.take().items()))
+    for name in [name for name, value in row.items() if not math.isfinite(value)]:
+        logger.warning("The metric '%s' is %s, so it is not recorded.", name, row.pop(name))
+    if len(row) == 1:
+        return
+    folder.append_metrics(row)
+    display.step(row)
+    if sampled or (state.step % 10 == 1 and not (parts.data.evaluation and runtime.config.trainer.eval_every)):
+        display.samples(next(iter(sampled.values()), groups))
+    if state.step and state.step % 10 == 0 and row["time/step"] > 1:  # Drawing takes a third of a second.
+        draw_curves(folder.metrics(), folder.path / "curves.png")
+    parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
+
+
+def _due(parts: Assembly, every: int) -> bool:
+    state = parts.state
+    return every > 0 and (state.step % every == 0 or state.step == parts.runtime.config.trainer.steps or state.stopped)

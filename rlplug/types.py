@@ -1,0 +1,206 @@
+"""The vocabulary. Turns and groups compare by identity, so they serve as dictionary keys."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A torch tensor or an MLX array, whichever the back end uses."""
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Prompt: TypeAlias = str | list[dict[str, Any]]
+"""Text that is used as it is, or chat messages that go through the model's template."""
+PerTurn: TypeAlias = Mapping["Turn", float | Floats]
+"""For each turn, one number or one number per sampled token."""
+
+DEFAULT_POLICY = "default"
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    prompt: Prompt
+    answer: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    """The row's other columns."""
+
+
+class Stop(StrEnum):
+    END = "end"
+    """The model sampled an end-of-sequence token, or the episode terminated."""
+    STRING = "string"
+    LENGTH = "length"
+    FAILED = "failed"
+    """The sampler gave no reply. The core drops the whole group."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: tuple[str, ...] = ()
+
+    @property
+    def logprob_temperature(self) -> float:
+        return self.temperature or 1.0
+
+
+@dataclass(eq=False)
+class Request:
+    """A turn before it is sampled."""
+
+    task: Task
+    prompt_ids: list[int]
+    """All that the model sees, earlier turns included."""
+    sampling: Sampling = Sampling()
+    parent: Turn | None = field(default=None, repr=False)
+    role: str = "assistant"
+    policy: str = DEFAULT_POLICY
+    graded: bool = True
+    """Whether reward components score this turn."""
+    context: Any = None
+    """Read only by the model: a memory's state, or an environment's observations."""
+    seed: int = 0
+    """Set by the runtime. A sampler draws all of this turn's randomness from it."""
+
+    def reply(self, ids: list[int], logprobs: Sequence[float] | Floats, text: str, stop: Stop) -> Turn:
+        asked = {f.name: getattr(self, f.name) for f in fields(Request)}
+        return Turn(**asked, ids=ids, sampler_logprobs=np.asarray(logprobs, np.float32), text=text, stop=stop)
+
+
+@dataclass(eq=False, kw_only=True)
+class Turn(Request):
+    """One reply. Each array has an entry per sampled token.
+
+    All log-probs are over the full vocabulary at the turn's temperature (1 if greedy), before top-p and top-k.
+    """
+
+    ids: list[int]
+    """Exactly as sampled, with the end-of-sequence token."""
+    sampler_logprobs: Floats
+    text: str
+    stop: Stop
+    version: int = 0
+    """How many updates its policy had taken when it was sampled."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """Components' notes, written to the rollout file."""
+
+    rewards: dict[str, float | Floats | None] = field(default_factory=dict)
+    """Unweighted, by name, per turn or per token. None means that the reward does not apply."""
+    reward: float | None = None
+    """The weighted total; None if no reward applies."""
+    token_rewards: Floats | None = None
+    """The total laid out in time: per-turn rewards fall on the last token."""
+
+    old_logprobs: Floats | None = None
+    ref_logprobs: Floats | None = None
+    entropy: Floats | None = None
+    advantages: Floats | None = None
+    weight: float = 1.0
+    """Multiplies the turn's loss. At 0 the turn also leaves the denominators."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop is Stop.LENGTH
+
+    def path(self) -> list[Turn]:
+        """The turns from the root to this one."""
+        turns = [self]
+        while (parent := turns[-1].parent) is not None:
+            turns.append(parent)
+        return turns[::-1]
+
+
+@dataclass(eq=False)
+class Group:
+    """One task and a forest of turns, parents before their children."""
+
+    task: Task
+    turns: list[Turn]
+    greedy: Group | None = None
+    """One greedy episode, rewarded and never trained, if a component needs it."""
+
+    def episodes(self) -> list[list[Turn]]:
+        """The path to each leaf."""
+        parents = {turn.parent for turn in self.turns}
+        return [turn.path() for turn in self.turns if turn not in parents]
+
+    def returns(self, name: str | None = None) -> Floats:
+        """Each episode's sum of the total reward, or of the named one. NaN marks an unscored episode."""
+        sums = []
+        for episode in self.episodes():
+            values = [turn.reward if name is None else turn.rewards.get(name) for turn in episode]
+            scored = [np.sum(value) for value in values if value is not None]
+            sums.append(sum(scored) if scored else np.nan)
+        return np.array(sums, np.float64)
+
+    def credit(self, values: Sequence[float] | Floats) -> dict[Turn, float]:
+        """From a value for each episode: a turn gets the mean over the scored episodes through it, else 0."""
+        through = defaultdict(list)
+        for episode, value in zip(self.episodes(), values, strict=True):
+            if any(turn.reward is not None for turn in episode):
+                for turn in episode:
+                    through[turn].append(value)
+        return {turn: float(np.mean(through[turn])) if through[turn] else 0.0 for turn in self.turns}
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """A micro-batch as float32 arrays of shape [turns, tokens], zero at padding.
+
+    Only `logprobs` and `entropy` carry gradients.
+    """
+
+    logprobs: Array
+    old_logprobs: Array
+    sampler_logprobs: Array
+    ref_logprobs: Array
+    """None unless a component needs it."""
+    entropy: Array
+    advantages: Array
+    mask: Array
+    lengths: Array
+    """[turns, 1]"""
+    constants: dict[str, Array] = field(default_factory=dict)
+    """From `Loss.prepare`."""
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    terms: Array
+    """[turns, tokens], or [turns, 1] for the same term on each token. The core masks, weights and sums them."""
+    metrics: dict[str, Array] = field(default_factory=dict)
+    """Shaped like `terms`; logged as means over tokens."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a loss works out over a whole update, without gradients."""
+
+    constants: dict[str, PerTurn] = field(default_factory=dict)
+    weights: PerTurn | None = None
+    """If given, the factor on each token's term, in place of the aggregation's."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a component asks of the run. The core computes only what someone asks for."""
+
+    old_logprobs: bool = False
+    """`Turn.old_logprobs` before advantages. A loss always gets them."""
+    ref_logprobs: bool = False
+    entropy: bool = False
+    """`Turn.entropy` before advantages. A loss always gets the current entropy."""
+    greedy: bool = False
+    group_size: int = 1
+    """The fewest episodes in a group that make sense."""
+    backend: str | None = None
