@@ -14,7 +14,7 @@ from rlplug.types import Needs
 
 @dataclass(kw_only=True)
 class Trainer(AdamW):
-    steps: int = option(30, at_least=0)
+    steps: int = option(20, at_least=0)
     prompts_per_step: int = option(8, at_least=1)
     epochs: int = option(1, at_least=1)
     """Passes over a rollout."""
@@ -35,7 +35,7 @@ class Trainer(AdamW):
 
     def lr_factor(self, step: int) -> float:
         """Steps count from 1. The decay would reach its floor just after the last, so that no step is wasted."""
-        if step <= self.warmup_steps:
+        if step < self.warmup_steps:
             return step / self.warmup_steps
         done = max(step - 1 - self.warmup_steps, 0) / max(self.steps - self.warmup_steps, 1)
         shape = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]

@@ -47,7 +47,9 @@ def _convert_union(value: Any, hints: tuple[Any, ...], key: str) -> Any:
     if type(value) in hints and not isinstance(value, float):
         return value
     errors = []
-    for hint in sorted(hints, key=lambda hint: not isinstance(value, get_origin(hint) or object)):
+    classes: list[Any] = [get_origin(hint) for hint in hints]
+    containers = [hint for hint, cls in zip(hints, classes, strict=True) if type(value) is cls]
+    for hint in containers or hints:
         try:
             if hint is not NoneType:
                 return convert(value, hint, key)
@@ -89,7 +91,7 @@ def check_values(config: Any) -> None:
 
 def option_types(cls: type) -> dict[str, Any]:
     """The type of each option. Other annotations may name what is imported only for type checkers."""
-    hints = {}
+    hints: dict[str, Any] = {}
     for f in options_of(cls):
         owner = next(base for base in cls.__mro__ if f.name in vars(base).get("__annotations__", {}))
         alone = type(owner.__name__, (), {"__annotations__": {f.name: f.type}, "__module__": owner.__module__})

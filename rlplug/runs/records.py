@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,7 @@ def task_lines(tasks: Sequence[Task]) -> Iterator[str]:
 
 
 def _sampling(saved: dict[str, Any]) -> Sampling:
-    return Sampling(**saved | {"stop": tuple(saved["stop"])})
+    return replace(Sampling(**saved), stop=tuple(saved["stop"]))
 
 
 def _plain(value: Any) -> Any:

@@ -1,1 +1,7 @@
 """The torch back end."""
+
+import os
+
+# Huge pages for large CPU tensors: on Linux, page faults otherwise take a fifth of an update.
+# torch reads this at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

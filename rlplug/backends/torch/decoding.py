@@ -1,6 +1,7 @@
 """The fast sampler: prompts are prefilled as a tree, and a prompt's cache is kept and read once for all its replies."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rlplug import Request
 from rlplug.backends.replies import Replies
 from rlplug.backends.torch.attention import TreeLayout, additive, hidden_states
 from rlplug.backends.torch.choice import choose
+from rlplug.backends.torch.cpu import few_rows
 from rlplug.backends.torch.head import Head
 from rlplug.backends.tree import Tree, pack
 
@@ -23,12 +25,13 @@ def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies
     prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
     hidden = prompts.fill(model)[owners]
     cache = ReplyCache(prompts, owners, replies.sampling.max_new_tokens)
-    while True:
-        tokens, kept = choose(head.logits(hidden), replies)
-        if not kept:
-            return
-        cache.advance(kept)
-        hidden = hidden_states(model, tokens[kept], cache.positions(), cache)
+    with few_rows(model) if model.device.type == "cpu" and dtype == torch.float32 else nullcontext():
+        while True:
+            tokens, kept = choose(head.logits(hidden), replies)
+            if not kept:
+                return
+            cache.advance(kept)
+            hidden = hidden_states(model, tokens[kept], cache.positions(), cache)
 
 
 class PromptCache:
@@ -42,7 +45,7 @@ class PromptCache:
 
     def fill(self, model: Any) -> Tensor:
         """Returns each prompt's last hidden state."""
-        last = {}
+        last: dict[int, Tensor] = {}
         for batch in pack(self._prompts, PREFILL_TOKENS):
             tree, self._batch = Tree.of([self._prompts[index] for index in batch]), batch
             nodes = np.stack([np.pad(path, (0, self.longest - len(path)), "edge") for path in tree.paths])
@@ -90,11 +93,11 @@ class ReplyCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         shared = self._prompts.layers[layer]
         own = self._store(layer, torch.stack([key, value]), shared.dtype)
-        query = (query * scale).transpose(1, 2).to(shared.dtype)  # [kv heads, replies, group, size]
+        query = query.mul(scale).transpose(1, 2).to(shared.dtype)  # [kv heads, replies, group, size]
         scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
         weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
         on_prompt, on_own = weights.split([self._prompts.longest, self._length], -1)
-        return (self._with_prompts(on_prompt, shared[1]) + on_own @ own[1]).transpose(1, 2)
+        return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).transpose(1, 2)
 
     def _store(self, layer: int, new: Tensor, dtype: torch.dtype) -> Tensor:
         """Room doubles as it runs out, so a generous token limit costs nothing until it is used."""

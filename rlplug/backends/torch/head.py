@@ -40,7 +40,7 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """The log-prob of each target under its row of `hidden`, and that row's entropy."""
         width = max(int(chunk_bytes / 4 / len(hidden)), 1)
-        logprobs, entropy = _Chunked.apply(
+        logprobs, entropy = _Chunked.apply(  # type: ignore[no-untyped-call]
             hidden, self.linear.weight, self.linear.bias, rows, targets, self, temperature, width
         )
         return logprobs, entropy[rows]

@@ -16,8 +16,9 @@ from rlplug.errors import first_line
 
 def load_model(spec: CausalLM, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
+    auto: Any = transformers.AutoModelForCausalLM
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             spec.folder, dtype=torch.float32, trust_remote_code=spec.trust_remote_code, output_loading_info=True
         )
     except (OSError, ValueError, SafetensorError) as error:

@@ -2,6 +2,7 @@ import symtable
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from importlib.util import decode_source
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -29,8 +30,8 @@ class Python(TimedReward):
             raise RlplugError(f"{key} must be FILE.py:NAME or module:NAME, not '{self.function}'.")
         if source.endswith(".py") and b"import *" not in (code := existing_path(source, key).read_bytes()):
             try:
-                names = symtable.symtable(code, source, "exec").get_identifiers()
-            except SyntaxError as error:
+                names = symtable.symtable(decode_source(code), source, "exec").get_identifiers()
+            except (SyntaxError, UnicodeDecodeError) as error:
                 raise RlplugError(f"{key}: {error}") from error
             if name not in names:
                 raise unknown(f"function in {source}:", name, names)

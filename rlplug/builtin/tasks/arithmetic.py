@@ -24,7 +24,7 @@ class Arithmetic(TaskSource):
         return Split(train, [held_out[index] for index in rng.permutation(len(held_out))])
 
     def _tasks(self, pairs: list[list[int]]) -> list[Task]:
-        sums = {}
+        sums: dict[str, int] = {}
         for a, b in pairs:
             sums |= {f"{a} + {b}": a + b, f"{b} + {a}": a + b, f"{a} - {b}": a - b}
         system = [{"role": "system", "content": self.system}] if self.system else []

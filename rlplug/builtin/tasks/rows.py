@@ -71,7 +71,8 @@ def _table(path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     first = text.lstrip().partition("\n")[0]
     delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
-    reader, header, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), [], 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+    header: list[str] = []
     try:
         for cells in reader:
             place, line = f"{path}, line {line}", reader.line_num + 1

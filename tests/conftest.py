@@ -1,0 +1,88 @@
+import os
+from functools import cache
+from itertools import count
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny tensors gain nothing from threads.
+
+import pytest
+import tiny
+from helpers import Echo
+from hypothesis import settings
+
+import rlplug
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(architecture, **changes)` is the folder of a tiny model."""
+
+    @cache
+    def build(architecture="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def toy_file(tmp_path_factory):
+    return tiny.save_toy_task(tmp_path_factory.mktemp("toy") / "toy.jsonl")
+
+
+@pytest.fixture(params=["torch"])
+def backend(request):
+    """The override that picks each back end."""
+    return f"backend={request.param}"
+
+
+@pytest.fixture
+def toy(model, toy_file):
+    """The overrides of a quick float32 run on the toy task."""
+    return [
+        f"model.name={model()}",
+        "backend=torch",
+        "backend.device=cpu",
+        "backend.precision=fp32",
+        "task=file",
+        f"task.path={toy_file}",
+        "generator.group_size=4",
+        "generator.max_new_tokens=6",
+        "trainer.prompts_per_step=4",
+        "trainer.steps=2",
+        "trainer.lr=1e-3",
+        "trainer.eval_every=0",
+    ]
+
+
+@pytest.fixture
+def train(toy, tmp_path):
+    """`rlplug.train` on the toy task, in a new folder each time. The reward seldom ties."""
+    numbers = count()
+
+    def run(*overrides, **settings):
+        if not any(override.lstrip("+").startswith("reward") for override in overrides):
+            settings.setdefault("reward", Echo(noise=0.1))
+        settings.setdefault("run_dir", tmp_path / f"run{next(numbers)}")
+        return rlplug.train(*toy, *overrides, **settings)
+
+    return run
+
+
+@pytest.fixture
+def start(toy, tmp_path, request):
+    """Loads the toy run without training it, and gives its runtime."""
+    from contextlib import ExitStack
+
+    from rlplug.runs.assembly import assemble
+
+    with ExitStack() as stack:
+
+        def load(*overrides, **settings):
+            if not any(override.lstrip("+").startswith("reward") for override in overrides):
+                settings.setdefault("reward", Echo(noise=0.1))
+            return stack.enter_context(assemble(rlplug.configure(*toy, *overrides, **settings), tmp_path)).runtime
+
+        yield load

@@ -1,0 +1,123 @@
+"""What several test modules share."""
+
+import json
+import subprocess
+import sys
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import rlplug
+from rlplug import Group, Request, Sampling, Stop, Task
+from rlplug.loop import score
+from rlplug.metrics import Metrics
+from rlplug.update import update
+
+ROOT = Path(__file__).parents[1]
+TASK = Task("task", "prompt", "42")
+
+
+@dataclass
+class Echo(rlplug.Reward):
+    """The share of a full-length reply that repeats the answer's letter."""
+
+    noise: float = 0.0
+
+    def score(self, turn):
+        jitter = zlib.crc32(bytes(turn.ids)) % 1000 / 1000
+        return turn.text.count(turn.task.answer) / turn.sampling.max_new_tokens + self.noise * jitter
+
+
+def make_turn(ids=(5,), prompt=(1, 4), text="", task=TASK, stop=Stop.END, temperature=1.0, **fields):
+    turn = Request(task, list(prompt), Sampling(temperature=temperature)).reply(
+        list(ids), [-1.0] * len(ids), text, stop
+    )
+    for name, value in fields.items():
+        setattr(turn, name, value)
+    if "advantages" in fields:
+        turn.advantages = np.broadcast_to(np.asarray(turn.advantages, float), len(turn.ids))
+    return turn
+
+
+def make_group(rewards, lengths=None):
+    lengths = lengths or [1] * len(rewards)
+    return Group(TASK, [make_turn([5] * n, reward=reward) for reward, n in zip(rewards, lengths, strict=True)])
+
+
+def forest(seed=0, temperature=0.7):
+    """Turns that share a system prompt, prompts, whole replies and earlier turns, with unequal lengths."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(low, high):
+        return rng.integers(4, 48, rng.integers(low, high)).tolist()
+
+    system, groups = tokens(5, 9), []
+    for prompt in (system + tokens(2, 9), system + tokens(2, 9), system, tokens(1, 2)):
+        replies = [tokens(1, 12) for _ in range(3)]
+        replies += [replies[0], replies[1][:1] + tokens(2, 4)]
+        turns = [make_turn(ids, prompt, temperature=temperature) for ids in replies]
+        turns += [
+            make_turn(tokens(1, 6), prompt + replies[2] + [9], parent=turns[2], temperature=1.0) for _ in range(2)
+        ]
+        for turn in turns:
+            turn.advantages = rng.normal(size=len(turn.ids))
+        groups.append(Group(TASK, turns))
+    return groups
+
+
+def turns_of(groups):
+    return [turn for group in groups for turn in group.turns]
+
+
+def update_with(runtime, groups, apply=False):
+    """Runs the real update. Returns its unclipped gradient and its metrics; the weights move only with `apply`."""
+    optimizer, metrics, seen = runtime.policy("default").optimizer, Metrics(), []
+    real = optimizer.step
+    optimizer.step = lambda *args: (seen.append(optimizer.gradients()), apply and real(*args))
+    try:
+        score(turns_of(groups), runtime)
+        update(groups, runtime, metrics)
+    finally:
+        del optimizer.step
+    if not apply:
+        runtime.policy("default").version = 0
+    return seen[0] if seen else None, metrics.take()
+
+
+def flat_scores(runtime, turns, output="logprobs", **options):
+    scores = runtime.score(turns, **options)[output]
+    return np.concatenate([scores[turn] for turn in turns])
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Each named array, relative to its own size. One that is zero in theory is measured against the whole."""
+    assert actual.keys() == expected.keys()
+    whole = np.sqrt(sum(np.square(value, dtype=float).sum() for value in expected.values()))
+    assert whole > 0
+    for name, value in expected.items():
+        error = np.linalg.norm((actual[name] - value).astype(float))
+        assert error <= tolerance * max(np.linalg.norm(value.astype(float)), 1e-2 * whole), name
+
+
+def final_weights(result, learner="policies/default"):
+    return load_file(max(result.run_dir.glob("checkpoints/step-*")) / learner / "weights.safetensors")
+
+
+def rollouts(result, step=None):
+    pattern = "step-*.jsonl" if step is None else f"step-{step:06d}.jsonl"
+    files = sorted((result.run_dir / "rollouts").glob(pattern))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def timeless(rows):
+    return [{k: v for k, v in row.items() if "time/" not in k and not k.startswith("memory/")} for row in rows]
+
+
+def command(*arguments, **options):
+    """Runs the real `rlplug` command in a process of its own."""
+    return subprocess.run(
+        [sys.executable, "-m", "rlplug", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )

@@ -1,0 +1,105 @@
+"""Real installs with pip, used from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+
+import pytest
+import yaml
+from helpers import ROOT, command
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+ALONE = ["--no-deps", "--no-build-isolation"]
+
+
+def run(*arguments, **options):
+    done = subprocess.run([*map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def with_example(tmp_path_factory):
+    """An environment in which the example package is installed."""
+    folder = tmp_path_factory.mktemp("example")
+    source = shutil.copytree(ROOT / "tests/example_plugin", folder / "source")
+    run(*PIP, "install", *ALONE, "--target", folder / "site", source)
+    shutil.rmtree(source)
+    return os.environ | {"PYTHONPATH": str(folder / "site")}
+
+
+def test_an_installed_package_adds_all_five_kinds(with_example, toy, tmp_path):
+    listing = command("list", env=with_example, cwd=tmp_path).stdout
+    assert all(f"{name} (rlplug-example)" in listing for name in ("second_try", "vowels", "rank", "scaled", "widest"))
+
+    chosen = "generator=second_try", "reward=vowels", "advantage=rank", "loss=scaled", "selector=widest"
+    options = "loss.factor=2.5", "reward.vowels.letters=abcdefgh", "run_dir=out"
+    done = command("train", *toy, *chosen, *options, env=with_example, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    done = command("train", "run_dir=out", "resume=true", "trainer.steps=3", env=with_example, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    out = tmp_path / "out"
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [(row["widest/seen"], row["groups/selected"], row["factor"]) for row in metrics] == [
+        (seen, 1, 2.5) for seen in (4, 8, 12)
+    ]
+    assert all(row["grad_norm"] > 0 for row in metrics)
+    turns = [json.loads(line) for line in (out / "rollouts/step-000001.jsonl").read_text().splitlines()]
+    assert [turn["parent"] for turn in turns[:8]] == [None] * 4 + [0, 1, 2, 3]
+    assert all(t["reward"] == sum(c in "abcdefgh" for c in t["text"]) for t in turns if t["parent"] is not None)
+    ranks = [turn["advantage"] for turn in turns if turn["advantage"] is not None]
+    assert ranks[:4] == ranks[4:] and any(ranks) and all(rank * 4 == round(rank * 4) for rank in ranks)
+    assert (out / "example.txt").read_text() == "finished"
+    assert json.loads((out / "run.json").read_text())["plugins"]["rlplug-example"]["version"] == "1.0"
+
+
+def test_an_installed_preset_and_a_glob_over_a_config_group(with_example, toy, tmp_path):
+    shown = yaml.safe_load(command("train", "algorithm=example", "--cfg", "job", env=with_example).stdout)
+    assert (shown["loss"]["type"], shown["loss"]["factor"], list(shown["reward"])) == ("scaled", 3, ["vowels"])
+    done = command("train", "-m", *toy, "loss=glob([scal*,clip*])", "run_dir=sweep", env=with_example, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert sorted(file.parent.name for file in tmp_path.glob("sweep/*/run.json")) == ["loss=clipped", "loss=scaled"]
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_rlplug_itself_installs_and_trains_from_another_folder(form, toy, tmp_path):
+    source = tmp_path / "source"
+    for name in ("rlplug", "conf"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    # It borrows this environment's packages by path, which leaves out the editable rlplug's .pth file.
+    venv.create(tmp_path / "env", symlinks=True)
+    (next((tmp_path / "env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = tmp_path / "env/bin/python"
+    if form == "wheel":
+        run(*PIP, "wheel", *ALONE, "--wheel-dir", tmp_path / "dist", source)
+        requirement = next((tmp_path / "dist").glob("*.whl"))
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"],
+        ):
+            run("git", *step, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    run(python, *PIP[1:], "install", *ALONE, "--ignore-installed", requirement, cwd=tmp_path)
+    shutil.rmtree(source)
+
+    (work := tmp_path / "work").mkdir()
+    assert run(python, "-c", "import rlplug.conf; print(rlplug.conf.__file__)", cwd=work).startswith(str(tmp_path))
+    run(tmp_path / "env/bin/rlplug", "train", *toy, cwd=work)
+    (info,) = work.glob("runs/*/run.json")
+    assert json.loads(info.read_text())["status"] == "finished"
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("rlplug/**/__init__.py")}
+    assert set(listed) == found | {"rlplug.conf"}

@@ -1,0 +1,99 @@
+"""Users' own reward functions, in real worker processes."""
+
+import os
+import time
+from textwrap import dedent
+
+import pytest
+from helpers import rollouts
+
+from rlplug import RlplugError, configure
+
+
+@pytest.fixture
+def function(tmp_path):
+    """Writes a file that defines `score`, and returns the overrides that use it."""
+
+    def write(code, style="trl"):
+        (tmp_path / "mine.py").write_text(dedent(code))
+        return ["reward=python", f"reward.python.function={tmp_path}/mine.py:score", f"reward.python.style={style}"]
+
+    return write
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_a_trl_function_gets_what_trl_gives(train, function, tmp_path, prefix):
+    (tmp_path / "sibling.py").write_text("BONUS = 10")
+    (tmp_path / "rows.jsonl").write_text('{"prompt": [{"role": "user", "content": "hi"}], "level": 3, "answer": "007"}')
+    code = f"""
+        from sibling import BONUS
+        {prefix}def score(prompts, completions, completion_ids, level, trainer_state, log_metric, log_extra, **rest):
+            assert prompts[0] == [dict(role="user", content="hi")] and rest == dict(answer=["007"] * 16)
+            log_metric("left", trainer_state.max_steps - trainer_state.global_step)
+            log_extra("size", [len(ids) for ids in completion_ids])
+            return [BONUS * n + len(chat[0]["content"]) for chat, n in zip(completions, level)]
+    """
+    result = train(*function(code), f"task.path={tmp_path}/rows.jsonl")
+    assert all(t["reward"] == 30 + len(t["text"]) and t["info"] == {"size": len(t["ids"])} for t in rollouts(result))
+    assert result.series("reward/python/left") == [2, 1]
+
+
+def test_plain_prompts_give_plain_completions_and_arrays_are_accepted(train, function):
+    code = "import numpy\ndef score(completions): return numpy.array([len(text.strip('')) for text in completions])"
+    assert all(turn["reward"] == len(turn["text"]) for turn in rollouts(train(*function(code))))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return {}['key']", r"'python' failed on tasks row-1, row-2.*KeyError: 'key' \(.*mine.py, line 3\)"),
+        ("return [1.0]", r"'python' returned 1 scores for 16 completions \(tasks row-1"),
+        ("return 1.0", "'python' returned 1.0 for 16 completions"),
+        ("pass", "'python' returned None on tasks row-1"),
+        ("return [float('inf')] * 16", "'python' gave inf on task row-1"),
+        ("os._exit(7)", "'python' failed on tasks row-1.*status 7"),
+    ],
+)
+def test_a_faulty_function_is_named_with_its_tasks(train, function, body, message):
+    with pytest.raises(RlplugError, match=message):
+        train(*function(f"import os\ndef score(**columns):\n    {body}"), "task.shuffle=false")
+
+
+def test_a_mistyped_function_is_refused_before_anything_runs(function, tmp_path):
+    with pytest.raises(RlplugError, match="Did you mean scores"):
+        configure(*function("def scores(): pass"))
+    with pytest.raises(RlplugError, match="line 1"):
+        configure(*function("def score(:"))
+    with pytest.raises(RlplugError, match=r"Did you mean .*mine\.py"):
+        configure("reward=python", f"reward.python.function={tmp_path}/mien.py:score")
+
+
+def test_a_file_that_cannot_be_imported_says_why(train, function):
+    with pytest.raises(RlplugError, match=r"cannot load .*No module named 'missing_library'"):
+        train(*function("import missing_library\ndef score(): pass"))
+
+
+def test_a_hanging_function_is_terminated_and_counted_and_the_next_call_succeeds(train, function, caplog):
+    """Fault 22."""
+    code = """
+        import os, pathlib
+        def score(completions, trainer_state):
+            pathlib.Path(__file__).with_name(f"pid{trainer_state.global_step}").write_text(str(os.getpid()))
+            while trainer_state.global_step == 0:
+                pass
+            return [1.0] * len(completions)
+    """
+    result = train(*function(code), "reward.python.timeout=0.5")
+    assert result.metrics[0]["reward/python/timeouts"] == 1 and "'python' took over 0.5 s on tasks" in caplog.text
+    assert [{turn["reward"] for turn in rollouts(result, step)} for step in (1, 2)] == [{None}, {1}]
+    for name in ("pid0", "pid1"):
+        with pytest.raises(ProcessLookupError):
+            os.kill(int((result.run_dir.parent / name).read_text()), 0)
+
+
+def test_a_function_object_that_always_hangs_ends_the_run(train):
+    def stuck(completions):
+        time.sleep(60)
+
+    with pytest.raises(RlplugError, match=r"'stuck' took over 0\.1 s .* again and again"):
+        train(reward={"stuck": {"type": "python", "function": stuck, "timeout": 0.1}})

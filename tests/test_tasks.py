@@ -1,0 +1,157 @@
+import json
+import operator
+
+import datasets
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from rlplug import RlplugError, configure
+
+ROWS = [
+    {"question": 'Say "NA", ${x} or {x}; é?', "answer": "NA"},
+    {"question": "Two\nlines", "answer": "007"},
+    {"question": "Big", "answer": "1,000"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'question,answer\n"Say ""NA"", ${x} or {x}; é?",NA\n"Two\nlines",007\nBig,"1,000"\n'
+SEMICOLONS = 'question;answer\n"Say ""NA"", ${x} or {x}; é?";NA\n"Two\nlines";007\nBig;1,000\n'
+GSM8K = [{"question": f"How many? {n}", "answer": f"It is 5 + 5.\n#### -1,00{n}"} for n in range(10)]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(content, *overrides, name="rows.jsonl", **settings):
+        file = tmp_path / name
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        if content is not None:
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return configure("task=file", f"task.path={file}", "task.eval_fraction=0", *overrides, **settings).task.load()
+
+    return read
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_arithmetic_is_right_and_never_trains_on_a_held_out_pair():
+    split = configure().task.load()
+
+    def pairs(tasks):
+        found = set()
+        for task in tasks:
+            a, sign, b = task.prompt[-1]["content"].removeprefix("What is ").removesuffix("?").split()
+            assert int(task.answer) == {"+": operator.add, "-": operator.sub}[sign](int(a), int(b))
+            found.add(frozenset((a, b)))
+        return found
+
+    assert not pairs(split.train) & pairs(split.held_out)
+    assert len(split.held_out) >= 128 and len(split.train) + len(split.held_out) == 21 * 21 + 231
+    assert split == configure("seed=1").task.load() != configure("task.seed=1").task.load()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.jsonl", LINES),
+        ("rows.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
+        ("rows.json", LINES),
+        ("rows.json", json.dumps(ROWS, indent=2)),
+        ("rows.csv", CSV),
+        ("ROWS.CSV", "\ufeff\r\n" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
+        ("rows.csv", SEMICOLONS),
+        ("rows.csv", CSV.replace("question,answer", "Question, ANSWER ")),
+        ("rows.tsv", SEMICOLONS.replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1").replace(";a", "\ta")),
+        ("rows.parquet", None),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_tasks(load, tmp_path, name, content):
+    parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    tasks = [(task.id, task.prompt, task.answer) for task in load(content, name=name).train]
+    assert tasks == [(f"row-{n}", user(row["question"]), row["answer"]) for n, row in enumerate(ROWS, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', r"a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: a row must be an object"),
+        ("a.jsonl", '{"prompt": "a"}\n{"answer": "b"}\n', "line 2: 'prompt' is empty"),
+        ("a.jsonl", '{"prompt": [{"text": "a"}]}', "line 1: .*role and content"),
+        ("a.csv", "text,gold\na,b\n", "The columns are: text, gold. Set task.prompt_key"),
+        ("a.csv", "prompt,answer\na,1\nb,1,000\n", "line 3: 3 cells, but the header has 2"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*Close each quoted cell"),
+        ("a.csv", "prompt,prompt\na,b\n", "appears twice"),
+        ("a.csv", "prompt\ncafé\n".encode("cp1252"), "line 2: the text is not UTF-8"),
+        ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.parquet", "nonsense", "not a whole Parquet file"),
+        ("a.xlsx", "", "ends in one of"),
+    ],
+)
+def test_a_bad_file_gets_its_place_and_cause(load, name, content, message):
+    with pytest.raises(RlplugError, match=message):
+        load(content, name=name)
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "prompt", "answer"),
+    [
+        ({"prompt": "The sky is"}, [], "The sky is", None),
+        ({"prompt": user("Hi"), "answer": 0}, [], user("Hi"), "0"),
+        ({"prompt": user("Hi"), "reward_model": {"style": "rule", "ground_truth": "4"}}, [], user("Hi"), "4"),
+        ({"input": "Hi", "label": "4"}, ["task.template='User: {}'"], "User: Hi", "4"),
+        ({"input": "Hi"}, ["task.chat=true"], user("Hi"), None),
+        ({"problem": "Hi", "solution": r"\boxed{1} or \boxed{\frac{1}{2}}."}, [], user("Hi"), r"\frac{1}{2}"),
+        ({"q": "{} ${x}", "a": "4"}, ["task.prompt_key=q", "task.answer_key=a"], user("{} ${x}"), "4"),
+        ({"question": "{prompt}"}, [r"task.template='In \boxed{}: {prompt}'"], user(r"In \boxed{}: {prompt}"), None),
+        ({"prompt": "Hi"}, ["task.system=Be kind"], [{"role": "system", "content": "Be kind"}, *user("Hi")], None),
+    ],
+)
+def test_the_row_shapes_of_other_frameworks(load, row, overrides, prompt, answer):
+    (task,) = load([row], *overrides).train
+    assert (task.prompt, task.answer) == (prompt, answer)
+
+
+def test_the_split_is_seeded_and_keeps_repeated_prompts_together(load):
+    rows = [{"prompt": f"p{n % 20}", "index": n} for n in range(60)]
+    split = load(rows, "task.eval_fraction=0.25")
+    assert (len(split.train), len(split.held_out)) == (45, 15)
+    assert not {task.prompt for task in split.train} & {task.prompt for task in split.held_out}
+    assert split == load(rows, "task.eval_fraction=0.25") != load(rows, "task.eval_fraction=0.25", "task.seed=1")
+
+
+def test_an_evaluation_file_replaces_the_split_and_overlap_is_reported(train, toy_file, caplog):
+    info = json.loads((train(f"task.eval_path={toy_file}", "eval.limit=0").run_dir / "run.json").read_text())
+    assert info["data"]["tasks"] == {"train": 120, "eval/held_out": 120}
+    assert "120 prompts of the evaluation set 'held_out' also occur in training" in caplog.text
+
+
+def test_each_epoch_draws_every_task_once_in_a_new_order(start):
+    runtime = start()
+    first, second = ([task.id for task in runtime.draw(108)] for _ in range(2))
+    assert first != second and sorted(first) == sorted(second) == sorted(task.id for task in runtime.tasks)
+
+
+def test_gsm8k_from_a_file(load):
+    split = load(GSM8K, "task=gsm8k", "task.eval_fraction=0.2", "task.shuffle=false")
+    assert [task.answer for task in split.held_out] == ["-1008", "-1009"]
+    assert split.train[0].prompt[-1:] == user("How many? 0")
+
+
+def test_gsm8k_from_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):
+    """The real `datasets` loader, on a folder that stands where the hub's name points."""
+    folder = tmp_path / "openai/gsm8k"
+    (folder / "main").mkdir(parents=True)
+    for split, rows in {"train": GSM8K[:7], "test": GSM8K[7:]}.items():
+        parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"main/{split}.parquet")
+    files = "".join(f"  - split: {split}\n    path: main/{split}.parquet\n" for split in ("train", "test"))
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: main\n  data_files:\n{files}---\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    split = configure("task=gsm8k").task.load()
+    assert len(split.train) == 7 and [task.answer for task in split.held_out] == ["-1007", "-1008", "-1009"]
+    with pytest.raises(RlplugError, match="split 'tset' of the data set openai/gsm8k"):
+        configure("task=gsm8k", "task.eval_split=tset").task.load()
