@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt $(wildcard plugins/*/pyproject.toml) | $(BIN)/python
-	$(INSTALL) --editable '.[torch,mlx,dev]' $(PLUGINS)
+	$(INSTALL) --editable '.[torch,mlx,quantize,dev]' $(PLUGINS)
 	touch $@ .venv/installed

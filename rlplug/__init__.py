@@ -1,6 +1,6 @@
 """Reinforcement learning on language models, assembled from plugins. Only the names here are public."""
 
-from rlplug.api import configure, train
+from rlplug.api import configure, evaluate, export, train
 from rlplug.arrays import Namespace
 from rlplug.components import (
     Advantage,
@@ -25,7 +25,7 @@ from rlplug.rewarding import name_tasks
 from rlplug.runs.records import read_rollouts
 from rlplug.runs.result import Result
 from rlplug.runtime import Runtime
-from rlplug.terms import KL
+from rlplug.terms import KL, KLTerm
 from rlplug.types import (
     Array,
     Floats,
@@ -56,6 +56,7 @@ __all__ = [
     "Floats",
     "Generator",
     "Group",
+    "KLTerm",
     "Loss",
     "LossInputs",
     "LossOutput",
@@ -85,7 +86,9 @@ __all__ = [
     "Turn",
     "component",
     "configure",
+    "evaluate",
     "existing_path",
+    "export",
     "hookimpl",
     "name_tasks",
     "option",

@@ -1,9 +1,10 @@
-"""Training from Python."""
+"""The commands, from Python. What they need is imported late, so that importing rlplug stays quick."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
-from rlplug.config.schema import Config
+from rlplug.config.schema import TRAINING_ONLY, Config
 from rlplug.errors import RlplugError
 from rlplug.options import Component
 from rlplug.registry import registry
@@ -18,13 +19,53 @@ def train(*overrides: str, **settings: Any) -> Result:
 
         train("task=gsm8k", loss=MyLoss(), reward=["math", my_function], trainer={"steps": 100})
     """
-    from rlplug.runs.training import run  # Here, so that importing rlplug stays quick.
+    from rlplug.runs.training import run
 
     return run(configure(*overrides, **settings))
 
 
 def configure(*overrides: str, **settings: Any) -> Config:
     """The checked config that `train` would run with these arguments."""
+    config = _compose(overrides, settings)
+    config.check()
+    return config
+
+
+def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) -> dict[str, float]:
+    """The `eval/` metrics of a run's last checkpoint, of the checkpoint that `run` names, or else of `model.name`."""
+    from rlplug.runs.checkpoints import locate
+    from rlplug.runs.trained import evaluate_checkpoint
+
+    folder, checkpoint = locate(run) if run is not None else (None, None)
+    saved = folder and {key: value for key, value in folder.config().items() if key not in TRAINING_ONLY}
+    config = _compose(overrides, settings, saved)
+    config.check(training=False)
+    return evaluate_checkpoint(config, checkpoint)
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *overrides: str,
+    adapter: bool = False,
+    policy: str | None = None,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> Path:
+    """Writes a run's policy as a Hugging Face folder: merged weights, or a PEFT adapter."""
+    from rlplug.runs.checkpoints import locate
+    from rlplug.runs.trained import export_checkpoint
+
+    folder, checkpoint = locate(run)
+    saved = {key: folder.config()[key] for key in ("model", "backend")}
+    # A merge needs neither the run's accelerator nor its rounding.
+    plain = {"backend": {"device": "cpu", "precision": "fp32"}}
+    config = _compose(overrides, plain, saved)
+    if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
+        raise RlplugError("Each back end quantises in its own way. Merge on the run's own, or export with --adapter.")
+    return export_checkpoint(config, checkpoint, Path(out).expanduser(), adapter, policy, dtype)
+
+
+def _compose(overrides: Sequence[str], settings: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:
     from rlplug.config import overrides as grammar
     from rlplug.config.compose import compose
     from rlplug.terminal import show_log
@@ -38,7 +79,7 @@ def configure(*overrides: str, **settings: Any) -> Config:
     for section in (keywords, keywords.get("eval")):
         if isinstance(section, dict) and "reward" in section:
             section["reward"] = _rewards(section["reward"])
-    return compose(grammar.settings(grammar.parse(overrides)), keywords)
+    return compose(grammar.settings(grammar.parse(overrides)), keywords, saved)
 
 
 def _rewards(given: Any) -> Any:

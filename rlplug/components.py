@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from rlplug.options import Component, option
-from rlplug.terms import KL, Mismatch
+from rlplug.terms import KLTerm, Mismatch
 from rlplug.types import (
     DEFAULT_POLICY,
     Floats,
@@ -71,6 +71,9 @@ class Reward(Component):
     kind = "reward"
 
     weight: float = 1.0
+    verifiers: dict[str, Reward] = field(default_factory=dict)
+    """Other rewards, used as checks. Where one scores below 1, `penalty` takes the place of this reward."""
+    penalty: float = 0.0
 
     @property
     def label(self) -> str:
@@ -126,7 +129,7 @@ class Loss(Component, ABC):
     mask_truncated: bool = False
     """Leaves truncated turns out of the loss and its denominators. They still count in baselines."""
     entropy_coef: float = 0.0
-    kl: KL = field(default_factory=KL)
+    kl: KLTerm = field(default_factory=KLTerm)
     mismatch: Mismatch = field(default_factory=Mismatch)
 
     @abstractmethod

@@ -81,6 +81,10 @@ class Model(Component, ABC):
     def load_critic(self, backend: Backend) -> Network:
         raise RlplugError(f"The {title(self)} has no critic. Choose an advantage that needs none.")
 
+    def export(self, network: Network, folder: Path, adapter: bool, dtype: str) -> None:
+        """Writes a trained policy for use elsewhere."""
+        raise RlplugError(f"The {title(self)} has no export. Its weights are in the run's checkpoints.")
+
 
 @dataclass(kw_only=True)
 class Sampler(Component, ABC):
@@ -135,7 +139,18 @@ class Optimizer(ABC):
         """Writes `weights.safetensors` and `optimizer.safetensors`."""
 
     @abstractmethod
-    def load(self, folder: Path) -> None: ...
+    def load_weights(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def load_moments(self, folder: Path) -> None: ...
+
+    @staticmethod
+    def check_shapes(folder: Path, saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
+        if differing := sorted(set(saved.items()) ^ set(wanted.items())):
+            raise RlplugError(
+                f"The weights in {folder} do not fit this model (see {differing[0][0]}). "
+                "Use the model, adapter settings and back end of the run that saved them."
+            )
 
 
 @dataclass(kw_only=True)

@@ -25,33 +25,14 @@ def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: 
         turn.rewards = {name: _checked(value, name, turn, runtime) for name, value in turn.rewards.items()}
     graded = [turn for turn in turns if turn.graded]
     for name, reward in rewards.items() if graded else ():
-        with blame(reward):
-            scores = reward.score_batch(graded, runtime)
-        if not hasattr(scores, "__len__") or len(scores) != len(graded):
-            got = f"{len(scores)} scores" if hasattr(scores, "__len__") else repr(scores)
-            raise RlplugError(
-                f"The reward '{name}' returned {got} for {len(graded)} completions ({name_tasks(graded)}). "
-                "Return one score for each."
-            )
-        for turn, score in zip(graded, scores, strict=True):
+        for turn, score in zip(graded, _scores(reward, graded, runtime), strict=True):
             if name in turn.rewards:
                 raise RlplugError(f"The generator already gives a reward named '{name}'. Label this one differently.")
-            turn.rewards[name] = _checked(score, name, turn, runtime)
+            turn.rewards[name] = score
     for turn in turns:
         _total(turn, rewards)
     if turns and all(turn.reward is None for turn in turns):
         logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
-
-
-def reshape_total(turn: Turn, clip: float | None, zero_truncated: bool) -> None:
-    """The training-only changes to a turn's total."""
-    if turn.reward is None or turn.token_rewards is None:
-        return
-    if zero_truncated and turn.truncated:
-        turn.reward, turn.token_rewards = 0.0, np.zeros(len(turn.ids))
-    elif clip is not None and abs(turn.reward) > clip:
-        turn.token_rewards = turn.token_rewards * (clip / abs(turn.reward))
-        turn.reward = float(np.copysign(clip, turn.reward))
 
 
 def name_tasks(turns: Sequence[Turn]) -> str:
@@ -59,6 +40,25 @@ def name_tasks(turns: Sequence[Turn]) -> str:
     ids = list(dict.fromkeys(turn.task.id for turn in turns))
     more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
     return f"{'task' if len(ids) == 1 else 'tasks'} {', '.join(ids[:8])}{more}"
+
+
+def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[float | Floats | None]:
+    with blame(reward):
+        given = reward.score_batch(turns, runtime)
+    if not hasattr(given, "__len__") or isinstance(given, Mapping) or len(given) != len(turns):
+        got = f"{len(given)} scores" if isinstance(given, list) else f"{given!r:.80}"
+        raise RlplugError(
+            f"The reward '{reward.label}' returned {got} for {len(turns)} completions ({name_tasks(turns)}). "
+            "Return a list with one score for each."
+        )
+    scores = [_checked(score, reward.label, turn, runtime) for turn, score in zip(turns, given, strict=True)]
+    verdicts = [_scores(verifier, turns, runtime) for verifier in reward.verifiers.values()]
+    for place, values in enumerate(zip(*verdicts, strict=True)):
+        failed = any(value is not None and np.sum(value) < 1 - 1e-6 for value in values)
+        runtime.log(f"reward/{reward.label}/gated", failed)
+        if failed and scores[place] is not None:
+            scores[place] = reward.penalty
+    return scores
 
 
 def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Floats | None:

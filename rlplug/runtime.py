@@ -16,7 +16,7 @@ from rlplug.errors import RlplugError, unknown
 from rlplug.learners import Critic, Policy
 from rlplug.metrics import Metrics
 from rlplug.options import blame, title
-from rlplug.rewarding import reshape_total, reward_turns
+from rlplug.rewarding import reward_turns
 from rlplug.seeding import derive, epoch_order
 from rlplug.types import Floats, Group, Prompt, Request, Stop, Task, Turn
 
@@ -199,5 +199,5 @@ class Runtime:
         with self._state.metrics.timer("reward"):
             reward_turns(turns, rewards, self)
         for turn in () if self.evaluating else turns:
-            reshape_total(turn, self.config.trainer.reward_clip, self.config.trainer.zero_truncated)
+            self.config.shaping.apply(turn)
         return whole

@@ -57,6 +57,14 @@ class KL(Component):
 
 
 @dataclass(kw_only=True)
+class KLTerm(KL):
+    """The penalty as a term of the loss."""
+
+    times_ratio: bool = False
+    """Multiplies it by the policy ratio, which makes its gradient that of KL(policy, reference) at each token."""
+
+
+@dataclass(kw_only=True)
 class Mismatch:
     """Truncated importance sampling between the sampler's log-probs and the trainer's."""
 

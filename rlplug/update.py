@@ -123,7 +123,7 @@ def full_loss(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
         terms = terms * metrics["mismatch_weight"]
     if loss.kl.coef:
         metrics["kl"] = loss.kl.divergence(inputs.logprobs, inputs.ref_logprobs, xp)
-        terms = terms + loss.kl.beta * metrics["kl"]
+        terms = terms + loss.kl.beta * metrics["kl"] * (metrics["ratio"] if loss.kl.times_ratio else 1.0)
     if loss.entropy_coef:
         terms = terms - loss.entropy_coef * inputs.entropy
     return LossOutput(terms, metrics | output.metrics)

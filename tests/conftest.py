@@ -32,7 +32,7 @@ def toy_file(tmp_path_factory):
     return tiny.save_toy_task(tmp_path_factory.mktemp("toy") / "toy.jsonl")
 
 
-@pytest.fixture(params=["torch"])
+@pytest.fixture(params=["torch", "mlx"])
 def backend(request):
     """The override that picks each back end."""
     return f"backend={request.param}"

@@ -9,6 +9,7 @@ import sysconfig
 import tomllib
 import venv
 
+import numpy as np
 import pytest
 import yaml
 from helpers import ROOT, command
@@ -103,3 +104,15 @@ def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("rlplug/**/__init__.py")}
     assert set(listed) == found | {"rlplug.conf"}
+
+
+def test_an_installed_package_blends_two_estimators_by_config_alone(with_example, toy, tmp_path):
+    """Fault 30."""
+    options = "algorithm=rank_and_grpo", "reward=vowels", "trainer.steps=1", "run_dir=out"
+    done = command("train", *toy, *options, env=with_example, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    turns = [json.loads(line) for line in (tmp_path / "out/rollouts/step-000001.jsonl").read_text().splitlines()]
+    rewards = np.reshape([turn["reward"] for turn in turns], (4, 4))
+    ranks = np.sign(rewards[:, :, None] - rewards[:, None]).mean(2)
+    expected = 0.25 * ranks + 2 * (rewards - rewards.mean(1, keepdims=True))
+    assert expected.any() and [turn["advantage"] for turn in turns] == pytest.approx(expected.ravel())

@@ -2,10 +2,13 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
+import pyarrow
 import pytest
 from helpers import rollouts
+from pyarrow import parquet
 
 from rlplug import RlplugError, configure
 
@@ -97,3 +100,77 @@ def test_a_function_object_that_always_hangs_ends_the_run(train):
 
     with pytest.raises(RlplugError, match=r"'stuck' took over 0\.1 s .* again and again"):
         train(reward={"stuck": {"type": "python", "function": stuck, "timeout": 0.1}})
+
+
+@pytest.fixture
+def verl_file(tmp_path):
+    row = {"data_source": "mine", "prompt": [{"role": "user", "content": "hi"}], "ability": "math"}
+    row |= {"reward_model": {"style": "rule", "ground_truth": ["4", "four"]}, "extra_info": {"index": 7}}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "verl.parquet")
+    return f"task.path={tmp_path}/verl.parquet"
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_a_verl_function_on_a_verl_file(train, function, verl_file, prefix):
+    code = f"""
+        {prefix}def score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+            assert (data_source, ground_truth) == ("mine", ["4", "four"])
+            assert (extra_info["index"], extra_info["num_turns"]) == (7, 2)
+            return dict(score=len(solution_str) + bonus, acc=True, note="fine")
+    """
+    result = train(*function(code, "verl"), verl_file, "reward.python.kwargs.bonus=10")
+    assert all(
+        t["reward"] == len(t["text"]) + 10 and t["info"] == {"acc": True, "note": "fine"} for t in rollouts(result)
+    )
+    assert result.series("reward/python/acc") == [1, 1]
+
+
+def test_a_verl_batch_function(train, function, verl_file):
+    code = "def score(data_sources, solution_strs, ground_truths, extra_infos): return list(map(len, solution_strs))"
+    assert all(
+        turn["reward"] == len(turn["text"]) for turn in rollouts(train(*function(code, "verl_batch"), verl_file))
+    )
+
+
+def test_an_mlx_lm_lora_function(train, function):
+    code = "def score(prompts, completions, answer, types): return [c.count(a) for c, a in zip(completions, answer)]"
+    turns = rollouts(train(*function(code, "mlx_lm_lora"), "task.chat=true"))
+    assert all(turn["reward"] == turn["text"].count(turn["task"]["answer"]) for turn in turns)
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_an_openrlhf_function_trains_on_rewards_and_filters_on_scores(train, function, tmp_path, prefix):
+    (tmp_path / "rows.jsonl").write_text('{"input": "hi", "label": "7"}')
+    code = f"""
+        import numpy
+        {prefix}def score(a, b, c):
+            assert (b, c) == (["<s>u:hi<eot>a:"], ["7"]) and len(a) == 1 and a[0].startswith(b[0])
+            return dict(rewards=numpy.array([len(a[0])]), scores=numpy.ones(1), extra_logs=dict(dummy=numpy.ones(1)))
+    """
+    options = f"task.path={tmp_path}/rows.jsonl", "task.chat=true", "selector=informative", "trainer.steps=1"
+    result = train(*function(code, "openrlhf"), *options)
+    assert len({turn["reward"] for turn in rollouts(result)}) > 1
+    assert result.series("skipped") == result.series("reward/python/dummy") == [1]
+
+
+@pytest.mark.parametrize(("prefix", "hang"), [("", "time.sleep(60)"), ("async ", "await asyncio.sleep(60)")])
+def test_one_hanging_sample_costs_only_its_own_score(train, function, tmp_path, caplog, prefix, hang):
+    """Fault 22."""
+    code = f"""
+        import asyncio, pathlib, time
+        {prefix}def score(solution_str, **_):
+            if not (mark := pathlib.Path(__file__).with_name("hung")).exists():
+                mark.touch()
+                {hang}
+            return 1.0
+    """
+    result = train(*function(code, "verl"), "reward.python.timeout=0.5", "trainer.steps=1", "task.shuffle=false")
+    assert [turn["reward"] for turn in rollouts(result)] == [None] + [1] * 15
+    assert result.series("reward/python/timeouts") == [1] and "on task row-1, and gives no score" in caplog.text
+
+
+def test_a_users_function_can_use_math_verifys_alarm_when_training_runs_in_a_thread(train, function):
+    """Fault 21."""
+    code = "from math_verify import parse, verify\ndef score(**_): return float(verify(parse('$1/2$'), parse('0.5')))"
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(train, *function(code, "verl")).result().series("reward/mean") == [1, 1]

@@ -117,6 +117,46 @@ def test_a_reward_that_is_no_finite_number_is_named_with_its_task(train, value):
 
 
 def test_clipping_and_zeroing_change_training_totals_only(train):
-    result = train("trainer.reward_clip=2", "trainer.zero_truncated=true", "trainer.eval_every=2", reward=scripted(-5))
+    result = train("shaping.clip=2", "shaping.zero_truncated=true", "trainer.eval_every=2", reward=scripted(-5))
     assert {(turn["stop"], turn["reward"]) for turn in rollouts(result)} == {("end", -2), ("length", 0)}
     assert result.series("eval/reward") == [-5, -5]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "text", "expected"),
+    [
+        ("format", {}, " <think>a\nb</think>\n<answer>4</answer>\n", 1),
+        ("format", {}, "<think>a</think><answer>4</answer> more", 0),
+        ("format", {}, "<think>a<answer>4</think></answer>", 0),
+        ("format", {}, "<think>a</think><answer>3</answer><answer>4</answer>", 0),
+        ("format", {"opened": True}, "a</think><answer>4</answer>", 1),
+        ("length", {}, "word " * 40, 1),
+        ("length", {}, "word " * 80, 0.5),
+        ("length", {}, "word " * 200, 0),
+        ("length", {}, " ", 0),
+        ("words", {}, "word " * 9, 0),
+        ("words", {"min": 1, "max": None}, "word", 1),
+        ("keyword", {"keywords": ["Prompt", "a", "b", "c", "d"]}, "PROMPT A", 2 / 5 + 1 / 4),
+        ("keyword", {"keywords": ["x", "y"]}, "x", 1),
+        ("keyword", {"keywords": ["x", "y"], "bonus": 0}, "x", 0.5),
+        ("keyword", {"keywords": ["x"]}, "", 0),
+    ],
+)
+def test_rewards_on_the_text(name, options, text, expected):
+    assert rlplug.component("reward", name, **options).score(reply(text, None)) == pytest.approx(expected)
+
+
+def test_a_failing_verifier_puts_the_penalty_in_the_rewards_place(train):
+    options = ["reward=length", "reward.length.target=1", "reward.length.weight=2", "reward.length.penalty=-3"]
+    options += ["reward.length.verifiers=[keyword,words]", "reward.length.verifiers.words.min=0"]
+    result = train(*options, "reward.length.verifiers.keyword.keywords=[a]", "generator.group_size=16")
+    failed = ["a" not in turn["text"] for turn in rollouts(result, 1)]
+    assert [turn["reward"] == -6 for turn in rollouts(result, 1)] == failed and not all(failed)
+    assert result.metrics[0]["reward/length/gated"] == pytest.approx(np.mean(failed))
+
+
+@pytest.mark.parametrize(("length", "penalty"), [(384, 0), (480, 0.75), (512, 1)])
+def test_the_overlong_penalty(length, penalty):
+    turn = make_turn([5] * length, reward=1.0, token_rewards=np.eye(length)[-1], sampling=rlplug.Sampling(512))
+    rlplug.configure("shaping.overlong_share=0.25").shaping.apply(turn)
+    assert (turn.reward, turn.token_rewards.sum(), turn.rewards) == (1 - penalty, 1 - penalty, {"overlong": -penalty})

@@ -155,3 +155,15 @@ def test_gsm8k_from_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):
     assert len(split.train) == 7 and [task.answer for task in split.held_out] == ["-1007", "-1008", "-1009"]
     with pytest.raises(RlplugError, match="split 'tset' of the data set openai/gsm8k"):
         configure("task=gsm8k", "task.eval_split=tset").task.load()
+
+
+def test_math_takes_the_last_box_or_a_bare_answer_and_brings_its_reward(load):
+    rows = [
+        {"problem": "a", "solution": r"So $\boxed{\frac{1}{2}}$.", "level": "1"},
+        {"problem": "b", "solution": "No box."},
+    ]
+    assert [task.answer for task in load(rows, "task=math").train] == [r"\frac{1}{2}", None]
+    assert load([{"problem": "a", "solution": "Words.", "answer": "x^2"}], "task=math").train[0].answer == "x^2"
+    assert list(configure("task=math").reward) == ["math"] and list(configure("task=math", "reward=exact").reward) == [
+        "exact"
+    ]

@@ -89,7 +89,7 @@ class Unskipped(Clipped):
 
 
 @pytest.mark.parametrize(
-    ("extra", "skips"), [({}, True), ({"entropy_coef": 0.1}, False), ({"kl": rlplug.KL(coef=0.1)}, False)]
+    ("extra", "skips"), [({}, True), ({"entropy_coef": 0.1}, False), ({"kl": rlplug.KLTerm(coef=0.1)}, False)]
 )
 def test_zero_advantages_skip_the_pass_but_stay_in_the_denominators(start, backend, extra, skips):
     def tied():

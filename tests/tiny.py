@@ -15,20 +15,26 @@ TEMPLATE = (
 )
 WINDOWED = {"sliding_window": 4}
 MIXED = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ARCHITECTURES = {
-    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
     "llama_untied": ("llama", {"attention_bias": True, "attention_dropout": 0.1}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2", {}),
     "qwen2_windowed": ("qwen2", MIXED | {"use_sliding_window": True}),
     "qwen3": ("qwen3", {"head_dim": 8}),
     "qwen3_windowed": ("qwen3", MIXED | {"head_dim": 8, "use_sliding_window": True}),
     "gemma": ("gemma", {"head_dim": 8}),
     "gemma2": ("gemma2", MIXED | {"head_dim": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.5}),
-    "gemma3": ("gemma3_text", MIXED | {"head_dim": 8}),
+    # mlx-lm rounds the square root of Gemma 3's width to bfloat16, so this width is a square.
+    "gemma3": ("gemma3_text", MIXED | {"head_dim": 8, "hidden_size": 64}),
     "gemma3_capped": ("gemma3_text", MIXED | {"head_dim": 8, "final_logit_softcapping": 1.5}),
     "gpt2": ("gpt2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1, "embd_pdrop": 0.1}),
     "mistral": ("mistral", WINDOWED),
+    "mistral_full": ("mistral", {"sliding_window": None}),
     "phi3": ("phi3", WINDOWED),
+    "phi3_full": ("phi3", {}),
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2}),
     "cohere": ("cohere", {"logit_scale": 0.5}),
     "olmo2": ("olmo2", {}),

@@ -1,12 +1,16 @@
 """The component for a Hugging Face causal language model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from rlplug import Backend, Config, Model, Network, RlplugError
+from rlplug.backends.adapter_files import read_adapter, write_adapter
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.hub import DEFAULT_MODEL, model_folder
+from rlplug.backends.hub import DEFAULT_MODEL, fetch, model_folder
+from rlplug.backends.language import LanguageNetwork, Snapshot
+from rlplug.backends.lora import Adapter, LoRA, Shapes, new_adapter
+from rlplug.backends.model_files import write_config
 from rlplug.backends.tokenizer import ChatTokenizer
 
 
@@ -16,6 +20,11 @@ class CausalLM(Model):
 
     name: str = DEFAULT_MODEL
     revision: str | None = None
+    lora: LoRA = field(default_factory=LoRA)
+    quantize: int = 0
+    """Bits for the frozen weights under an adapter; 0 leaves them as they are."""
+    adapter: str | None = None
+    """A PEFT adapter to train on. It brings its own rank, scale and layers."""
     reference: str | None = None
     """A model with the same vocabulary to measure KL from, in place of the starting policy."""
     trust_remote_code: bool = False
@@ -31,8 +40,9 @@ class CausalLM(Model):
     def check(self, config: Config) -> None:
         if not isinstance(config.backend, Framework):
             raise RlplugError("model=causal_lm runs only with backend=torch or backend=mlx.")
-        if self.reference and not config.needs().ref_logprobs:
-            raise RlplugError("model.reference is set, but nothing uses a reference. Set loss.kl.coef, or remove it.")
+        if self.quantize and not (self.lora.rank or self.adapter):
+            raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
+        config.backend.check_bits(self.quantize)
 
     def tokenizer(self) -> ChatTokenizer:
         return self.text
@@ -45,12 +55,33 @@ class CausalLM(Model):
 
     def load_reference(self, backend: Backend, policy: Network) -> Network:
         if self.reference is None:
-            return self.load(backend)
+            assert isinstance(policy, LanguageNetwork)
+            return Snapshot(policy) if self.lora.rank or self.adapter else self.load(backend)
         folder = model_folder(self.reference, "model.reference", None, self.trust_remote_code)
-        other = replace(self, name=str(folder))
+        other = replace(self, name=str(folder), lora=LoRA(), adapter=None)
         if other.text.vocabulary() != self.text.vocabulary():
             raise RlplugError(f"model.reference has another vocabulary than {self.name}. Choose one of its family.")
         return other.load(backend)
+
+    def export(self, network: Network, folder: Path, adapter: bool, dtype: str) -> None:
+        assert isinstance(network, LanguageNetwork)
+        if not adapter:
+            network.save_merged(folder, dtype)
+            write_config(self.folder, folder, dtype)
+            self.text.inner.save_pretrained(folder)
+        elif trained := network.adapter():
+            write_adapter(trained, folder, self.name, self.revision)
+        else:
+            raise RlplugError("This run trained all the weights, so it has no adapter. Export it without --adapter.")
+
+    def starting_adapter(self, shapes: Shapes, backend: Framework) -> Adapter | None:
+        if self.adapter is None:
+            return new_adapter(self.lora, shapes, backend.last_seed) if self.lora.rank else None
+        adapter = read_adapter(fetch(self.adapter, "model.adapter"), backend.engine.read_tensors)
+        if self.lora.rank not in (0, adapter.rank):
+            raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
+        adapter.check_fits(shapes)
+        return adapter
 
     def _load(self, backend: Backend, critic: bool) -> Network:
         assert isinstance(backend, Framework)

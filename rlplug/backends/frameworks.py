@@ -1,7 +1,7 @@
 """The back ends as components. Each hands the work to its framework's `engine` module, imported on first use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ from rlplug import AdamW, Backend, Floats, Namespace, Network, Optimizer, Rlplug
 @dataclass(kw_only=True)
 class Framework(Backend):
     requires: ClassVar[tuple[str, ...]]
+    bits: ClassVar[tuple[int, ...]]
 
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -22,15 +23,16 @@ class Framework(Backend):
     gradient_checkpointing: bool = False
     head_chunk_mb: float = option(16.0, above=0)
     """The size of the logits that exist at a time on the fast path."""
+    last_seed: int = field(default=0, init=False, repr=False)
 
     @cached_property
     def engine(self) -> Any:
-        if missing := [name for name in self.requires if find_spec(name) is None]:
-            raise RlplugError(
-                f"backend={self.framework} needs {' and '.join(missing)}. "
-                f"In rlplug's folder, run: pip install '.[{self.framework}]'"
-            )
+        require(f"backend={self.framework}", self.framework, *self.requires)
         return import_module(f"rlplug.backends.{self.framework}.engine").Engine(self)
+
+    def check_bits(self, bits: int) -> None:
+        if bits not in (0, *self.bits):
+            raise RlplugError(f"With backend={self.framework}, model.quantize is one of {[0, *self.bits]}.")
 
     @property
     def xp(self) -> Namespace:
@@ -38,6 +40,7 @@ class Framework(Backend):
         return xp
 
     def seed(self, seed: int) -> None:
+        self.last_seed = seed
         self.engine.seed(seed)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
@@ -60,3 +63,21 @@ class Torch(Framework):
 
     framework = "torch"
     requires = ("torch",)
+    bits = (4,)  # bitsandbytes' 8 bits treat outliers by batch, so a log-prob would depend on its neighbours.
+
+
+@dataclass(kw_only=True)
+class MLX(Framework):
+    """Apple's MLX, on the device gpu or cpu."""
+
+    framework = "mlx"
+    requires = ("mlx", "mlx_lm")
+    bits = (2, 3, 4, 5, 6, 8)
+
+    cache_limit_mb: int = option(1024, at_least=0)
+    """Freed buffers that MLX may keep. Unbounded, each new sequence length adds to them."""
+
+
+def require(user: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise RlplugError(f"{user} needs {' and '.join(missing)}. In rlplug's folder, run: pip install '.[{extra}]'")

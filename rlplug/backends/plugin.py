@@ -1,15 +1,21 @@
-"""Registers the back ends and the language model."""
+"""Registers the components that need a framework."""
 
-from rlplug import Backend, Model, hookimpl
+from rlplug import Backend, Model, Reward, hookimpl
 from rlplug.backends.causal_lm import CausalLM
-from rlplug.backends.frameworks import Torch
+from rlplug.backends.frameworks import MLX, Torch
+from rlplug.backends.reward_model import RewardModel
 
 
 @hookimpl
 def rlplug_backends() -> dict[str, type[Backend]]:
-    return {"torch": Torch}
+    return {"torch": Torch, "mlx": MLX}
 
 
 @hookimpl
 def rlplug_models() -> dict[str, type[Model]]:
     return {"causal_lm": CausalLM}
+
+
+@hookimpl
+def rlplug_rewards() -> dict[str, type[Reward]]:
+    return {"model": RewardModel}

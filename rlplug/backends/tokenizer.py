@@ -41,6 +41,16 @@ class ChatTokenizer(Tokenizer):
         bos = [self.inner.bos_token_id]
         return list(bos + bare if ids[:1] == bos != bare[:1] else bare)
 
+    def encode_exchange(self, prompt: Prompt, reply: str) -> list[int]:
+        """A prompt with its reply, closed as a classifier expects."""
+        if isinstance(prompt, str):
+            return list(self.inner.encode(prompt + reply))
+        messages = [*prompt, {"role": "assistant", "content": reply}]
+        if not self.inner.chat_template:
+            return list(self.inner.encode("\n".join(str(message["content"]) for message in messages)))
+        text = self._render(messages, {"continue_final_message": False})
+        return list(self.inner.encode(text, add_special_tokens=False))
+
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 

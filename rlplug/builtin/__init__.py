@@ -5,17 +5,38 @@ from pathlib import Path
 
 import rlplug
 from rlplug import hookimpl
-from rlplug.builtin.advantages.grpo import GRPO
+from rlplug.builtin.advantages.blend import Blend
+from rlplug.builtin.advantages.entropy_weighted import EntropyWeighted
+from rlplug.builtin.advantages.gae import GAE
+from rlplug.builtin.advantages.gdpo import GDPO
+from rlplug.builtin.advantages.grpo import GRPO, DrGRPO
+from rlplug.builtin.advantages.kl_shaped import KLShaped
+from rlplug.builtin.advantages.maxrl import MaxRL
+from rlplug.builtin.advantages.reinforce import Reinforce, ReinforcePlusPlus
+from rlplug.builtin.advantages.remax import ReMax
+from rlplug.builtin.advantages.rloo import RLOO
+from rlplug.builtin.advantages.scaled import Scaled
 from rlplug.builtin.generators.replay import Replay
 from rlplug.builtin.generators.sample import Sample
+from rlplug.builtin.losses.cispo import CISPO
 from rlplug.builtin.losses.clipped import Clipped
+from rlplug.builtin.losses.gspo import GSPO
+from rlplug.builtin.losses.reinforce import PolicyGradient
+from rlplug.builtin.losses.sapo import SAPO
 from rlplug.builtin.rewards.exact import Exact
+from rlplug.builtin.rewards.format import Format
+from rlplug.builtin.rewards.keyword import Keyword
+from rlplug.builtin.rewards.length import Length, Words
 from rlplug.builtin.rewards.math import Math
 from rlplug.builtin.rewards.python import Python
+from rlplug.builtin.rewards.remote import Remote
 from rlplug.builtin.samplers import Local
 from rlplug.builtin.selectors.all import All
+from rlplug.builtin.selectors.curriculum import Curriculum
+from rlplug.builtin.selectors.informative import Informative
+from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
-from rlplug.builtin.tasks.datasets import GSM8K
+from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
 from rlplug.builtin.trackers import NoTracker
 
@@ -27,27 +48,50 @@ def rlplug_generators() -> dict[str, type[rlplug.Generator]]:
 
 @hookimpl
 def rlplug_rewards() -> dict[str, type[rlplug.Reward]]:
-    return {"exact": Exact, "math": Math, "python": Python}
+    return {
+        "exact": Exact,
+        "math": Math,
+        "python": Python,
+        "format": Format,
+        "length": Length,
+        "words": Words,
+        "keyword": Keyword,
+        "remote": Remote,
+    }
 
 
 @hookimpl
 def rlplug_advantages() -> dict[str, type[rlplug.Advantage]]:
-    return {"grpo": GRPO}
+    return {
+        "grpo": GRPO,
+        "dr_grpo": DrGRPO,
+        "rloo": RLOO,
+        "reinforce": Reinforce,
+        "reinforce_pp": ReinforcePlusPlus,
+        "remax": ReMax,
+        "maxrl": MaxRL,
+        "gdpo": GDPO,
+        "gae": GAE,
+        "entropy_weighted": EntropyWeighted,
+        "kl_shaped": KLShaped,
+        "scaled": Scaled,
+        "blend": Blend,
+    }
 
 
 @hookimpl
 def rlplug_losses() -> dict[str, type[rlplug.Loss]]:
-    return {"clipped": Clipped}
+    return {"clipped": Clipped, "gspo": GSPO, "cispo": CISPO, "sapo": SAPO, "reinforce": PolicyGradient}
 
 
 @hookimpl
 def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
-    return {"all": All}
+    return {"all": All, "recent": Recent, "informative": Informative, "curriculum": Curriculum}
 
 
 @hookimpl
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
-    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "file": File}
+    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File}
 
 
 @hookimpl

@@ -11,6 +11,8 @@ from rlplug.terminal import say, show_log
 COMMANDS = {
     "train": "train a model; -m sweeps",
     "list": "show the installed components and presets",
+    "eval": "evaluate a run's checkpoint, or any model",
+    "export": "write a run's policy as a Hugging Face folder",
 }
 
 

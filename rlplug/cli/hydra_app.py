@@ -65,7 +65,8 @@ class Loader(ConfigLoaderImpl):
             config.hydra.overrides.task = escaped([override.input_line for override in ours])
             if run_mode is RunMode.RUN:
                 given = settings(ours) | ({"run_dir": self.sweep.folder(ours)} if self.sweep else {})
-                config.merge_with(escaped(describe(compose(given))))
+                (job_config := compose(given)).check()
+                config.merge_with(escaped(describe(job_config)))
             elif self.sweep:
                 config.hydra.sweep.dir = self.sweep.root
                 config.hydra.overrides.task = [override.input_line for override in ours]

@@ -1,4 +1,4 @@
-"""Stacks the layers: suggestions < defaults < algorithm < experiment < a resumed run < command line < keywords."""
+"""Stacks the layers: defaults < suggestions < algorithm < experiment < a resumed run < command line < keywords."""
 
 import platform
 import re
@@ -24,21 +24,24 @@ from rlplug.paths import existing_path
 from rlplug.registry import registry
 
 
-def compose(overrides: Mapping[str, Any], keywords: Mapping[str, Any] | None = None) -> Config:
+def compose(
+    overrides: Mapping[str, Any], keywords: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | None = None
+) -> Config:
+    """`saved` is a run's config, which takes the place of the presets. The result is not checked as a whole yet."""
     given = [Layer(overrides, command_line=True), Layer(keywords or {})]
-    stored = _stored(given)
+    stored = _stored(given) if saved is None else [Layer(saved)]
     defaults = Layer({"backend": _default_backend()} | read_yaml(Path(str(files("rlplug.conf") / "defaults.yaml"))))
     # A resumed run holds all that its presets said, and their files may have moved since.
     experiment = _preset("experiment", _last([defaults, *given], "experiment")) if not stored else []
     algorithm = _preset("algorithm", _last([defaults, *experiment, *given], "algorithm")) if not stored else []
-    layers = [defaults, *algorithm, *experiment, *stored, *given]
+    layers = [*algorithm, *experiment, *stored, *given]
 
     # The draft tells which components make suggestions, and what interpolations refer to.
-    draft = Merger(lambda text, key: MISSING).section(Config, layers, "")
+    draft = Merger(lambda text, key: MISSING).section(Config, [defaults, *layers], "")
     suggestions = [Layer(part.suggests, strict=False) for part in components(draft).values()]
-    config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, suggestions + layers, "")
+    layers = [defaults, *suggestions, *layers]
+    config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, layers, "")
     check_values(config)
-    config.check()
     return config
 
 

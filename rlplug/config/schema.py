@@ -8,8 +8,11 @@ from typing import Literal
 from rlplug.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.engine import AdamW, Backend, Model, Sampler
 from rlplug.errors import RlplugError
-from rlplug.options import blame, components, option, title
+from rlplug.options import Component, blame, components, option, title
+from rlplug.shaping import Shaping
 from rlplug.types import Needs
+
+TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
 
 
 @dataclass(kw_only=True)
@@ -25,10 +28,6 @@ class Trainer(AdamW):
     warmup_steps: int = option(0, at_least=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
-    reward_clip: float | None = option(None, above=0)
-    """Bounds the size of a turn's total reward."""
-    zero_truncated: bool = False
-    """Gives truncated turns a total reward of 0. They still train."""
     eval_every: int = option(10, at_least=0)
     checkpoint_every: int = option(10, at_least=0)
     keep_checkpoints: int = option(2, at_least=1)
@@ -70,6 +69,7 @@ class Config:
     task: TaskSource
     generator: Generator
     reward: dict[str, Reward]
+    shaping: Shaping = field(default_factory=Shaping)
     advantage: Advantage
     loss: Loss
     selector: Selector
@@ -77,9 +77,14 @@ class Config:
     trainer: Trainer = field(default_factory=Trainer)
     eval: Eval = field(default_factory=Eval)
 
+    def parts(self, training: bool = True) -> dict[str, Component]:
+        """The components by key, nested ones too. Evaluation alone leaves out those that only train."""
+        skipped = () if training else TRAINING_ONLY
+        return {key: part for key, part in components(self).items() if key.partition(".")[0] not in skipped}
+
     def needs(self) -> Needs:
         """All that the components ask to have computed."""
-        each = [component.needs() for component in components(self).values()]
+        each = [component.needs() for component in self.parts().values()]
         return Needs(
             old_logprobs=any(needs.old_logprobs for needs in each),
             ref_logprobs=any(needs.ref_logprobs for needs in each),
@@ -87,7 +92,7 @@ class Config:
             greedy=any(needs.greedy for needs in each),
         )
 
-    def check(self) -> None:
+    def check(self, training: bool = True) -> None:
         """Refuses an impossible combination."""
         trainer, generator = self.trainer, self.generator
         if trainer.minibatches > trainer.prompts_per_step:
@@ -100,7 +105,7 @@ class Config:
             raise RlplugError(
                 f"The {title(self.sampler)} gives log-probs without temperature. Set generator.temperature=1."
             )
-        for key, component in components(self).items():
+        for key, component in self.parts(training).items():
             component.config_key, needs = key, component.needs()
             if generator.group_size < needs.group_size:
                 raise RlplugError(

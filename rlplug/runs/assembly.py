@@ -10,7 +10,7 @@ import pluggy
 
 from rlplug.config.schema import Config
 from rlplug.learners import Policy
-from rlplug.options import blame, components
+from rlplug.options import blame
 from rlplug.registry import plugin_manager, registry
 from rlplug.runs.data import Data, drop_long_prompts, load_data
 from rlplug.runtime import RunState, Runtime
@@ -28,14 +28,16 @@ class Assembly:
 
 
 @contextmanager
-def assemble(config: Config, run_dir: Path) -> Iterator[Assembly]:
+def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[Assembly]:
     """What is quick to refuse comes first. Components are closed on the way out."""
-    parts = list({id(part): part for part in components(config).values()}.values())
+    parts = list({id(part): part for part in config.parts(training).values()}.values())
     hooks = plugin_manager(*(plugin.module for plugin in registry().plugins), *map(_Events, parts)).hook
     with ExitStack() as stack:
         for part in parts:
             stack.callback(part.close)
         data = load_data(config)
+        if not training:
+            data.train = ()
         hardware = config.backend.hardware()
         with blame(config.model):
             tokenizer = config.model.tokenizer()
@@ -44,7 +46,7 @@ def assemble(config: Config, run_dir: Path) -> Iterator[Assembly]:
 
         state = RunState()
         for name in config.generator.policies():
-            state.policies[name] = _policy(config, state)
+            state.policies[name] = _policy(config, state, with_reference=training and config.needs().ref_logprobs)
         runtime = Runtime(config, run_dir, tokenizer, data.train, state)
         for part in parts:
             with blame(part):
@@ -52,12 +54,12 @@ def assemble(config: Config, run_dir: Path) -> Iterator[Assembly]:
         yield Assembly(runtime, state, data, hooks)
 
 
-def _policy(config: Config, state: RunState) -> Policy:
+def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:
     backend, model, trainer, reference = config.backend, config.model, config.trainer, None
     with blame(model):
         backend.seed(derive(config.seed, "weights"))
         network = model.load(backend)
-        if config.needs().ref_logprobs:
+        if with_reference:
             backend.seed(derive(config.seed, "weights"))
             reference = model.load_reference(backend, network)
     return Policy(network, backend, trainer, trainer.max_tokens, lambda: trainer.lr_factor(state.step), reference)

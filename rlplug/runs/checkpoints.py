@@ -6,8 +6,11 @@ import shutil
 from pathlib import Path
 
 from rlplug.config.schema import Config
+from rlplug.errors import RlplugError
 from rlplug.learners import Learner
 from rlplug.options import blame, components
+from rlplug.paths import existing_path
+from rlplug.runs.folder import RunFolder
 from rlplug.runs.records import decode, encode
 from rlplug.runtime import RunState
 
@@ -16,6 +19,21 @@ def checkpoints(run_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = {int(path.name.removeprefix("step-")): path for path in run_dir.glob("checkpoints/step-*[0-9]")}
     return dict(sorted(found.items()))
+
+
+def locate(path: str | Path) -> tuple[RunFolder, Path]:
+    """A run and its last checkpoint, or the checkpoint that `path` names."""
+    path = existing_path(path, "RUN")
+    is_checkpoint = (path / "state.json").is_file()
+    folder = RunFolder(path.resolve().parents[1] if is_checkpoint else path)
+    folder.info()
+    if not is_checkpoint and not checkpoints(path):
+        raise RlplugError(f"{path} has no checkpoint. Train with trainer.checkpoint_every above 0.")
+    return folder, path if is_checkpoint else max(checkpoints(path).items())[1]
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(json.loads((checkpoint / "state.json").read_bytes())["step"])
 
 
 def save(run_dir: Path, config: Config, state: RunState) -> None:
@@ -47,7 +65,8 @@ def restore(checkpoint: Path, config: Config, state: RunState) -> None:
     content = json.loads((checkpoint / "state.json").read_bytes())
     state.step, state.drawn = content["step"], content["drawn"]
     for name, learner in _learners(state).items():
-        learner.optimizer.load(checkpoint / name)
+        learner.optimizer.load_weights(checkpoint / name)
+        learner.optimizer.load_moments(checkpoint / name)
         learner.version = content["versions"][name]
     for key, component in components(config).items():
         if key in content["components"]:

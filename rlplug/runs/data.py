@@ -53,7 +53,7 @@ def load_data(config: Config) -> Data:
 
 def drop_long_prompts(data: Data, config: Config, tokenizer: Tokenizer | None) -> None:
     """Also cuts each evaluation set to `eval.limit`."""
-    if tokenizer is not None:
+    if tokenizer is not None and data.train:
         data.train = _fitting(data.train, "train", config.task, data, config, tokenizer)
     for name, tasks in data.evaluation.items():
         if tokenizer is not None:

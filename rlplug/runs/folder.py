@@ -22,10 +22,13 @@ from rlplug.types import Group
 
 FORMAT = 1
 MAY_CHANGE = re.compile(
-    r"run_dir|resume|trainer\.(steps|max_tokens|eval_every|checkpoint_every|keep_checkpoints)"
+    r"run_dir|resume|task\.(eval_)?path|trainer\.(steps|max_tokens|eval_every|checkpoint_every|keep_checkpoints)"
     r"|backend\.(device|gradient_checkpointing|head_chunk_mb|cache_limit_mb)|sampler\.batch_size|tracker\..*|.*\.timeout"
 )
-"""The keys that a resumed run may change: how long it runs, on what resources, and how it is reported."""
+"""The keys that a resumed run may change: how long it runs, on what resources, and how it is reported.
+
+A data file may move, since its content is checked apart.
+"""
 
 
 @dataclass(frozen=True)

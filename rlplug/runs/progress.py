@@ -43,12 +43,13 @@ class Display:
             passes = [f"{key[5:]} {value:.3f}" for key, value in row.items() if key.startswith("eval/pass@")]
             say("  ".join([f"step {step}: eval/reward {row['eval/reward']:.3f}", *passes]), "bold")
 
-    def samples(self, groups: Sequence[Group]) -> None:
-        for group in groups[:3]:
-            turn, prompt = group.turns[-1], group.task.prompt
-            asked = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
-            reward = "no reward" if turn.reward is None else f"reward {turn.reward:.2f}"
-            say(f"  {_short(asked)}  ->  {_short(turn.text)}  [{reward}]", "dim")
+
+def show_samples(groups: Sequence[Group]) -> None:
+    for group in groups[:3]:
+        turn, prompt = group.turns[-1], group.task.prompt
+        asked = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+        reward = "no reward" if turn.reward is None else f"reward {turn.reward:.2f}"
+        say(f"  {_short(asked)}  ->  {_short(turn.text)}  [{reward}]", "dim")
 
 
 def _short(text: str) -> str:

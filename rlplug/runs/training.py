@@ -14,7 +14,7 @@ from rlplug.runs.assembly import Assembly, assemble
 from rlplug.runs.curves import draw_curves
 from rlplug.runs.evaluation import evaluate
 from rlplug.runs.folder import RunFolder, claim, fresh_path, is_used
-from rlplug.runs.progress import Display
+from rlplug.runs.progress import Display, show_samples
 from rlplug.runs.provenance import provenance
 from rlplug.runs.result import Result
 from rlplug.runs.statistics import advantage_statistics, rollout_statistics
@@ -112,7 +112,7 @@ def _report(parts: Assembly, folder: RunFolder, display: Display, groups: list[G
     folder.append_metrics(row)
     display.step(row)
     if sampled or (state.step % 10 == 1 and not (parts.data.evaluation and runtime.config.trainer.eval_every)):
-        display.samples(next(iter(sampled.values()), groups))
+        show_samples(next(iter(sampled.values()), groups))
     if state.step and state.step % 10 == 0 and row["time/step"] > 1:  # Drawing takes a third of a second.
         draw_curves(folder.metrics(), folder.path / "curves.png")
     parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)

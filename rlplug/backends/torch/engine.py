@@ -1,11 +1,13 @@
 """Devices, precision and arrays on torch."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
 
 from rlplug import AdamW, Floats, Namespace, Network, RlplugError, Turn
 from rlplug.backends.causal_lm import CausalLM
@@ -33,7 +35,7 @@ class TorchNamespace(Namespace):
 class Engine:
     def __init__(self, options: Framework) -> None:
         self.options = options
-        self.device = _device(options.device)
+        self.device = find_device(options.device)
         bf16 = options.precision == "bf16" or (options.precision == "auto" and _has_bf16(self.device))
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.xp = TorchNamespace(self.device)
@@ -42,8 +44,11 @@ class Engine:
         torch.manual_seed(seed)
 
     def load(self, model: CausalLM, critic: bool) -> Network:
-        loaded = load_model(model, self.device)
-        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
+        loaded = load_model(model, self.options, self.device, self.dtype)
+        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.device, self.dtype)
+
+    def read_tensors(self, file: Path) -> dict[str, Floats]:
+        return {name: tensor.float().numpy() for name, tensor in load_file(file).items()}
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         with torch.no_grad():
@@ -62,14 +67,14 @@ class Engine:
         return {"memory/device_peak_gb": torch.cuda.max_memory_allocated(self.device) / 1e9}
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in present:
         needs = {"cuda": " CUDA needs an NVIDIA driver and a CUDA build of torch.", "mps": " MPS needs Apple silicon."}
         raise RlplugError(
-            f"backend.device={name} is not available; torch {torch.__version__} has: {', '.join(present)}."
+            f"The device {name} is not available; torch {torch.__version__} has: {', '.join(present)}."
             + needs.get(name.partition(":")[0], "")
         )
     return torch.device(chosen)

@@ -1,42 +1,63 @@
 """A transformers model as a policy or a critic, on the fast path where that is exact."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlplug import Network, Request, Turn
+from rlplug import Request, Turn
 from rlplug.backends import tree
 from rlplug.backends.frameworks import Framework
+from rlplug.backends.language import LanguageNetwork
+from rlplug.backends.lora import Adapter
 from rlplug.backends.replies import Replies
 from rlplug.backends.tokenizer import ChatTokenizer
-from rlplug.backends.torch import attention, decoding, plain
+from rlplug.backends.torch import attention, decoding, lora, plain
 from rlplug.backends.torch.head import Head
-from rlplug.backends.torch.loading import recompute_layers
-
-logger = logging.getLogger(__name__)
+from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
 
 
-class Transformer(Network):
-    def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: torch.dtype) -> None:
-        self.module = self.model = model
+class Transformer(LanguageNetwork):
+    def __init__(
+        self, model: Any, tokenizer: ChatTokenizer, options: Framework, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
         self.head = Head.of(model) if options.fast else None
-        obstacle = attention.why_inexact(model) if self.head else "its head cannot be computed in chunks"
-        self.shares_prefixes = obstacle is None
+        self.choose_path(options.fast, attention.why_inexact(model) if self.head else "its head cannot be chunked")
         if self.shares_prefixes:
             model.config._attn_implementation = attention.NAME
-        elif options.fast:
-            logger.warning("The model takes the plain path, without prefix sharing: %s.", obstacle)
         if options.gradient_checkpointing:
             recompute_layers(model)
+        shrink_frozen(model, dtype)
+        self.module = self.model = model if model.device == device else model.to(device)
 
-    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
-        split = tree.pack_turns if self.shares_prefixes else super().split
-        return [batch for alike in tree.by_temperature(turns) for batch in split(alike, max_tokens)]
+    def adapter(self) -> Adapter | None:
+        return lora.adapter_of(self.model)
+
+    def trained_weights(self) -> dict[Tensor, Tensor]:
+        return {weight: weight.detach().clone() for weight in self.module.parameters() if weight.requires_grad}
+
+    @contextmanager
+    def using(self, weights: dict[Tensor, Tensor]) -> Iterator[None]:
+        current = {weight: weight.data for weight in weights}
+        try:
+            for weight, data in weights.items():
+                weight.data = data
+            yield
+        finally:
+            for weight, data in current.items():
+                weight.data = data
+
+    def save_merged(self, folder: Path, dtype: str) -> None:
+        lora.merge(self.model)
+        # mlx-lm reads GPT-2 only as it was first published, without the prefix on its names.
+        model = self.model.base_model if self.model.config.model_type == "gpt2" else self.model
+        model.hf_quantizer = None
+        torch.nn.Module.to(model, getattr(torch, dtype)).save_pretrained(folder)
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
@@ -84,8 +105,8 @@ class PolicyNetwork(Transformer):
 
 
 class CriticNetwork(Transformer):
-    def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: torch.dtype) -> None:
-        super().__init__(model, tokenizer, options, dtype)
+    def __init__(self, model: Any, *arguments: Any) -> None:
+        super().__init__(model, *arguments)
         head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
         for weight in head.parameters():
             torch.nn.init.zeros_(weight)

@@ -62,10 +62,14 @@ class TorchOptimizer(Optimizer):
         save_file(moments, folder / "optimizer.safetensors", {"steps": str(self._steps)})
 
     @torch.no_grad()
-    def load(self, folder: Path) -> None:
+    def load_weights(self, folder: Path) -> None:
         with safe_open(folder / "weights.safetensors", "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+            self.check_shapes(folder, shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
             for name, weight in self._weights.items():
                 weight.copy_(file.get_tensor(name))
+
+    def load_moments(self, folder: Path) -> None:
         with safe_open(folder / "optimizer.safetensors", "pt") as file:
             self._steps = int(file.metadata()["steps"])
             for name, weight in self._weights.items() if self._steps else ():

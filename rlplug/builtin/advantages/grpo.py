@@ -4,7 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from rlplug import Advantage, Floats, Group, Needs, Runtime, Turn, option
+from rlplug import Advantage, Group, Needs, Runtime, Turn, option
+from rlplug.builtin.advantages.moments import centred, deviation
 
 
 @dataclass
@@ -27,13 +28,8 @@ class GRPO(Advantage):
         return advantages
 
 
-def centred(returns: Floats) -> Floats:
-    """Minus the mean of those that are scored. Equal returns give exact zeros, whatever the rounding of their mean."""
-    scored = returns[~np.isnan(returns)]
-    return returns - (scored[0] + (scored - scored[0]).mean()) if len(scored) else returns
+@dataclass
+class DrGRPO(GRPO):
+    """Each return minus its group's mean, unscaled (Liu et al. 2025, arXiv:2503.20783)."""
 
-
-def deviation(returns: Floats) -> float:
-    """Unbiased, over those that are scored; 0 for fewer than two."""
-    scored = returns[~np.isnan(returns)]
-    return float(scored.std(ddof=1)) if len(scored) > 1 else 0.0
+    scale: Literal["group", "batch", "none"] = "none"

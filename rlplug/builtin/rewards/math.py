@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rlplug import Runtime, Turn, option
 from rlplug.builtin.answers import marked_answer
 from rlplug.builtin.rewards.calls import Call
-from rlplug.builtin.rewards.timed import TimedReward
+from rlplug.builtin.rewards.timed import TIMED_OUT, TimedReward
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Math(TimedReward):
             if isinstance(verdict, str):
                 logger.warning("The reward '%s' has no score for task %s: %s", self.label, turn.task.id, verdict)
                 runtime.count(f"reward/{self.label}/errors")
-            scores.append(None if isinstance(verdict, str) else verdict)
+            scores.append(None if verdict is TIMED_OUT or isinstance(verdict, str) else verdict)
         return scores
 
 

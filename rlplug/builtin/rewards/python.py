@@ -1,22 +1,23 @@
 import symtable
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
-from types import SimpleNamespace
 from typing import Any, Literal
 
-from rlplug import Config, RlplugError, Runtime, Turn, existing_path, name_tasks, unknown
-from rlplug.builtin.rewards.calls import Call
-from rlplug.builtin.rewards.timed import TimedReward
+from rlplug import Config, RlplugError, Runtime, Turn, existing_path, unknown
+from rlplug.builtin.rewards.styles import STYLES
+from rlplug.builtin.rewards.timed import TIMED_OUT, TimedReward
 
 
 @dataclass(kw_only=True)
 class Python(TimedReward):
-    """Your own function, FILE.py:NAME or module:NAME, as written for TRL."""
+    """Your own function, FILE.py:NAME or module:NAME, as written for TRL, verl or OpenRLHF."""
 
     function: str | Callable[..., Any]
-    style: Literal["trl"] = "trl"
+    style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
+    kwargs: dict[str, object] = field(default_factory=dict)
+    """Further keyword arguments, like verl's `reward_kwargs`."""
 
     def target(self) -> str | Callable[..., Any]:
         return self.function
@@ -36,13 +37,16 @@ class Python(TimedReward):
             if name not in names:
                 raise unknown(f"function in {source}:", name, names)
 
-    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[float | None]:
-        (scores,) = self.call([_trl_call(turns, runtime)], [turns], runtime)
-        if scores is None and not self._unscored_in_a_row:
-            raise RlplugError(
-                f"The reward '{self.label}' returned None on {name_tasks(turns)}. Return a list of scores."
-            )
-        return [None] * len(turns) if scores is None else scores
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[Any]:
+        style = STYLES[self.style]
+        batches = [turns] if style.batched else [[turn] for turn in turns]
+        # Copies, since a function may change what it is given.
+        calls = [deepcopy(style.call(batch, runtime)) for batch in batches]
+        values = self.call([replace(call, kwargs=call.kwargs | self.kwargs) for call in calls], batches, runtime)
+        scores: list[Any] = []
+        for batch, value in zip(batches, values, strict=True):
+            scores += [None] * len(batch) if value is TIMED_OUT else style.read(value, batch, self.label, runtime)
+        return scores
 
     def called_back(self, callback: str, name: str, value: Any, turns: Sequence[Turn], runtime: Runtime) -> None:
         if callback == "log_metric":
@@ -54,21 +58,3 @@ class Python(TimedReward):
             )
         for turn, item in zip(turns, value, strict=True):
             turn.info[name] = item
-
-
-def _trl_call(turns: Sequence[Turn], runtime: Runtime) -> Call:
-    rows = [{"answer": turn.task.answer} | turn.task.data for turn in turns]
-    names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-    arguments = {name: [row.get(name) for row in rows] for name in names} | {
-        "prompts": [turn.task.prompt for turn in turns],
-        "completions": [
-            turn.text if isinstance(turn.task.prompt, str) else [{"role": "assistant", "content": turn.text}]
-            for turn in turns
-        ],
-        "completion_ids": [turn.ids for turn in turns],
-        "trainer_state": SimpleNamespace(
-            global_step=runtime.step - (not runtime.evaluating), max_steps=runtime.config.trainer.steps
-        ),
-    }
-    # A copy, since a function may change what it is given.
-    return Call(kwargs=deepcopy(arguments), callbacks=("log_metric", "log_extra"))

@@ -14,6 +14,7 @@ from rlplug.builtin.rewards.worker import Worker
 
 logger = logging.getLogger(__name__)
 MAX_TIMEOUTS_IN_A_ROW = 16
+TIMED_OUT = object()
 
 
 @dataclass
@@ -40,7 +41,7 @@ class TimedReward(Reward, ABC):
             self._runner = None
 
     def call(self, calls: Sequence[Call], turns: Sequence[Sequence[Turn]], runtime: Runtime) -> list[Any]:
-        """The value of each call, about the turns beside it; None where it timed out. An exception ends the run."""
+        """The value of each call, about the turns beside it, or TIMED_OUT. An exception ends the run."""
         batches = [calls] if self._started().is_async else [[call] for call in calls]
         outcomes = (outcome for batch in batches for outcome in self._run(batch))
         return [self._value(outcome, about, runtime) for outcome, about in zip(outcomes, turns, strict=True)]
@@ -61,7 +62,7 @@ class TimedReward(Reward, ABC):
                 raise RlplugError(f"{what}, again and again. Mend it, or raise {self.config_key}.timeout.")
             logger.warning("%s, and gives no score there.", what)
             runtime.count(f"reward/{self.label}/timeouts")
-        return outcome.value
+        return TIMED_OUT if outcome.timed_out else outcome.value
 
     def _started(self) -> Worker | Caller:
         if self._runner is None or (isinstance(self._runner, Worker) and not self._runner.alive):

@@ -51,13 +51,13 @@ def read_prompt(row: Row, key: str) -> Prompt:
 
 
 def read_answer(row: Row, key: str | None) -> str | None:
-    """The final answer: what follows GSM8K's `####`, or the last box of a MATH solution, or the whole cell."""
+    """The final answer: the last box of a MATH solution, or what follows GSM8K's `####`, or the whole cell."""
     value = lookup(row.columns, key) if key else None
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if not isinstance(value, str):
         return json.dumps(value, default=str) if isinstance(value, bool | list | dict) else str(value)
-    return after_hashes(value) or boxed(value) or value.strip() or None
+    return boxed(value) or after_hashes(value) or value.strip() or None
 
 
 def _is_message(message: Any) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rlplug import Prompt, RlplugError, Task
+from rlplug.builtin.answers import boxed
 from rlplug.builtin.tasks.columns import lookup
 from rlplug.builtin.tasks.file import File
 from rlplug.builtin.tasks.rows import Row
@@ -22,3 +23,20 @@ class GSM8K(File):
             raise RlplugError(f"{row.place} has no answer. Add one, or set {self.config_key}.answer_key.")
         worked = lookup(row.columns, "solution") or lookup(row.columns, "answer")
         return Task(name, prompt, answer, row.columns | {"answer": answer, "solution": worked})
+
+
+@dataclass
+class MATH(File):
+    """Competition problems (Hendrycks et al. 2021, arXiv:2103.03874)."""
+
+    suggests = {"reward": "math", "generator": {"max_new_tokens": 512}}
+
+    dataset: str | None = "DigitalLearningGmbH/MATH-lighteval"
+    eval_split: str | None = "test"
+    system: str | None = "Solve the problem step by step, and put the final answer in \\boxed{}."
+
+    def task(self, name: str, row: Row, prompt: Prompt, answer: str | None) -> Task:
+        solution = str(lookup(row.columns, "solution")).strip()
+        # A worked solution without a box has no final answer to compare with.
+        unboxed = answer == solution and not boxed(solution) and self.answer_key is None
+        return super().task(name, row, prompt, None if unboxed and lookup(row.columns, "answer") is None else answer)

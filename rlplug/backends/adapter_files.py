@@ -1,0 +1,59 @@
+"""Adapters on disk, in PEFT's format."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+from rlplug import Floats, RlplugError
+from rlplug.backends.lora import Adapter, block_of
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+# These starts also change the base weights, so the adapter alone does not describe the model.
+_MOVES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def read_adapter(folder: Path, read_tensors: Callable[[Path], dict[str, Floats]]) -> Adapter:
+    """`read_tensors` is the back end's, since NumPy has no bfloat16."""
+    if not ((folder / CONFIG).is_file() and (folder / WEIGHTS).is_file()):
+        raise RlplugError(
+            f"model.adapter: {folder} lacks {CONFIG} or {WEIGHTS}. For a run, first do: rlplug export RUN OUT --adapter"
+        )
+    config, tensors = json.loads((folder / CONFIG).read_bytes()), read_tensors(folder / WEIGHTS)
+    beyond = [name for name in UNSUPPORTED if config.get(name)] + [key for key in tensors if not _KEY.fullmatch(key)]
+    if str(config.get("init_lora_weights")).startswith(_MOVES_BASE):
+        beyond.append(f"init_lora_weights={config['init_lora_weights']}")
+    if config.get("peft_type") != "LORA" or beyond:
+        raise RlplugError(
+            f"model.adapter: {folder} is more than plain LoRA ({beyond[0] if beyond else config.get('peft_type')}). "
+            "Merge it with PEFT, and give the result as model.name."
+        )
+    names = dict.fromkeys(_KEY.sub(r"\1", key) for key in tensors)
+    layers = {name: (tensors[_key(name, "A")], tensors[_key(name, "B")]) for name in names}
+    return Adapter(config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1), layers)
+
+
+def write_adapter(adapter: Adapter, folder: Path, base: str, revision: str | None) -> None:
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": adapter.rank,
+        "lora_alpha": adapter.scale * adapter.rank,
+        "lora_dropout": 0.0,
+        "target_modules": sorted(adapter.layers, key=lambda name: (block_of(name), name)),
+    }
+    (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    pairs = adapter.layers.items()
+    save_file(
+        {_key(name, part): x for name, pair in pairs for part, x in zip("AB", pair, strict=True)}, folder / WEIGHTS
+    )
+
+
+def _key(name: str, part: str) -> str:
+    return f"base_model.model.{name}.lora_{part}.weight"

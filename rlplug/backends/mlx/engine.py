@@ -1,0 +1,69 @@
+"""Devices, precision, memory and arrays on MLX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from rlplug import AdamW, Floats, Namespace, Network, RlplugError, Turn
+from rlplug.backends.causal_lm import CausalLM
+from rlplug.backends.frameworks import MLX
+from rlplug.backends.mlx.loading import load_model
+from rlplug.backends.mlx.networks import CriticNetwork, PolicyNetwork
+from rlplug.backends.mlx.optimizer import MLXOptimizer, read
+
+
+class MLXNamespace(Namespace):
+    def asarray(self, values: NDArray[Any]) -> mx.array:
+        return mx.array(values.astype(np.float32) if values.dtype.kind == "f" else values)
+
+    def stop_gradient(self, x: mx.array) -> mx.array:
+        return mx.stop_gradient(x)
+
+    def sum(self, x: mx.array, axis: int | None = None, keepdims: bool = False) -> mx.array:
+        return mx.sum(x, axis, keepdims)
+
+
+class Engine:
+    def __init__(self, options: MLX) -> None:
+        self.options, self.xp = options, MLXNamespace(mx)
+        present = ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]
+        self.device = present[0] if options.device == "auto" else options.device
+        if self.device not in present:
+            raise RlplugError(
+                f"The device {options.device} is not available; MLX has: {', '.join(present)}. "
+                "Its gpu needs Apple silicon. For cuda or mps, set backend=torch."
+            )
+        mx.set_default_device(mx.Device(getattr(mx, self.device)))
+        mx.set_cache_limit(options.cache_limit_mb * 2**20)
+        bf16 = options.precision == "bf16" or (options.precision == "auto" and self.device == "gpu")
+        self.dtype = mx.bfloat16 if bf16 else mx.float32
+
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed)
+
+    def load(self, model: CausalLM, critic: bool) -> Network:
+        loaded = load_model(model, self.options, self.dtype)
+        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
+
+    def read_tensors(self, file: Path) -> dict[str, Floats]:
+        return {name: np.array(tensor.astype(mx.float32)) for name, tensor in read(file)[0].items()}
+
+    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
+        outputs = network.forward(turns)
+        mx.eval(outputs)  # Together, so that neither keeps the graph alive for the other.
+        return {name: np.array(values) for name, values in outputs.items()}
+
+    def optimizer(self, network: Network, settings: AdamW) -> MLXOptimizer:
+        return MLXOptimizer(network, settings)
+
+    def hardware(self) -> dict[str, Any]:
+        name = mx.device_info().get("device_name", "gpu") if self.device == "gpu" else "cpu"
+        return {"device": name, "precision": "bf16" if self.dtype == mx.bfloat16 else "fp32"}
+
+    def metrics(self) -> dict[str, float]:
+        """MLX's peak leaves its cache out."""
+        return {"memory/device_peak_gb": mx.get_peak_memory() / 1e9, "memory/cache_gb": mx.get_cache_memory() / 1e9}

@@ -1,0 +1,100 @@
+"""Gradients, AdamW and their files on MLX."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
+
+from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
+
+Arrays = dict[str, mx.array]
+
+
+def flat(tree: Any) -> Arrays:
+    return dict(tree_flatten(tree))
+
+
+def read(file: Path) -> tuple[Arrays, dict[str, str]]:
+    loaded: Any = mx.load(str(file), return_metadata=True)
+    mx.eval(loaded[0])  # Loading is lazy, and the file may be pruned.
+    return loaded[0], loaded[1]
+
+
+# Compiling freezes whatever a function captures, so all that varies is an argument.
+@partial(mx.compile, shapeless=True)
+def adamw(weight: mx.array, gradient: mx.array, m: mx.array, v: mx.array, *scalars: mx.array) -> list[mx.array]:
+    """torch's formula, so that one config means one update on both back ends."""
+    scale, gain1, gain2, eps, shrink, step_size, correction = scalars
+    gradient = gradient * scale
+    m, v = m + gain1 * (gradient - m), v + gain2 * (gradient * gradient - v)
+    return [weight * shrink - step_size * m / (mx.sqrt(v) / correction + eps), m, v]
+
+
+class MLXOptimizer(Optimizer):
+    def __init__(self, network: Network, settings: AdamW) -> None:
+        self._network, self._module, self._settings = network, network.module, settings
+        self._gradients: Arrays = {}
+        self._moments: Arrays = {}
+        self._steps = 0
+
+    def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
+        def loss(weights: Any) -> tuple[mx.array, Arrays]:
+            self._module.update(weights)
+            scalars = objective(self._network.forward(turns))
+            return scalars["loss"], scalars
+
+        weights = self._module.trainable_parameters()
+        try:
+            (_, scalars), gradients = mx.value_and_grad(loss)(weights)
+        finally:
+            self._module.update(weights)
+        gradients = flat(gradients)
+        self._gradients = (
+            {name: self._gradients[name] + g for name, g in gradients.items()} if self._gradients else gradients
+        )
+        del gradients  # So that each can be freed once it is added.
+        mx.eval(self._gradients, scalars)
+        return {name: float(value) for name, value in scalars.items()}
+
+    def gradient_norm(self) -> float:
+        # Rows first: a float32 sum over a whole embedding loses digits.
+        rows = [mx.square(mx.atleast_1d(gradient)).sum(-1).flatten() for gradient in self._gradients.values()]
+        return float(np.sqrt(np.array(mx.concatenate(rows)).sum(dtype=np.float64))) if rows else 0.0
+
+    def gradients(self) -> dict[str, Floats]:
+        return {name: np.array(gradient) for name, gradient in self._gradients.items()}
+
+    def step(self, lr: float, gradient_scale: float) -> None:
+        self._steps += 1
+        settings, (beta1, beta2) = self._settings, self._settings.betas
+        corrected = lr / (1 - beta1**self._steps), (1 - beta2**self._steps) ** 0.5
+        numbers = gradient_scale, 1 - beta1, 1 - beta2, settings.eps, 1 - lr * settings.weight_decay, *corrected
+        scalars = [mx.array(number, mx.float32) for number in numbers]
+        updated = []
+        for name, weight in flat(self._module.trainable_parameters()).items():
+            moments = (self._moments.get(f"{name}.{part}", mx.zeros_like(weight)) for part in "mv")
+            new, m, v = adamw(weight, self._gradients.pop(name), *moments, *scalars)
+            self._moments |= {f"{name}.m": m, f"{name}.v": v}
+            updated.append((name, new))
+        self._module.update(tree_unflatten(updated))
+        mx.eval(updated, self._moments)
+
+    def clear(self) -> None:
+        self._gradients = {}
+
+    def save(self, folder: Path) -> None:
+        mx.save_safetensors(str(folder / "weights.safetensors"), flat(self._module.trainable_parameters()))
+        mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments, {"steps": str(self._steps)})
+
+    def load_weights(self, folder: Path) -> None:
+        saved, wanted = read(folder / "weights.safetensors")[0], flat(self._module.trainable_parameters())
+        self.check_shapes(folder, *({name: x.shape for name, x in arrays.items()} for arrays in (saved, wanted)))
+        self._module.update(tree_unflatten(list(saved.items())))
+
+    def load_moments(self, folder: Path) -> None:
+        self._moments, metadata = read(folder / "optimizer.safetensors")
+        self._steps = int(metadata["steps"])

@@ -1,0 +1,48 @@
+"""The plain path: rows through the model's own forward pass and cache. It suits any architecture."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from rlplug import Request, Turn
+from rlplug.backends import tree
+from rlplug.backends.mlx.attention import stacked
+from rlplug.backends.mlx.choice import choose
+from rlplug.backends.replies import Replies
+from rlplug.backends.tokenizer import ChatTokenizer
+
+
+def forward(module: Any, turns: Sequence[Turn]) -> tuple[mx.array, tree.Ints]:
+    """The module's output at every position, and the position that predicts each sampled token."""
+    sequences = [np.array(tree.inputs(turn)) for turn in turns]
+    values = module(mx.array(stacked(sequences)), cache=None)  # A causal model never sees padding on the right.
+    paths = [row * values.shape[1] + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+    return values.flatten(0, 1), tree.predictors(turns, paths)
+
+
+def score(logits: mx.array, targets: mx.array, temperature: float) -> tuple[mx.array, mx.array]:
+    logits = logits.astype(mx.float32) / temperature
+    logprobs = logits - mx.logsumexp(logits, -1, keepdims=True)
+    entropy = -(mx.exp(logprobs) * mx.maximum(logprobs, -1e4)).sum(-1)  # A model may rule tokens out with -inf.
+    return mx.take_along_axis(logprobs, targets[:, None], -1)[:, 0], entropy
+
+
+def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer) -> list[Turn]:
+    """Prompts of one length go together, so that none is padded."""
+    by_length = defaultdict(list)
+    for place, request in enumerate(requests):
+        by_length[len(request.prompt_ids)].append(place)
+    turns: dict[int, Turn] = {}
+    for places in by_length.values():
+        replies, cache = Replies([requests[place] for place in places], tokenizer), make_prompt_cache(model)
+        tokens = mx.array([requests[place].prompt_ids for place in places])
+        while replies.alive:
+            alive, logits = mx.array(replies.alive), model(tokens, cache=cache)[:, -1]
+            tokens = mx.zeros((len(places), 1), mx.int32)
+            tokens[alive, 0] = choose(logits[alive], replies)[0]
+        turns |= dict(zip(places, replies.turns(), strict=True))
+    return [turns[place] for place in range(len(requests))]

@@ -1,0 +1,35 @@
+"""A model's config, in the form that both transformers and mlx-lm read."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """With the keys from before transformers 5 restored. Without them, mlx-lm silently takes its own defaults."""
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    rope = config.get("rope_parameters") or {}
+    if "sliding_attention" in rope and "full_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        if "full_attention" in config.get("layer_types", ()):
+            config["sliding_window_pattern"] = config["layer_types"].index("full_attention") + 1
+        rope = rope["full_attention"]
+    config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        config["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+    if config.get("model_type") == "gpt2":
+        config.setdefault("n_ctx", config["n_positions"])
+    return config
+
+
+def write_config(base: Path, folder: Path, dtype: str) -> None:
+    """Gives merged weights their base model's configs and code."""
+    dropped = ("quantization", "quantization_config", "torch_dtype")
+    config = {key: value for key, value in read_config(base).items() if key not in dropped} | {"dtype": dtype}
+    if "rope_scaling" in config:
+        config.pop("rope_parameters", None)  # transformers makes it from the older keys, and takes only one form.
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    for file in [*base.glob("generation_config.json"), *base.glob("*.py")]:
+        shutil.copyfile(file, folder / file.name)

@@ -1,0 +1,48 @@
+"""The reward that a Hugging Face classifier gives."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, option
+from rlplug.backends.frameworks import require
+from rlplug.backends.hub import model_folder
+from rlplug.backends.tokenizer import ChatTokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class RewardModel(Reward):
+    """A Hugging Face sequence classifier's logit for the prompt and reply. It runs on torch under either back end."""
+
+    name: str
+    output: int | None = option(None, at_least=0)
+    """Which logit, if it has several."""
+    device: str = "auto"
+    batch_size: int = option(8, at_least=1)
+    trust_remote_code: bool = False
+
+    def check(self, config: Config) -> None:
+        require(self.config_key, "torch", "torch")
+
+    def setup(self, runtime: Runtime) -> None:
+        folder = model_folder(self.name, f"{self.config_key}.name", None, self.trust_remote_code)
+        self._text = ChatTokenizer(folder, self.trust_remote_code)
+        classifier = import_module("rlplug.backends.torch.classifier")
+        self._classifier = classifier.Classifier(folder, self.device, self.trust_remote_code)
+        outputs = self._classifier.outputs
+        if (self.output is None and outputs > 1) or (self.output or 0) >= outputs:
+            raise RlplugError(f"{self.name} has {outputs} outputs. Set {self.config_key}.output to one, from 0.")
+
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[float | None]:
+        ids = {turn: self._text.encode_exchange(turn.task.prompt, turn.text) for turn in turns}
+        limit = min(self._text.context_length or 10**9, self._text.inner.model_max_length)
+        if long := [turn for turn in turns if len(ids[turn]) > limit]:
+            logger.warning("The reward '%s' reads %d tokens: too few for %s.", self.label, limit, name_tasks(long))
+            runtime.count(f"reward/{self.label}/too_long", len(long))
+        fitting = sorted((turn for turn in turns if len(ids[turn]) <= limit), key=lambda turn: len(ids[turn]))
+        logits = self._classifier.logits([ids[turn] for turn in fitting], self.batch_size)
+        scores = {turn: row[self.output or 0] for turn, row in zip(fitting, logits, strict=True)}
+        return [scores.get(turn) for turn in turns]

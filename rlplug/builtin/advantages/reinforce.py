@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlplug import Advantage, Floats, Group, Needs, Runtime, Turn
+from rlplug.builtin.advantages.moments import centred, whitened
+from rlplug.builtin.advantages.penalties import Penalised, scored_turns
+
+
+@dataclass
+class Reinforce(Advantage):
+    """The episode's return itself, with no baseline (Williams 1992)."""
+
+    def compare(self, returns: Floats) -> Floats:
+        return returns
+
+
+@dataclass
+class ReinforcePlusPlus(Penalised):
+    """The return minus the KL penalty still to come, whitened over the batch's tokens (Hu 2025, arXiv:2501.03262)."""
+
+    baseline: bool = False
+    """Whether to subtract the group's mean return first."""
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), group_size=1 + self.baseline)
+
+    def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
+        penalties, rows = self.penalties(groups, runtime), {}
+        for group in groups:
+            returns = centred(group.returns()) if self.baseline else group.returns()
+            # An episode's whole penalty comes off, and what was paid before each token goes back on.
+            credit = group.credit(returns - [sum(penalties[turn].sum() for turn in path) for path in group.episodes()])
+            for turn in scored_turns(group):
+                earlier = sum(penalties[parent].sum() for parent in turn.path()[:-1])
+                rows[turn] = credit[turn] + earlier + np.cumsum(penalties[turn]) - penalties[turn]
+        return {**dict.fromkeys(penalties, 0.0), **whitened(rows, ddof=1, eps=1e-8)}

@@ -1,0 +1,17 @@
+from dataclasses import dataclass
+
+from rlplug import Loss, LossInputs, LossOutput, Namespace, option
+
+
+@dataclass
+class CISPO(Loss):
+    """The policy gradient under a capped, constant ratio, so no token drops out (MiniMax 2025, arXiv:2506.13585)."""
+
+    vanishes = True
+
+    max_ratio: float = option(5.0, above=0)
+
+    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+        ratio = xp.stop_gradient(xp.exp(inputs.logprobs - inputs.old_logprobs))
+        terms = -xp.minimum(ratio, self.max_ratio) * inputs.advantages * inputs.logprobs
+        return LossOutput(terms, {"clip_fraction": xp.where(ratio > self.max_ratio, 1.0, 0.0)})

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from rlplug import Aggregation, Array, LossInputs, Namespace, option
+from rlplug.builtin.losses.clipped import Clipped
+
+
+@dataclass
+class GSPO(Clipped):
+    """The clipped term on one ratio a turn, the geometric mean of its tokens' (Zheng et al. 2025, arXiv:2507.18071)."""
+
+    aggregation: Aggregation = "sequence_mean"
+    clip_low: float = option(3e-4, at_least=0)
+    clip_high: float = option(4e-4, at_least=0)
+
+    def ratio(self, inputs: LossInputs, xp: Namespace) -> Array:
+        """The paper's token form: the same gradient for one advantage a turn, and right for one a token as well."""
+        fixed = xp.stop_gradient(inputs.logprobs)
+        mean = xp.sum(fixed - inputs.old_logprobs, axis=1, keepdims=True) / inputs.lengths
+        return xp.exp(mean + (inputs.logprobs - fixed))

@@ -1,0 +1,77 @@
+import json
+import logging
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, option
+from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
+
+logger = logging.getLogger(__name__)
+BUSY = (408, 429, 502, 503, 504)
+
+
+@dataclass(kw_only=True)
+class Remote(Reward):
+    """Asks servers that speak OpenRLHF's HTTP protocol. Several share a batch in equal, contiguous parts."""
+
+    url: list[str]
+    timeout: float = option(180.0, above=0)
+    attempts: int = option(5, at_least=1)
+    wait: float = option(1.0, at_least=0)
+    """Seconds between attempts."""
+    _refuse_metas: set[str] = field(default_factory=set, init=False, repr=False)
+
+    def check(self, config: Config) -> None:
+        if not self.url or not all(url.startswith(("http://", "https://")) for url in self.url):
+            raise RlplugError(
+                f"{self.config_key}.url must be one or more addresses that start with http:// or https://."
+            )
+
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[Any]:
+        size = math.ceil(len(turns) / len(self.url))
+        parts = [turns[start : start + size] for start in range(0, len(turns), size)]
+        bodies = [
+            dict(zip(("query", "prompts", "labels"), openrlhf_call(part, runtime).args, strict=True)) for part in parts
+        ]
+        with ThreadPoolExecutor(len(parts)) as threads:
+            replies = list(threads.map(self._ask, self.url, bodies, parts))
+        scores = []
+        for part, (reply, retries) in zip(parts, replies, strict=True):
+            runtime.count(f"reward/{self.label}/retries", retries)
+            scores += read_openrlhf(reply, part, self.label, runtime)
+        return scores
+
+    def _ask(self, url: str, body: dict[str, Any], turns: Sequence[Turn]) -> tuple[Any, int]:
+        """The reply, and how many attempts failed before it."""
+        from http.client import HTTPException
+        from urllib.error import HTTPError
+        from urllib.request import Request, urlopen
+
+        server = urlsplit(url).netloc.rpartition("@")[2]  # The rest may hold a key.
+        refused = url in self._refuse_metas
+        for attempt in range(self.attempts):
+            time.sleep(self.wait if attempt else 0)
+            data = json.dumps(body if refused else body | {"metas": [turn.task.data for turn in turns]}, default=str)
+            try:
+                with urlopen(
+                    Request(url, data.encode(), {"Content-Type": "application/json"}), timeout=self.timeout
+                ) as got:
+                    reply = json.load(got)
+            except (OSError, HTTPException, ValueError) as error:
+                failure = f"{type(error).__name__}: {error}"
+                # An older server refuses "metas". A busy one says nothing about them.
+                refused |= isinstance(error, HTTPError) and error.code not in BUSY
+                if isinstance(error, HTTPError) and error.code in (400, 422) and url not in self._refuse_metas:
+                    self._refuse_metas.add(url)
+                    logger.warning("%s refused a request, and gets no more metas.", server)
+            else:
+                return reply, attempt
+        raise RlplugError(
+            f"The reward '{self.label}' got no answer from {server} for {name_tasks(turns)} "
+            f"in {self.attempts} attempts ({failure}). Check the server, then continue with resume=true."
+        )

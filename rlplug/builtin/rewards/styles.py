@@ -1,0 +1,128 @@
+"""How other frameworks call a reward function, and what they expect back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rlplug import RlplugError, Runtime, Turn, name_tasks
+from rlplug.builtin.rewards.calls import Call
+
+
+@dataclass(frozen=True)
+class Style:
+    batched: bool
+    call: Callable[[Sequence[Turn], Runtime], Call]
+    read: Callable[[Any, Sequence[Turn], str, Runtime], list[Any]]
+    """From a call's value, its turns and the reward's label, to a score for each turn."""
+
+
+def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
+    rows = [{"answer": turn.task.answer} | turn.task.data for turn in turns]
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+    finished_steps = runtime.step - (not runtime.evaluating)
+    arguments = {name: [row.get(name) for row in rows] for name in names} | {
+        "prompts": [turn.task.prompt for turn in turns],
+        "completions": [
+            turn.text if isinstance(turn.task.prompt, str) else [{"role": "assistant", "content": turn.text}]
+            for turn in turns
+        ],
+        "completion_ids": [turn.ids for turn in turns],
+        "trainer_state": SimpleNamespace(global_step=finished_steps, max_steps=runtime.config.trainer.steps),
+    }
+    return Call(kwargs=arguments, callbacks=("log_metric", "log_extra"))
+
+
+def _mlx_lm_lora(turns: Sequence[Turn], runtime: Runtime) -> Call:
+    prompts = [turn.task.prompt for turn in turns]
+    arguments = {
+        "prompts": [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt in prompts],
+        "completions": [turn.text for turn in turns],
+        "answer": [turn.task.data.get("answer", turn.task.answer) for turn in turns],
+        "types": [turn.task.data.get("type") for turn in turns],
+    }
+    return Call(kwargs=arguments)
+
+
+def _verl_sample(turn: Turn) -> dict[str, Any]:
+    data = turn.task.data
+    added = {"num_turns": 2 * len(turn.path()), "rollout_reward_scores": {}}  # verl counts the user's turns too.
+    return {
+        "data_source": data.get("data_source"),
+        "solution_str": turn.text,
+        "ground_truth": (data.get("reward_model") or {}).get("ground_truth", turn.task.answer),
+        "extra_info": (data.get("extra_info") or {}) | added,
+    }
+
+
+def _verl(turns: Sequence[Turn], runtime: Runtime) -> Call:
+    return Call(kwargs=_verl_sample(turns[0]))
+
+
+def _verl_batch(turns: Sequence[Turn], runtime: Runtime) -> Call:
+    samples = [_verl_sample(turn) for turn in turns]
+    return Call(kwargs={f"{name}s": [sample[name] for sample in samples] for name in samples[0]})
+
+
+def openrlhf_call(turns: Sequence[Turn], runtime: Runtime) -> Call:
+    """Queries, prompts and labels. The texts are as the model saw them, special tokens included."""
+    queries = [runtime.decode(turn.prompt_ids + turn.ids, special=True) for turn in turns]
+    prompts = [runtime.decode(turn.prompt_ids, special=True) for turn in turns]
+    # A label reaches the function as the file has it, unless another column was chosen.
+    key = getattr(runtime.config.task, "answer_key", None) or "label"
+    return Call((queries, prompts, [turn.task.data.get(key, turn.task.answer or "") for turn in turns]))
+
+
+def _read_list(value: Any, turns: Sequence[Turn], label: str, runtime: Runtime) -> list[Any]:
+    if not isinstance(value, list) or len(value) != len(turns):
+        got = f"{len(value)} scores" if isinstance(value, list) else f"{value!r:.80}"
+        raise RlplugError(
+            f"The reward '{label}' returned {got} for {len(turns)} completions ({name_tasks(turns)}). "
+            "Return a list with one score for each."
+        )
+    return value
+
+
+def _read_verl(value: Any, turns: Sequence[Turn], label: str, runtime: Runtime) -> list[Any]:
+    if not isinstance(value, dict) or "score" not in value:
+        return [value]
+    extras = {name: item for name, item in value.items() if name != "score"}
+    turns[0].info |= extras
+    _log_numbers(extras, label, runtime)
+    return [value["score"]]
+
+
+def _read_verl_batch(value: Any, turns: Sequence[Turn], label: str, runtime: Runtime) -> list[Any]:
+    pairs = zip(_read_list(value, turns, label, runtime), turns, strict=True)
+    return [score for item, turn in pairs for score in _read_verl(item, [turn], label, runtime)]
+
+
+def read_openrlhf(value: Any, turns: Sequence[Turn], label: str, runtime: Runtime) -> list[Any]:
+    def listed(item: Any) -> list[Any]:
+        return _read_list([item] if isinstance(item, int | float) else item, turns, label, runtime)
+
+    reply = value if isinstance(value, dict) and "rewards" in value else {"rewards": value}
+    rewards = listed(reply["rewards"])
+    if reply.get("scores") is not None:
+        for turn, score in zip(turns, listed(reply["scores"]), strict=True):
+            turn.info[f"{label}/score"] = score
+    _log_numbers(reply.get("extra_logs") or {}, label, runtime)
+    return rewards
+
+
+def _log_numbers(extras: dict[str, Any], label: str, runtime: Runtime) -> None:
+    for name, item in extras.items():
+        for number in item if isinstance(item, list) else [item]:
+            if isinstance(number, int | float) and np.isfinite(number):
+                runtime.log(f"reward/{label}/{name}", number)
+
+
+STYLES = {
+    "trl": Style(True, _trl, _read_list),
+    "verl": Style(False, _verl, _read_verl),
+    "verl_batch": Style(True, _verl_batch, _read_verl_batch),
+    "openrlhf": Style(False, openrlhf_call, read_openrlhf),
+    "mlx_lm_lora": Style(True, _mlx_lm_lora, _read_list),
+}

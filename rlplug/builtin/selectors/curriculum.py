@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlplug import Group, Runtime, Selector, option
+
+
+@dataclass
+class Curriculum(Selector):
+    """Draws a task in proportion to p(1 - p), where p is its recent pass rate. An unseen task counts as 0.5."""
+
+    floor: float = option(0.01, above=0)
+    """Added to each weight, so that tasks which were too hard or too easy come up again."""
+    smoothing: float = option(0.5, at_least=0, below=1)
+    """The share of a task's earlier rate that stays after a new group."""
+    full_reward: float = option(1.0, above=0)
+    """The return that counts as a whole pass. Less counts in proportion."""
+    rates: dict[str, float] = field(default_factory=dict, init=False, repr=False)
+    draws: int = field(default=0, init=False, repr=False)
+
+    def select(self, runtime: Runtime) -> list[Group]:
+        tasks, count = runtime.tasks, runtime.config.trainer.prompts_per_step
+        rates = np.array([self.rates.get(task.id, 0.5) for task in tasks])
+        weights = rates * (1 - rates) + self.floor
+        self.draws += 1
+        rng = runtime.rng("curriculum", runtime.config.task.seed, self.draws)
+        chosen = rng.choice(len(tasks), count, replace=count > len(tasks), p=weights / weights.sum())
+        groups = runtime.rollout([tasks[int(index)] for index in chosen])
+        for group in groups:
+            if not np.isnan(returns := group.returns()).all():
+                rate = float(np.nanmean(np.clip(returns / self.full_reward, 0, 1)))
+                earlier = self.rates.get(group.task.id, rate)
+                self.rates[group.task.id] = self.smoothing * earlier + (1 - self.smoothing) * rate
+        return groups
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rates": self.rates, "draws": self.draws}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rates, self.draws = state["rates"], state["draws"]

@@ -1,0 +1,30 @@
+"""`rlplug eval [RUN] [OVERRIDES]`"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlplug.api import evaluate
+from rlplug.terminal import printable
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="rlplug eval",
+        usage="rlplug eval [RUN] [KEY=VALUE ...] [--json]",
+        description="Evaluates a run's last checkpoint, one checkpoint's folder, or without RUN the model model.name.",
+        epilog="example: rlplug eval runs/first eval.samples=8 eval.limit=0",
+    )
+    parser.add_argument("words", nargs="*", metavar="RUN, KEY=VALUE", default=[], help="overrides as for training")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    words = list(options.words)
+    # A sweep's folders have "=" in their names.
+    run = words.pop(0) if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]) else None
+    if run is None and words and Path(words[0]).is_dir():
+        run = words.pop(0)
+    metrics = evaluate(run, *words)
+    width = max(map(len, metrics))
+    table = "\n".join(f"{name:{width}}  {value:.4g}" for name, value in metrics.items())
+    print(json.dumps(metrics) if options.json else printable(table))
