@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/rlplug train $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -17,7 +17,7 @@ test-slow: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy rlplug $(dir $(wildcard plugins/*/rlplug_*/__init__.py))
 	$(BIN)/lint-imports
 
 $(BIN)/python:

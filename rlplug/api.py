@@ -37,7 +37,7 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
     from rlplug.runs.trained import evaluate_checkpoint
 
     folder, checkpoint = locate(run) if run is not None else (None, None)
-    saved = folder and {key: value for key, value in folder.config().items() if key not in TRAINING_ONLY}
+    saved = {key: value for key, value in folder.config().items() if key not in TRAINING_ONLY} if folder else None
     config = _compose(overrides, settings, saved)
     config.check(training=False)
     return evaluate_checkpoint(config, checkpoint)

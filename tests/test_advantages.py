@@ -70,7 +70,7 @@ def test_the_baseline_is_the_groups_own_and_the_scale_may_be_the_batchs():
     assert first == pytest.approx(0.5 / (np.std([1, 0, 4, 2], ddof=1) + 1e-4))
 
 
-@pytest.mark.parametrize("overrides", map(" ".join, CENTRED))
+@pytest.mark.parametrize("overrides", [" ".join(each) for each in CENTRED])
 @given(rewards, st.integers(1, 16))
 def test_equal_rewards_give_exact_zeros(overrides, reward, size):
     """Fault 20."""

@@ -20,9 +20,9 @@ from rlplug.registry import registry
 from rlplug.runs.assembly import assemble
 
 SAME_AS_TORCH = ["llama", "llama_untied", "llama3", "qwen2", "qwen3", "gemma3", "gpt2", "mistral_full", "phi3_full"]
-SAME_AS_TORCH += ["granite", "olmo2", "phi"]
+SAME_AS_TORCH += ["granite", "olmo2", "phi", "cohere", "smollm3", "mamba"]
 # mlx-lm computes these differently from transformers: it ignores a window, or takes another form of a function.
-OTHERS = ["gemma", "gemma2", "cohere", "smollm3", "mamba"]
+OTHERS = ["gemma", "gemma2"]
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; "
 
 

@@ -52,7 +52,7 @@ def test_plain_prompts_give_plain_completions_and_arrays_are_accepted(train, fun
         ("return {}['key']", r"'python' failed on tasks row-1, row-2.*KeyError: 'key' \(.*mine.py, line 3\)"),
         ("return [1.0]", r"'python' returned 1 scores for 16 completions \(tasks row-1"),
         ("return 1.0", "'python' returned 1.0 for 16 completions"),
-        ("pass", "'python' returned None on tasks row-1"),
+        ("pass", "'python' returned None for 16 completions .tasks row-1"),
         ("return [float('inf')] * 16", "'python' gave inf on task row-1"),
         ("os._exit(7)", "'python' failed on tasks row-1.*status 7"),
     ],

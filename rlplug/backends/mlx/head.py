@@ -101,7 +101,10 @@ class Head:
     def _matches(self, model: Any) -> bool:
         body, tokens = model.model, mx.arange(3, 7)[None]
         parameters = inspect.signature(body).parameters
-        if "cache" not in parameters or sum(x.default is x.empty for name, x in parameters.items() if name != "cache") > 1:
+        if (
+            "cache" not in parameters
+            or sum(x.default is x.empty for name, x in parameters.items() if name != "cache") > 1
+        ):
             return False
         # Amplified, small logits too show a cap that the config does not declare.
         hidden = body(tokens, cache=None).astype(mx.float32) * 64

@@ -62,7 +62,7 @@ class Transformer(LanguageNetwork):
             stack.enter_context(self.using(tree_map(lambda x: x.astype(self.dtype), self.trained_weights())))
             for layer in self.model.layers if recompute else ():
                 stack.callback(object.__setattr__, layer, "__class__", type(layer))
-                object.__setattr__(layer, "__class__", _recomputed(type(layer)))
+                object.__setattr__(layer, "__class__", _recomputed(layer.__class__))
             yield
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[mx.array, mx.array]:

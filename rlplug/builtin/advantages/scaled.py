@@ -18,7 +18,8 @@ class Scaled(Advantage):
     eps: float = option(1e-4, above=0)
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
-        advantages, scaled = self.base.estimate(groups, runtime), {}
+        advantages = self.base.estimate(groups, runtime)
+        scaled: dict[Turn, float | Floats] = {}
         batch = deviation(np.concatenate([group.returns() for group in groups]))
         for group in groups:
             spread = {"none": 0.0, "group": deviation(group.returns()), "batch": batch}[self.by]
