@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny tensors gain nothing from 
 
 import pytest
 import tiny
-from helpers import Echo
+from helpers import Echo, Opening
 from hypothesis import settings
 
 import rlplug
@@ -86,3 +86,20 @@ def start(toy, tmp_path, request):
             return stack.enter_context(assemble(rlplug.configure(*toy, *overrides, **settings), tmp_path)).runtime
 
         yield load
+
+
+@pytest.fixture
+def gain(train, toy):
+    """The rise in held-out reward on the toy task."""
+
+    def measure(*overrides, sign=1):
+        options = ["trainer.steps=30", "trainer.prompts_per_step=8", "generator.group_size=8", "trainer.lr=3e-3"]
+        options += ["trainer.eval_every=30", "trainer.checkpoint_every=0", "eval.samples=8", *overrides]
+        signed = rlplug.component("advantage", "scaled", base=rlplug.configure(*toy, *options).advantage, factor=sign)
+        first, last = train(*options, reward=Opening(), **{"advantage": signed} if sign < 0 else {}).series(
+            "eval/reward"
+        )
+        print(f"held-out reward {first:.3f} -> {last:.3f}")
+        return last - first
+
+    return measure

@@ -16,12 +16,14 @@ from rlplug.components import (
 from rlplug.config.schema import Config
 from rlplug.engine import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
 from rlplug.errors import RlplugError, unknown
+from rlplug.extraction import boxed_answer, tagged_answer
 from rlplug.hookspecs import hookimpl
-from rlplug.learners import Critic
+from rlplug.learners import Critic, Policy
 from rlplug.options import Component, option
 from rlplug.paths import existing_path
 from rlplug.registry import component
 from rlplug.rewarding import name_tasks
+from rlplug.rows import Row, file_rows, hub_rows
 from rlplug.runs.records import read_rollouts
 from rlplug.runs.result import Result
 from rlplug.runtime import Runtime
@@ -42,6 +44,7 @@ from rlplug.types import (
     Task,
     Turn,
 )
+from rlplug.worker import Worker, WorkerError, explain, load_target
 
 __all__ = [
     "KL",
@@ -67,12 +70,14 @@ __all__ = [
     "Objective",
     "Optimizer",
     "PerTurn",
+    "Policy",
     "Prepared",
     "Prompt",
     "Request",
     "Result",
     "Reward",
     "RlplugError",
+    "Row",
     "Runtime",
     "Sampler",
     "Sampling",
@@ -84,15 +89,23 @@ __all__ = [
     "Tokenizer",
     "Tracker",
     "Turn",
+    "Worker",
+    "WorkerError",
+    "boxed_answer",
     "component",
     "configure",
     "evaluate",
     "existing_path",
+    "explain",
     "export",
+    "file_rows",
     "hookimpl",
+    "hub_rows",
+    "load_target",
     "name_tasks",
     "option",
     "read_rollouts",
+    "tagged_answer",
     "train",
     "unknown",
 ]

@@ -30,12 +30,20 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
+    def encode_after(
+        self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
+    ) -> list[int]:
+        """The ids that close the sampled `reply` to `history`, add `messages` and open the next reply."""
+        raise NotImplementedError(f"{type(self).__name__} cannot continue a conversation.")
+
 
 class Network(ABC):
     """A loaded model, written in one back end's framework."""
 
     module: Any
     """A `torch.nn.Module` or an `mlx.nn.Module`. The back end trains and saves its unfrozen parameters."""
+    vocabulary_size: int | None = None
+    """How many tokens a policy chooses among, if it has a vocabulary."""
 
     @abstractmethod
     def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
@@ -73,6 +81,10 @@ class Model(Component, ABC):
     @abstractmethod
     def load(self, backend: Backend) -> Network:
         """A policy at its starting weights. The back end's generator is seeded alike before each call."""
+
+    def load_another(self, backend: Backend, policy: Network) -> Network:
+        """A further policy, which may share frozen weights with `policy`. That is still at its starting weights."""
+        return self.load(backend)
 
     def load_reference(self, backend: Backend, policy: Network) -> Network:
         """The frozen policy that KL is measured from. `policy` is still at its starting weights."""

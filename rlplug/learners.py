@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -69,6 +69,13 @@ class Critic(Learner):
     def predict(self, turns: Sequence[Turn]) -> dict[Turn, Floats]:
         """The value of the state before each sampled token. So the first depends on the prompt alone."""
         return self.outputs(self.network, turns).get("values", {})
+
+    def predict_after(self, turns: Sequence[Turn]) -> dict[Turn, float]:
+        """The value of the state that each turn's last token led to."""
+        # That is the state before one more token, on which its value cannot depend.
+        longer = {turn: replace(turn, ids=[*turn.ids, turn.ids[-1]]) for turn in turns}
+        values = self.predict(list(longer.values()))
+        return {turn: float(values[longer[turn]][-1]) for turn in turns}
 
     def fit(
         self,

@@ -30,6 +30,8 @@ class RunState:
 
     step: int = 0
     drawn: int = 0
+    tokens: int = 0
+    """Generated for training."""
     stopped: bool = False
     policies: dict[str, Policy] = field(default_factory=dict)
     critics: dict[str, Critic] = field(default_factory=dict)
@@ -185,6 +187,8 @@ class Runtime:
         whole = [group for group in groups if group.turns and all(t.stop is not Stop.FAILED for t in group.turns)]
         if len(whole) < len(groups):
             self.count("groups/short", len(groups) - len(whole))
+        if not self.evaluating:
+            self._state.tokens += sum(len(turn.ids) for group in groups for turn in group.turns)
         turns = [turn for group in whole for turn in group.turns]
         for turn in turns:
             if (

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from rlplug.options import option
 from rlplug.types import Turn
 
@@ -18,17 +16,30 @@ class Shaping:
     zero_truncated: bool = False
     """Gives truncated turns a total of 0. They still train, so under negative rewards this favours truncation."""
 
+    def overlong(self, turn: Turn) -> float:
+        """The turn's penalty: 0 or less."""
+        if not self.overlong_share:
+            return 0.0
+        limit = turn.sampling.max_new_tokens
+        excess = 1 - (limit - len(turn.ids)) / (limit * self.overlong_share)
+        return 0.0 - self.overlong_penalty * min(max(excess, 0.0), 1.0)
+
+    def shaped(self, total: float, turn: Turn) -> float:
+        """What `total` becomes as this turn's reward."""
+        if self.zero_truncated and turn.truncated:
+            return 0.0
+        total += self.overlong(turn)
+        return total if self.clip is None else min(max(total, -self.clip), self.clip)
+
     def apply(self, turn: Turn) -> None:
         if turn.reward is None or turn.token_rewards is None:
             return
+        turn.unshaped_reward, penalty = turn.reward, self.overlong(turn)
         if self.overlong_share:
-            limit = turn.sampling.max_new_tokens
-            excess = 1 - (limit - len(turn.ids)) / (limit * self.overlong_share)
-            turn.rewards["overlong"] = penalty = 0.0 - self.overlong_penalty * min(max(excess, 0.0), 1.0)
+            turn.rewards["overlong"] = penalty
             turn.token_rewards[-1] += penalty
-            turn.reward += penalty
+        penalised, turn.reward = turn.reward + penalty, self.shaped(turn.reward, turn)
         if self.zero_truncated and turn.truncated:
-            turn.reward, turn.token_rewards = 0.0, np.zeros(len(turn.ids))
-        elif self.clip is not None and abs(turn.reward) > self.clip:
-            turn.token_rewards *= self.clip / abs(turn.reward)
-            turn.reward = float(np.copysign(self.clip, turn.reward))
+            turn.token_rewards[:] = 0
+        elif turn.reward != penalised:
+            turn.token_rewards *= turn.reward / penalised

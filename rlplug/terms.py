@@ -1,13 +1,19 @@
 """Terms that combine with any loss or advantage: a KL penalty, and the correction for sampler mismatch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from rlplug.arrays import Namespace
 from rlplug.errors import RlplugError
 from rlplug.options import Component, option
-from rlplug.types import Array, LossInputs, Needs
+from rlplug.types import Array, Floats, LossInputs, Needs, Turn
+
+if TYPE_CHECKING:
+    from rlplug.runtime import Runtime
 
 
 @dataclass(kw_only=True)
@@ -43,6 +49,20 @@ class KL(Component):
         if self.estimator == "k1":
             return gap
         return gap * gap / 2 if self.estimator == "k2" else xp.exp(-gap) - 1 + gap
+
+    def penalties(self, turns: Sequence[Turn], runtime: "Runtime") -> dict[Turn, Floats]:
+        """As reward shaping: what to take off each token's reward. It needs old log-probs.
+
+        Call it once a step, since it also adapts the coefficient.
+        """
+        if not self.coef:
+            return {turn: np.zeros(len(turn.ids)) for turn in turns}
+        divergences = {turn: self.divergence(turn.old_logprobs, turn.ref_logprobs, np) for turn in turns}
+        beta, mean = self.beta, float(np.concatenate(list(divergences.values())).mean())
+        runtime.log("advantage/kl", mean)
+        runtime.log("advantage/kl_coef", beta)
+        self.adapt(mean)
+        return {turn: beta * divergence.astype(np.float64) for turn, divergence in divergences.items()}
 
     def adapt(self, measured: float) -> None:
         if self.target is not None and math.isfinite(measured):

@@ -98,6 +98,10 @@ class Turn(Request):
     """Unweighted, by name, per turn or per token. None means that the reward does not apply."""
     reward: float | None = None
     """The weighted total; None if no reward applies."""
+    unshaped_reward: float | None = None
+    """The total before `shaping`, in training."""
+    correct: bool | None = None
+    """A reward that gives partial credit may say whether the answer is right. pass@k then goes by that."""
     token_rewards: Floats | None = None
     """The total laid out in time: per-turn rewards fall on the last token."""
 
@@ -142,6 +146,12 @@ class Group:
             scored = [np.sum(value) for value in values if value is not None]
             sums.append(sum(scored) if scored else np.nan)
         return np.array(sums, np.float64)
+
+    def passed(self, pass_reward: float) -> list[bool]:
+        """Whether each episode is correct: as a reward last said, or else by reaching that return."""
+        said = [[turn.correct for turn in episode if turn.correct is not None] for episode in self.episodes()]
+        reached = self.returns() >= pass_reward - 1e-6
+        return [bool(verdicts[-1] if verdicts else enough) for verdicts, enough in zip(said, reached, strict=True)]
 
     def credit(self, values: Sequence[float] | Floats) -> dict[Turn, float]:
         """From a value for each episode: a turn gets the mean over the scored episodes through it, else 0."""
@@ -188,7 +198,7 @@ class Prepared:
 
     constants: dict[str, PerTurn] = field(default_factory=dict)
     weights: PerTurn | None = None
-    """If given, the factor on each token's term, in place of the aggregation's."""
+    """If given, the factor on each token's term, in place of the aggregation's. KL and entropy terms keep that."""
 
 
 @dataclass(frozen=True)

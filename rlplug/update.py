@@ -12,7 +12,7 @@ from rlplug.errors import RlplugError
 from rlplug.metrics import Metrics
 from rlplug.options import blame, title
 from rlplug.runtime import Runtime
-from rlplug.types import Array, Group, LossInputs, LossOutput, PerTurn, Turn
+from rlplug.types import Array, Group, LossInputs, LossOutput, PerTurn, Prepared, Turn
 
 
 def update(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> None:
@@ -45,11 +45,10 @@ def update_once(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> 
     measured = Metrics()
     for name in dict.fromkeys(turn.policy for turn in kept):
         turns = [turn for turn in kept if turn.policy == name]
-        weights = prepared.weights or aggregation_weights(turns, loss.aggregation, config.generator.max_new_tokens)
-        if loss.vanishes and not loss.kl.coef and not loss.entropy_coef:
-            # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
-            turns = [turn for turn in turns if np.any(_known(turn.advantages))] or turns[:1]
-        build = partial(objective, loss, weights, prepared.constants, config.backend.xp)
+        weights = aggregation_weights(turns, loss.aggregation, config.generator.max_new_tokens)
+        # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
+        turns = [turn for turn in turns if not vanishes(turn, loss, prepared)] or turns[:1]
+        build = partial(objective, loss, weights, prepared, config.backend.xp)
         sums = runtime.policy(name).update(turns, build, title(loss))
         tokens = sum(len(turn.ids) for turn in turns)
         metrics.count("tokens/trained", tokens)
@@ -61,6 +60,14 @@ def update_once(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> 
     return measured.take()
 
 
+def vanishes(turn: Turn, loss: Loss, prepared: Prepared) -> bool:
+    """Whether the turn is sure to add nothing to the loss or its gradient."""
+    if loss.kl.coef or loss.entropy_coef:
+        return False
+    unweighted = prepared.weights is not None and not np.any(prepared.weights[turn])
+    return unweighted or (loss.vanishes and not np.any(_known(turn.advantages)))
+
+
 def aggregation_weights(turns: Sequence[Turn], aggregation: Aggregation, max_new_tokens: int) -> dict[Turn, float]:
     """The factor on each token's term."""
     if aggregation == "token_mean":
@@ -70,9 +77,7 @@ def aggregation_weights(turns: Sequence[Turn], aggregation: Aggregation, max_new
     return {turn: 1 / (len(turns) * len(turn.ids)) for turn in turns}
 
 
-def objective(
-    loss: Loss, weights: PerTurn, constants: Mapping[str, PerTurn], xp: Namespace, turns: Sequence[Turn]
-) -> Objective:
+def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: Namespace, turns: Sequence[Turn]) -> Objective:
     """One micro-batch's share of the loss, and its metrics summed over tokens."""
     padding = Padding(turns, xp)
     pad = padding.constant
@@ -91,18 +96,21 @@ def objective(
             advantages=pad(_known(turn.advantages) for turn in turns),
             mask=pad(1.0 for _ in turns),
             lengths=padding.lengths,
-            constants={name: pad(values[turn] for turn in turns) for name, values in constants.items()},
+            constants={name: pad(values[turn] for turn in turns) for name, values in prepared.constants.items()},
         )
         with blame(loss):
-            output = full_loss(loss, inputs, xp)
-            sums = {name: padding.total(xp.stop_gradient(values)) for name, values in output.metrics.items()}
-        return sums | {"loss": padding.total(output.terms * pad(weights[turn] * turn.weight for turn in turns))}
+            own, added = own_terms(loss, inputs, xp), added_terms(loss, inputs, xp)
+            metrics = added.metrics | own.metrics
+            sums = {name: padding.total(xp.stop_gradient(values)) for name, values in metrics.items()}
+        own_weights = pad((prepared.weights or weights)[turn] * turn.weight for turn in turns)
+        terms = own.terms * own_weights + added.terms * pad(weights[turn] * turn.weight for turn in turns)
+        return sums | {"loss": padding.total(terms)}
 
     return evaluate
 
 
-def full_loss(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
-    """The loss's own terms, with the mismatch weight, the KL penalty and the entropy bonus."""
+def own_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    """What the loss computes, times the mismatch weight."""
     output = loss.compute(inputs, xp)
     turns, tokens = inputs.mask.shape
     if not isinstance(output, LossOutput):
@@ -112,21 +120,26 @@ def full_loss(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
             raise RlplugError(
                 f"The {title(loss)} must give '{name}' for each token, shaped [turns, tokens]. The core averages."
             )
-    terms = output.terms
+    if loss.mismatch.mode == "none":
+        return output
+    correction = loss.mismatch.weights(inputs, xp)
+    return LossOutput(output.terms * correction, {"mismatch_weight": correction} | output.metrics)
+
+
+def added_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    """The KL penalty and the entropy bonus, and the metrics that every loss has."""
+    terms = 0.0
     metrics = {
         "ratio": xp.exp(inputs.logprobs - inputs.old_logprobs),
         "entropy": inputs.entropy,
         "logprob_gap": xp.abs(inputs.old_logprobs - inputs.sampler_logprobs),
     }
-    if loss.mismatch.mode != "none":
-        metrics["mismatch_weight"] = loss.mismatch.weights(inputs, xp)
-        terms = terms * metrics["mismatch_weight"]
     if loss.kl.coef:
         metrics["kl"] = loss.kl.divergence(inputs.logprobs, inputs.ref_logprobs, xp)
         terms = terms + loss.kl.beta * metrics["kl"] * (metrics["ratio"] if loss.kl.times_ratio else 1.0)
     if loss.entropy_coef:
         terms = terms - loss.entropy_coef * inputs.entropy
-    return LossOutput(terms, metrics | output.metrics)
+    return LossOutput(terms, metrics)
 
 
 def _known(values: Array | None) -> Array:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import rlplug
@@ -29,6 +30,17 @@ class Echo(rlplug.Reward):
     def score(self, turn):
         jitter = zlib.crc32(bytes(turn.ids)) % 1000 / 1000
         return turn.text.count(turn.task.answer) / turn.sampling.max_new_tokens + self.noise * jitter
+
+
+class Opening(rlplug.Reward):
+    """How many of the reply's first two letters are the prompt's last."""
+
+    def score(self, turn):
+        return turn.text[:2].count(turn.task.answer) / 2
+
+
+def quick_if(condition, *values):
+    return pytest.param(*values, marks=() if condition else pytest.mark.slow)
 
 
 def make_turn(ids=(5,), prompt=(1, 4), text="", task=TASK, stop=Stop.END, temperature=1.0, **fields):
@@ -121,3 +133,15 @@ def command(*arguments, **options):
     return subprocess.run(
         [sys.executable, "-m", "rlplug", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
     )
+
+
+def assert_resumes_exactly(train, *overrides):
+    """A run that stops after two of four steps ends like one that does not. Returns the latter."""
+    whole, first = train(*overrides, "trainer.steps=4"), train(*overrides, "trainer.steps=2")
+    resumed = train(*overrides, "trainer.steps=4", "resume=true", run_dir=first.run_dir)
+    assert timeless(resumed.metrics) == timeless(whole.metrics)
+    assert rollouts(resumed) == rollouts(whole)
+    last = max(whole.run_dir.glob("checkpoints/step-*"))
+    for learner in (str(folder.relative_to(last)) for folder in last.glob("*/*")):
+        np.testing.assert_equal(final_weights(resumed, learner), final_weights(whole, learner))
+    return whole

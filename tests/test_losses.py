@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import make_turn
 
-from rlplug import configure
+from rlplug import Prepared, configure
 from rlplug.update import aggregation_weights, objective
 
 
@@ -18,7 +18,9 @@ def evaluate(backend, overrides, ratios, advantages, entropy=0.0, **gaps):
         turns.append(turn)
     xp, tokens = config.backend.xp, sum(map(len, ratios))
     outputs = {"logprobs": xp.asarray(np.full(tokens, -1.0)), "entropy": xp.asarray(np.full(tokens, entropy))}
-    sums = objective(config.loss, aggregation_weights(turns, config.loss.aggregation, 4), {}, xp, turns)(outputs)
+    sums = objective(config.loss, aggregation_weights(turns, config.loss.aggregation, 4), Prepared(), xp, turns)(
+        outputs
+    )
     return {name: float(value) / (1 if name == "loss" else tokens) for name, value in sums.items()}
 
 

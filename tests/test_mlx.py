@@ -79,7 +79,7 @@ def test_replayed_training_equals_torchs(train, start, model, loss, extras):
         runtime = start(backend, *options)
         groups = rlplug.read_rollouts(recorded.run_dir, 1)
         for number, turn in enumerate(turns_of(groups)):
-            turn.advantages = np.full(len(turn.ids), number % 3 - 0.8)
+            turn.reward, turn.advantages = number % 3, np.full(len(turn.ids), number % 3 - 0.8)
         return update_with(runtime, groups)
 
     (gradients, metrics), (expected, expected_metrics) = first_update("backend=mlx"), first_update("backend=torch")
@@ -226,7 +226,7 @@ def test_smollm2_agrees_with_torch(tmp_path):
         with assemble(rlplug.configure(*replay), tmp_path) as parts:
             groups = rlplug.read_rollouts(recorded.run_dir, 1)
             for number, turn in enumerate(turns_of(groups)):
-                turn.advantages = np.full(len(turn.ids), number % 3 - 0.8)
+                turn.reward, turn.advantages = number % 3, np.full(len(turn.ids), number % 3 - 0.8)
             results.append([flat_scores(parts.runtime, turns_of(groups)), *update_with(parts.runtime, groups)])
             initial = parts.runtime.config.model.folder / "model.safetensors"
         initial = {name: np.array(x.astype(mx.float32)) for name, x in mx.load(str(initial)).items()}

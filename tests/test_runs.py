@@ -178,3 +178,13 @@ def test_replay_reproduces_a_run_and_rewards_it_afresh(train, backend):
     ]
     with pytest.raises(RlplugError, match=r"Set trainer\.steps=3"):
         train(*options, "trainer.steps=4")
+
+
+def test_a_token_budget_ends_the_run_with_an_evaluation_also_after_resuming(train):
+    options = "trainer.token_budget=250", "trainer.eval_every=50"
+    whole, first = train(*options, "trainer.steps=50"), train(*options, "trainer.steps=1")
+    *_, before, total = whole.series("tokens/total")
+    assert before < 250 <= total == sum(len(turn["ids"]) for turn in rollouts(whole))
+    assert "eval/reward" in whole.metrics[-1]
+    resumed = train(*options, "trainer.steps=50", "resume=true", run_dir=first.run_dir)
+    assert resumed.series("tokens/total") == whole.series("tokens/total")

@@ -22,7 +22,7 @@ aggregations = pytest.mark.parametrize("aggregation", ["token_mean", "sequence_m
 def test_one_step_favours_the_advantaged_sibling(start, backend, loss):
     """Fault 1, with each loss's defaults and the default rate."""
     runtime = start(backend, f"loss={loss}", "trainer.lr=1e-5")
-    good, bad = make_turn([7, 8, 2], advantages=1.0), make_turn([9, 10, 11, 2], advantages=-1.0)
+    good, bad = make_turn([7, 8, 2], reward=1, advantages=1.0), make_turn([9, 10, 11], reward=0, advantages=-1.0)
 
     def margin():
         return flat_scores(runtime, [good]).sum() - flat_scores(runtime, [bad]).sum()

@@ -10,7 +10,7 @@ from rlplug.backends.frameworks import Framework
 from rlplug.backends.hub import DEFAULT_MODEL, fetch, model_folder
 from rlplug.backends.language import LanguageNetwork, Snapshot
 from rlplug.backends.lora import Adapter, LoRA, Shapes, new_adapter
-from rlplug.backends.model_files import write_config
+from rlplug.backends.model_files import read_config, write_config
 from rlplug.backends.tokenizer import ChatTokenizer
 
 
@@ -50,6 +50,10 @@ class CausalLM(Model):
     def load(self, backend: Backend) -> Network:
         return self._load(backend, critic=False)
 
+    def load_another(self, backend: Backend, policy: Network) -> Network:
+        assert isinstance(policy, LanguageNetwork)
+        return policy.twin()
+
     def load_critic(self, backend: Backend) -> Network:
         return self._load(backend, critic=True)
 
@@ -86,4 +90,6 @@ class CausalLM(Model):
     def _load(self, backend: Backend, critic: bool) -> Network:
         assert isinstance(backend, Framework)
         network: Network = backend.engine.load(self, critic)
+        config = read_config(self.folder)
+        network.vocabulary_size = (config.get("text_config") or config).get("vocab_size")
         return network

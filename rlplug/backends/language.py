@@ -1,20 +1,25 @@
 """What a language model offers on either back end."""
 
+import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from rlplug import Array, Network, Turn
 from rlplug.backends import tree
+from rlplug.backends.frameworks import Framework
 from rlplug.backends.lora import Adapter
+from rlplug.backends.tokenizer import ChatTokenizer
 
 logger = logging.getLogger(__name__)
 
 
 class LanguageNetwork(Network):
+    tokenizer: ChatTokenizer
+    options: Framework
     shares_prefixes = False
 
     def choose_path(self, fast: bool, obstacle: str | None) -> None:
@@ -25,6 +30,14 @@ class LanguageNetwork(Network):
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         split = tree.pack_turns if self.shares_prefixes else super().split
         return [batch for alike in tree.by_temperature(turns) for batch in split(alike, max_tokens)]
+
+    def twin(self) -> "LanguageNetwork":
+        """A copy with trained weights of its own. So several adapters cost one base model."""
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.tokenizer, self.options, *self.constants())})
+
+    @abstractmethod
+    def constants(self) -> Iterable[Any]:
+        """The frozen weights, and whatever else a twin need not copy."""
 
     @abstractmethod
     def adapter(self) -> Adapter | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from rlplug import Prompt, RlplugError, Tokenizer
 from rlplug.errors import first_line
 
 logger = logging.getLogger(__name__)
+MARK = "0rlplug0mark0"
+"""Stands in for text while a template is rendered. No template trims, escapes or recases it."""
 
 
 class ChatTokenizer(Tokenizer):
@@ -26,6 +29,8 @@ class ChatTokenizer(Tokenizer):
         self.end_ids = frozenset(i for ids in declared for i in (ids if isinstance(ids, list) else [ids])) - {None}
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
         self._warned = False
+        special = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, [MARK, *special])))
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         if not isinstance(prompt, str):
@@ -40,6 +45,27 @@ class ChatTokenizer(Tokenizer):
         # Of the tokens that a tokenizer adds, a prompt takes the opening one, unless it has it already.
         bos = [self.inner.bos_token_id]
         return list(bos + bare if ids[:1] == bos != bare[:1] else bare)
+
+    def encode_after(
+        self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
+    ) -> list[int]:
+        # A message may echo the model's words, so a special token that it spells out has to stay text.
+        spelled = [found for message in messages for found in self._special.findall(message["content"])]
+        messages = [message | {"content": self._special.sub(MARK, message["content"])} for message in messages]
+        if isinstance(history, str) or not self.inner.chat_template:
+            text = "".join(f"\n{message['content']}" for message in messages) + "\n"
+        else:
+            text = self._render_after(history, messages, template_options)
+        first, *rest = text.split(MARK)
+        ids = list(self.inner.encode(first, add_special_tokens=False))
+        for token, piece in zip(spelled, rest, strict=True):
+            ids += self.inner.encode(token, add_special_tokens=False, split_special_tokens=True)
+            ids += self.inner.encode(piece, add_special_tokens=False)
+        # If the model sampled the token with which the template closes a reply, it is there already.
+        if reply[-1] in self.end_ids and reply[-1] in ids:
+            place = ids.index(reply[-1])
+            return ids if self.decode(ids[:place], special=True).strip() else ids[place + 1 :]
+        return ids
 
     def encode_exchange(self, prompt: Prompt, reply: str) -> list[int]:
         """A prompt with its reply, closed as a classifier expects."""
@@ -56,6 +82,21 @@ class ChatTokenizer(Tokenizer):
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self.inner.get_vocab())
+
+    def _render_after(
+        self, history: list[dict[str, Any]], messages: list[dict[str, Any]], options: dict[str, Any]
+    ) -> str:
+        """What the template writes after a reply. What it would make of the reply and of earlier turns is unused."""
+        earlier = history[:-1] if history[-1]["role"] == "assistant" else history  # The reply continued that message.
+        before = [*earlier, {"role": "assistant", "content": MARK}]
+        marked = [message | {"content": MARK} for message in messages]
+        if self._render(before + marked, options).count(MARK) != 1 + len(messages):
+            roles = ", ".join(dict.fromkeys(message["role"] for message in [before[-1], *messages]))
+            raise RlplugError(
+                f"The model's chat template drops or repeats a message ({roles}), so the conversation cannot go on. "
+                "Use another role or model."
+            )
+        return self._render(before + messages, options).partition(MARK)[2]
 
     def _render(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
         from jinja2 import TemplateError

@@ -59,8 +59,10 @@ class Merger:
             return self._one(kind, stacked, key, default)
         if get_origin(hint) is dict and (kind := _kind(get_args(hint)[1])):
             return self._several(kind, stacked, key)
-        if isinstance(hint, type) and is_dataclass(hint):
-            return layers[-1].value if isinstance(layers[-1].value, hint) else self.section(hint, stacked, key)
+        if get_origin(hint) is dict and is_dataclass(get_args(hint)[1]):
+            return self._labelled(get_args(hint)[1], stacked, key)
+        if is_dataclass(hint):
+            return self._plain(hint, stacked, key)
         value = layers[-1].value
         if get_origin(hint) is dict and all(isinstance(layer.value, Mapping) for layer in stacked):
             value = {name: item for layer in stacked for name, item in layer.value.items()}
@@ -68,6 +70,19 @@ class Merger:
         if isinstance(value, str) and "${" in value and not {hint, *get_args(hint)} & {str, Any, object}:
             value = self.expand(value, key)
         return value if value is MISSING else convert(value, hint, key)
+
+    def _plain(self, cls: Any, layers: list[Layer], key: str) -> Any:
+        return layers[-1].value if isinstance(layers[-1].value, cls) else self.section(cls, layers, key)
+
+    def _labelled(self, cls: Any, layers: list[Layer], key: str) -> dict[str, Any]:
+        """Sections under labels, in the order of their first mention. None removes one."""
+        history: dict[str, list[Layer]] = {}
+        for layer in layers:
+            if not isinstance(layer.value, Mapping):
+                raise RlplugError(f"{key} holds named sections, as in {key}.NAME.OPTION=VALUE.")
+            for name, item in layer.value.items():
+                history[name] = [] if item is None else history.get(name, []) + layer.at(name)
+        return {name: self._plain(cls, given, join(key, name)) for name, given in history.items() if given}
 
     def _one(self, kind: str, layers: list[Layer], key: str, default: Any = MISSING) -> Any:
         if isinstance(made := layers[-1].value, Component):

@@ -18,6 +18,8 @@ TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
 @dataclass(kw_only=True)
 class Trainer(AdamW):
     steps: int = option(20, at_least=0)
+    token_budget: int | None = option(None, at_least=1)
+    """Ends the run with the step in which training has generated so many tokens, if `steps` has not by then."""
     prompts_per_step: int = option(8, at_least=1)
     epochs: int = option(1, at_least=1)
     """Passes over a rollout."""

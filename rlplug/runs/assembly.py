@@ -58,7 +58,8 @@ def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:
     backend, model, trainer, reference = config.backend, config.model, config.trainer, None
     with blame(model):
         backend.seed(derive(config.seed, "weights"))
-        network = model.load(backend)
+        first = next(iter(state.policies.values()), None)
+        network = model.load(backend) if first is None else model.load_another(backend, first.network)
         if with_reference:
             backend.seed(derive(config.seed, "weights"))
             reference = model.load_reference(backend, network)

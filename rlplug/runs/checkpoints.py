@@ -49,6 +49,7 @@ def save(run_dir: Path, config: Config, state: RunState) -> None:
     content = {
         "step": state.step,
         "drawn": state.drawn,
+        "tokens": state.tokens,
         "versions": {name: learner.version for name, learner in _learners(state).items()},
         "components": {key: value for key, value in saved.items() if value},
     }
@@ -63,7 +64,7 @@ def save(run_dir: Path, config: Config, state: RunState) -> None:
 
 def restore(checkpoint: Path, config: Config, state: RunState) -> None:
     content = json.loads((checkpoint / "state.json").read_bytes())
-    state.step, state.drawn = content["step"], content["drawn"]
+    state.step, state.drawn, state.tokens = content["step"], content["drawn"], content["tokens"]
     for name, learner in _learners(state).items():
         learner.optimizer.load_weights(checkpoint / name)
         learner.optimizer.load_moments(checkpoint / name)

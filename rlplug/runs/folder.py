@@ -58,8 +58,9 @@ class RunFolder:
     def check_unchanged(self, config: Mapping[str, Any]) -> None:
         was, now = flatten(self.config()), flatten(config)
         keys = [key for key in was if was[key] != now.get(key) and not MAY_CHANGE.fullmatch(key)]
-        # Options added since the run began are no change, but a further reward or evaluation set is.
-        keys += [key for key in now if key not in was and key.endswith(".type")]
+        # An option added since the run began is no change, but a further section is, such as a reward.
+        sections = {key.rpartition(".")[0] for key in was}
+        keys += [key for key in now if key.rpartition(".")[0] not in sections and not MAY_CHANGE.fullmatch(key)]
         if keys:
             changes = "; ".join(f"{key}: {was.get(key)!r} -> {now.get(key)!r}" for key in keys[:6])
             raise RlplugError(f"The config differs from {self.path}'s ({changes}). Undo that, or use a new run_dir.")

@@ -15,10 +15,10 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 def pass_rates(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
     """pass@k for the powers of two up to the group size, and for that size. An unscored episode has not passed."""
-    passed = [group.returns() >= pass_reward - 1e-6 for group in groups]
+    passed = [group.passed(pass_reward) for group in groups]
     size = min(map(len, passed), default=0)
     ks = sorted({2**power for power in range(size.bit_length())} | {size} - {0})
-    return {f"pass@{k}": float(np.mean([pass_at_k(len(p), int(p.sum()), k) for p in passed])) for k in ks}
+    return {f"pass@{k}": float(np.mean([pass_at_k(len(p), sum(p), k) for p in passed])) for k in ks}
 
 
 def rollout_statistics(groups: Sequence[Group]) -> dict[str, float]:

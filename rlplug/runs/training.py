@@ -65,7 +65,7 @@ def _train(parts: Assembly, folder: RunFolder) -> None:
         with Display(state.step, trainer.steps) as display:
             if state.step == 0:
                 _report(parts, folder, display, [])
-            while state.step < trainer.steps and not state.stopped:
+            while not _over(parts):
                 groups = _step(parts, folder)
                 _report(parts, folder, display, groups)
                 if _due(parts, trainer.checkpoint_every):
@@ -91,6 +91,7 @@ def _step(parts: Assembly, folder: RunFolder) -> list[Group]:
         # Rewards are those of all that was generated: a selector's choice would flatter or hide them.
         measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
     measured |= {"groups/selected": len(groups), "lr": config.trainer.lr * config.trainer.lr_factor(state.step)}
+    measured["tokens/total"] = state.tokens
     for name, value in measured.items():
         metrics.mean(name, value)
     return groups
@@ -119,5 +120,9 @@ def _report(parts: Assembly, folder: RunFolder, display: Display, groups: list[G
 
 
 def _due(parts: Assembly, every: int) -> bool:
-    state = parts.state
-    return every > 0 and (state.step % every == 0 or state.step == parts.runtime.config.trainer.steps or state.stopped)
+    return every > 0 and (parts.state.step % every == 0 or _over(parts))
+
+
+def _over(parts: Assembly) -> bool:
+    state, trainer = parts.state, parts.runtime.config.trainer
+    return state.stopped or state.step >= trainer.steps or state.tokens >= (trainer.token_budget or math.inf)

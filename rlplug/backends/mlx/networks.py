@@ -34,6 +34,9 @@ class Transformer(LanguageNetwork):
         if self.shares_prefixes:
             attention.allow_token_positions(model)
 
+    def constants(self) -> list[Any]:
+        return [self.dtype]  # A copy of an array shares its memory as it is.
+
     def adapter(self) -> Adapter | None:
         return lora.adapter_of(self.model)
 

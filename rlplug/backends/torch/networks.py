@@ -35,6 +35,10 @@ class Transformer(LanguageNetwork):
         shrink_frozen(model, dtype)
         self.module = self.model = model if model.device == device else model.to(device)
 
+    def constants(self) -> list[Any]:
+        frozen = [weight for weight in self.module.parameters() if not weight.requires_grad]
+        return frozen + [weight.quant_state for weight in frozen if hasattr(weight, "quant_state")]
+
     def adapter(self) -> Adapter | None:
         return lora.adapter_of(self.model)
 

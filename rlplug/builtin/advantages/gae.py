@@ -16,9 +16,13 @@ class GAE(Penalised):
     gamma: float = option(1.0, at_least=0, at_most=1)
     lam: float = option(1.0, at_least=0, at_most=1)
     whiten: bool = True
+    bootstrap: bool = False
+    """Whether an episode that was cut off goes on at the critic's value of its last state, or ends with its reward."""
     critic: AdamW = field(default_factory=lambda: AdamW(lr=5e-5))
     critic_epochs: int = option(8, at_least=1)
-    """Updates of the critic on each step's whole batch, after advantages are computed."""
+    """The critic's passes over each step's turns, after advantages are computed."""
+    critic_minibatches: int = option(1, at_least=1)
+    """Updates in a pass."""
     value_clip: float | None = option(0.5, above=0)
 
     def setup(self, runtime: Runtime) -> None:
@@ -29,11 +33,10 @@ class GAE(Penalised):
         turns = [turn for group in groups for turn in scored_turns(group)]
         values = self._critic.predict(turns)
         rewards = {t: -penalties[t] if t.token_rewards is None else t.token_rewards - penalties[t] for t in turns}
-        advantages = generalised_advantages(rewards, values, self.gamma, self.lam)
-        targets = {turn: advantages[turn] + values[turn] for turn in turns}
-        for _ in range(self.critic_epochs if turns else 0):
-            for name, value in self._critic.fit(turns, self.value_loss, old=values, targets=targets).items():
-                runtime.log(f"critic/{name}", value)
+        parents = {turn.parent for turn in turns}
+        cut_off = [turn for turn in turns if self.bootstrap and turn.truncated and turn not in parents]
+        advantages = generalised_advantages(rewards, values, self.gamma, self.lam, self._critic.predict_after(cut_off))
+        self._fit(values, {turn: advantages[turn] + values[turn] for turn in turns}, runtime)
         scaled = whitened(advantages, ddof=0, floor=1e-8) if self.whiten else advantages
         return {**dict.fromkeys(penalties, 0.0), **scaled}
 
@@ -42,13 +45,29 @@ class GAE(Penalised):
         near = values if self.value_clip is None else xp.clip(values, old - self.value_clip, old + self.value_clip)
         return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)
 
+    def _fit(self, old: Mapping[Turn, Floats], targets: Mapping[Turn, Floats], runtime: Runtime) -> None:
+        turns = list(targets)
+        for epoch in range(self.critic_epochs if turns else 0):
+            order = runtime.rng(self.config_key, "critic", epoch).permutation(len(turns))
+            for part in np.array_split(order, min(self.critic_minibatches, len(turns))):
+                batch = [turns[index] for index in sorted(part)]
+                for name, value in self._critic.fit(batch, self.value_loss, old=old, targets=targets).items():
+                    runtime.log(f"critic/{name}", value)
+
 
 def generalised_advantages(
-    rewards: Mapping[Turn, Floats], values: Mapping[Turn, Floats], gamma: float, lam: float
+    rewards: Mapping[Turn, Floats],
+    values: Mapping[Turn, Floats],
+    gamma: float,
+    lam: float,
+    beyond: Mapping[Turn, float] | None = None,
 ) -> dict[Turn, Floats]:
-    """`rewards` lists parents first. An episode runs on through a turn's children, averaged, and ends at a leaf."""
+    """`rewards` lists parents first. An episode runs on through a turn's children, averaged, and ends at a leaf.
+
+    What lies beyond a leaf is worth 0, unless `beyond` says otherwise.
+    """
     advantages: dict[Turn, Floats] = {}
-    ahead: dict[Turn | None, list[float]] = defaultdict(list)
+    ahead: dict[Turn | None, list[float]] = defaultdict(list, {t: [value] for t, value in (beyond or {}).items()})
     for turn in reversed(list(rewards)):
         # What follows a token is worth the next value, plus lambda times the next advantage.
         row, following = np.zeros(len(turn.ids)), float(np.mean(ahead[turn] or 0.0))

@@ -1,18 +1,13 @@
-"""Loads a user's function and calls it, in whichever process this runs."""
+"""Calls a user's function, in this process or in a worker."""
 
 import asyncio
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import Any
 
-from rlplug import RlplugError, unknown
+from rlplug import Worker, WorkerError, explain, load_target
 
 
 @dataclass(frozen=True)
@@ -29,24 +24,6 @@ class Outcome:
     error: str | None = None
     timed_out: bool = False
     called_back: list[tuple[str, Any, Any]] = field(default_factory=list)
-
-
-def load(target: str) -> Callable[..., Any]:
-    """From `FILE.py:NAME` or `module:NAME`."""
-    source, _, name = target.rpartition(":")
-    if source.endswith(".py"):
-        file = Path(source).expanduser().resolve()
-        sys.path.append(str(file.parent))  # For the modules beside it.
-        spec = spec_from_file_location(f"rlplug_user_{file.stem}", file)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = import_module(source)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise unknown(f"function in {source}:", name, (key for key, item in vars(module).items() if callable(item)))
-    return function
 
 
 class Caller:
@@ -105,16 +82,29 @@ class Caller:
         return self._function(*call.args, **(offered | named if takes_rest else named))
 
 
-def explain(error: BaseException) -> str:
-    """The error, and the line of the user's code that it came from."""
-    if isinstance(error, RlplugError):
-        return str(error)
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__ and f.filename[0] != "<"]
-    own = [
-        frame for frame in frames if "site-packages" not in frame.filename and "rlplug/builtin" not in frame.filename
-    ]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{where}"
+class WorkerCaller:
+    """A `Caller` in a worker, which is killed when a call hangs."""
+
+    def __init__(self, target: str, warm_up: Call | None) -> None:
+        self.worker = Worker(f"{__name__}:{warmed_up.__name__}", target, warm_up)
+        self.is_async = bool(self.worker.call("__getattribute__", "is_async", timeout=60))
+
+    def run(self, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+        try:
+            # An async function's calls time out one by one in the worker, so it gets longer to report that.
+            return list(self.worker.call("run", calls, timeout, timeout=timeout + 5 * self.is_async))
+        except WorkerError as error:
+            return [Outcome(timed_out=True) if error.timed_out else Outcome(error=str(error))] * len(calls)
+
+    def close(self) -> None:
+        self.worker.close()
+
+
+def warmed_up(target: str, warm_up: Call | None) -> Caller:
+    caller = Caller(load_target(target))
+    if warm_up is not None:
+        caller.run([warm_up], 0)
+    return caller
 
 
 def _plain(value: Any) -> Any:

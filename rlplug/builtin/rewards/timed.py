@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplug import Reward, RlplugError, Runtime, Turn, name_tasks, option
-from rlplug.builtin.rewards.calls import Call, Caller, Outcome, explain, load
-from rlplug.builtin.rewards.worker import Worker
+from rlplug import Reward, RlplugError, Runtime, Turn, explain, load_target, name_tasks, option
+from rlplug.builtin.rewards.calls import Call, Caller, Outcome, WorkerCaller
 
 logger = logging.getLogger(__name__)
 MAX_TIMEOUTS_IN_A_ROW = 16
@@ -21,7 +20,7 @@ TIMED_OUT = object()
 class TimedReward(Reward, ABC):
     timeout: float = option(120.0, at_least=0)
     """Seconds for one call. With 0 there is no limit, and no worker process."""
-    _runner: Worker | Caller | None = field(default=None, init=False, repr=False)
+    _runner: WorkerCaller | Caller | None = field(default=None, init=False, repr=False)
     _unscored_in_a_row: int = field(default=0, init=False, repr=False)
 
     @abstractmethod
@@ -64,25 +63,21 @@ class TimedReward(Reward, ABC):
             runtime.count(f"reward/{self.label}/timeouts")
         return TIMED_OUT if outcome.timed_out else outcome.value
 
-    def _started(self) -> Worker | Caller:
-        if self._runner is None or (isinstance(self._runner, Worker) and not self._runner.alive):
-            target, failure = self.target(), None
-            if isinstance(target, str) and self.timeout:
-                self._runner = Worker(target, self.warm_up())
-                failure = self._runner.failure
-            else:
-                try:
-                    self._runner = Caller(load(target) if isinstance(target, str) else target)
-                except Exception as error:
-                    failure = explain(error)
-            if failure is not None:
-                raise RlplugError(f"The reward '{self.label}' cannot load {target}: {failure}")
-        assert self._runner is not None
+    def _started(self) -> WorkerCaller | Caller:
+        if self._runner is None or (isinstance(self._runner, WorkerCaller) and not self._runner.worker.alive):
+            target = self.target()
+            try:
+                if isinstance(target, str) and self.timeout:
+                    self._runner = WorkerCaller(target, self.warm_up())
+                else:
+                    self._runner = Caller(load_target(target) if isinstance(target, str) else target)
+            except Exception as error:
+                raise RlplugError(f"The reward '{self.label}' cannot load {target}: {explain(error)}") from error
         return self._runner
 
     def _run(self, calls: Sequence[Call]) -> list[Outcome]:
-        runner = self._started()
-        if isinstance(runner, Worker) or runner.is_async or threading.current_thread() is not threading.main_thread():
+        runner, on_main_thread = self._started(), threading.current_thread() is threading.main_thread()
+        if isinstance(runner, WorkerCaller) or runner.is_async or not on_main_thread:
             return runner.run(calls, self.timeout)
         # A function object stays in this process, where only a signal can interrupt it.
         previous = signal.signal(signal.SIGALRM, _expire)

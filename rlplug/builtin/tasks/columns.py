@@ -5,9 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlplug import Prompt, RlplugError
-from rlplug.builtin.answers import after_hashes, boxed
-from rlplug.builtin.tasks.rows import Row
+from rlplug import Prompt, RlplugError, Row, boxed_answer
+from rlplug.builtin.answers import after_hashes
 
 PROMPT_KEYS = ("prompt", "question", "problem", "input")
 ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "label")
@@ -57,7 +56,7 @@ def read_answer(row: Row, key: str | None) -> str | None:
         return None
     if not isinstance(value, str):
         return json.dumps(value, default=str) if isinstance(value, bool | list | dict) else str(value)
-    return boxed(value) or after_hashes(value) or value.strip() or None
+    return boxed_answer(value) or after_hashes(value) or value.strip() or None
 
 
 def _is_message(message: Any) -> bool:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rlplug import Config, Prompt, RlplugError, Split, Task, TaskSource, existing_path, option
+from rlplug import Config, Prompt, RlplugError, Row, Split, Task, TaskSource, existing_path, file_rows, hub_rows, option
 from rlplug.builtin.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, find_key, read_answer, read_prompt
-from rlplug.builtin.tasks.rows import Row, file_rows, hub_rows
 
 logger = logging.getLogger(__name__)
 _SLOT = re.compile(r"\{(?:prompt)?\}")

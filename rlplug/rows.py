@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlplug import RlplugError
+from rlplug.errors import RlplugError
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,54 @@
+"""Methods that keep a policy's answers diverse: SEED-GRPO, MaxEnt-GRPO and xDr.GRPO."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlplug import Advantage, Group, Loss, Reward, Runtime, hookimpl
+from rlplug_maxent.accuracy import BoxedAccuracy, PureAccuracy
+from rlplug_maxent.controllers import BetaControl, TauControl
+from rlplug_maxent.diversity import diversity
+from rlplug_maxent.entropy import EntropyRegularised, KLGate
+from rlplug_maxent.listwise import Listwise
+from rlplug_maxent.seed import Seed
+from rlplug_maxent.xdr import XDr
+
+__all__ = [
+    "BetaControl",
+    "BoxedAccuracy",
+    "EntropyRegularised",
+    "KLGate",
+    "Listwise",
+    "PureAccuracy",
+    "Seed",
+    "TauControl",
+    "XDr",
+]
+
+
+@hookimpl
+def rlplug_advantages() -> dict[str, type[Advantage]]:
+    return {"seed": Seed}
+
+
+@hookimpl
+def rlplug_losses() -> dict[str, type[Loss]]:
+    return {"listwise": Listwise, "entropy_regularised": EntropyRegularised, "xdr": XDr}
+
+
+@hookimpl
+def rlplug_rewards() -> dict[str, type[Reward]]:
+    return {"pure_accuracy_math": PureAccuracy, "boxed_accuracy_math": BoxedAccuracy}
+
+
+@hookimpl
+def rlplug_presets() -> Path:
+    return Path(__file__).parent / "presets"
+
+
+@hookimpl
+def rlplug_evaluation(runtime: Runtime, groups: Sequence[Group]) -> None:
+    """For every method, so that baselines have the same metrics. With one sample they would repeat pass@1."""
+    if runtime.config.eval.samples > 1:
+        for group in groups:
+            for name, value in diversity(group, runtime.config.eval.pass_reward).items():
+                runtime.log(name, value)

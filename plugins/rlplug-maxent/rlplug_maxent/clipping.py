@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+from rlplug import Loss, LossInputs, LossOutput, Namespace, component, option
+
+
+@dataclass
+class OnClipped(Loss):
+    """The base of losses that change the built-in clipped term."""
+
+    clip_low: float = option(0.2, at_least=0)
+    clip_high: float = option(0.2, at_least=0)
+
+    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+        clipped: Loss = component("loss", "clipped", clip_low=self.clip_low, clip_high=self.clip_high)
+        return clipped.compute(inputs, xp)

@@ -1,0 +1,94 @@
+"""Controllers for the listwise loss's coefficients. Each moves once for an optimiser step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from rlplug import KL, Component, Config, Floats, Needs, RlplugError, Turn, option
+
+Rule = Literal["none", "multiplicative", "additive"]
+
+
+def mean_kl(logprobs: Mapping[Turn, Floats]) -> float:
+    """From the reference: the token mean of k3."""
+    k3 = KL(estimator="k3")
+    return float(np.concatenate([k3.divergence(row, turn.ref_logprobs, np) for turn, row in logprobs.items()]).mean())
+
+
+@dataclass(kw_only=True)
+class BetaControl(Component):
+    """Raises the reference's weight while KL is above its target."""
+
+    rule: Rule = "none"
+    target: float = option(0.04, above=0)
+    step: float = option(0.1, above=0, below=1)
+    horizon: float = option(10.0, at_least=1)
+    """The multiplicative rule changes beta by at most `step / horizon` of itself."""
+    lr: float = option(0.1, above=0)
+    """For the additive rule."""
+    value: float = field(default=0.0, init=False)
+
+    def needs(self) -> Needs:
+        return Needs(ref_logprobs=self.rule != "none")
+
+    def update(self, kl: float) -> None:
+        if self.rule == "none" or not math.isfinite(kl):
+            return
+        if self.rule == "additive":
+            self.value = max(0.0, self.value + self.lr * (kl - self.target))
+        else:
+            self.value *= 1 + min(max(kl / self.target - 1, -self.step), self.step) / self.horizon
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = state["value"]
+
+
+@dataclass(kw_only=True)
+class TauControl(Component):
+    """Raises the temperature while the targets' entropy is below its own target."""
+
+    rule: Rule = "none"
+    target: float = option(1.0, at_least=0)
+    """In nats, so below the log of the group's size."""
+    final_target: float | None = option(None, at_least=0)
+    anneal_updates: int = option(100, at_least=1)
+    """Over how many updates after the warm-up the target moves to `final_target`."""
+    warmup_updates: int = option(0, at_least=0)
+    lr: float = option(0.1, above=0)
+    min: float = option(0.01, above=0)
+    max: float | None = option(None, above=0)
+    value: float = field(default=1.0, init=False)
+    smoothed: float | None = field(default=None, init=False)
+    updates: int = field(default=0, init=False)
+
+    def check(self, config: Config) -> None:
+        if self.max is not None and self.max < self.min:
+            raise RlplugError(f"{self.config_key}.max is below its min. Raise it, or set it to null.")
+        largest = math.log(config.generator.group_size)
+        if self.rule != "none" and max(self.target, self.final_target or 0) > largest:
+            raise RlplugError(f"Groups of this size reach an entropy of {largest:.2f}. Lower {self.config_key}.target.")
+
+    def update(self, entropy: float) -> None:
+        self.updates += 1
+        if self.rule == "none" or self.updates <= self.warmup_updates or not math.isfinite(entropy):
+            return
+        done = min((self.updates - 1 - self.warmup_updates) / self.anneal_updates, 1)
+        target = self.target if self.final_target is None else self.target + done * (self.final_target - self.target)
+        self.smoothed = entropy if self.smoothed is None else 0.9 * self.smoothed + 0.1 * entropy
+        if self.rule == "additive":
+            value = self.value + self.lr * (target - entropy)
+        else:
+            value = self.value * math.exp(self.lr * (target - self.smoothed))
+        self.value = min(max(value, self.min), self.max or math.inf)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "smoothed": self.smoothed, "updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self.smoothed, self.updates = state["value"], state["smoothed"], state["updates"]

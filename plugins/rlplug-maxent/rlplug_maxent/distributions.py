@@ -1,0 +1,27 @@
+"""Distributions over a group's episodes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlplug import Floats, Turn
+
+
+def episode_scores(episodes: list[list[Turn]], logprobs: Mapping[Turn, Floats], normalise: bool) -> Floats:
+    """The sum of each episode's log-probs, or their mean."""
+    rows = [np.concatenate([logprobs[turn] for turn in episode], dtype=float) for episode in episodes]
+    return np.array([row.mean() if normalise else row.sum() for row in rows])
+
+
+def log_softmax(scores: Floats) -> Floats:
+    normaliser: float = np.logaddexp.reduce(scores - scores.max())
+    return scores - scores.max() - normaliser
+
+
+def softmax(scores: Floats) -> Floats:
+    return np.exp(log_softmax(scores))
+
+
+def entropy(probabilities: Floats) -> float:
+    present = probabilities[probabilities > 0]
+    return float(-(present * np.log(present)).sum())

@@ -1,0 +1,3 @@
+# xDr.GRPO: Dr. GRPO with a group's weight moved to its best replies.
+advantage: dr_grpo
+loss: xdr

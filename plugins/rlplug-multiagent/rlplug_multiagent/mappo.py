@@ -1,0 +1,68 @@
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rlplug import Array, Group, Namespace, Runtime, Turn, option
+from rlplug_multiagent.critic import CriticOptions, TextCritic
+from rlplug_multiagent.prompts import transcript
+from rlplug_multiagent.rows import OnChains, grouped, mean, standardised, task_returns, zeros
+
+
+@dataclass
+class MAPPO(OnChains, CriticOptions):
+    """Generalised advantage estimation with a turn as a step, and a central critic that sees the state before it."""
+
+    gamma: float = option(1.0, at_least=0, at_most=1)
+    lam: float = option(1.0, at_least=0, at_most=1)
+    normalise: Literal["global", "group", "episode", "group_role", "episode_role", "none"] = "global"
+    divide_by_length: bool = True
+    value_clip: float | None = option(0.5, above=0)
+
+    def setup(self, runtime: Runtime) -> None:
+        self._critic = TextCritic(self.config_key, self, runtime)
+
+    def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float]:
+        penalties, shaping = self.penalties(groups, runtime), runtime.config.shaping
+        returns = {leaf: value for group in groups for leaf, value in task_returns(group).items()}
+        texts = {turn: state_text(turn, len(leaf.path())) for leaf in returns for turn in leaf.path()}
+        states = self._critic.states([(turn.task, text) for turn, text in texts.items()])
+        old = self._critic.predict(states)
+        values, advantages = dict(zip(texts, old, strict=True)), dict.fromkeys(texts, 0.0)
+        for leaf in returns:
+            following = 0.0  # What follows a step is worth the next value, plus lambda times the next advantage.
+            for turn in reversed(leaf.path()):
+                reward = shaping.shaped(returns.get(turn, 0.0), turn) - penalties[turn]
+                advantages[turn] = reward + self.gamma * following - values[turn]
+                following = values[turn] + self.lam * advantages[turn]
+        self._critic.fit(states, self.value_loss, old=old, targets=old + list(advantages.values()))
+        scaled = self._normalised(advantages, {turn: group for group in groups for turn in group.turns})
+        return zeros(groups) | {t: a / (len(t.ids) if self.divide_by_length else 1) for t, a in scaled.items()}
+
+    def value_loss(self, values: Array, constants: Mapping[str, Array], xp: Namespace) -> Array:
+        old, targets = constants["old"], constants["targets"]
+        near = values if self.value_clip is None else xp.clip(values, old - self.value_clip, old + self.value_clip)
+        return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)
+
+    def _normalised(self, advantages: dict[Turn, float], group_of: Mapping[Turn, Group]) -> dict[Turn, float]:
+        if self.normalise == "none" or not advantages:
+            return advantages
+        if self.normalise == "global":
+            values = np.array(list(advantages.values()))
+            return dict(zip(advantages, (values - mean(values)) / max(values.std(), 1e-8), strict=True))
+
+        def scope(turn: Turn) -> Hashable:
+            place = group_of[turn] if self.normalise.startswith("group") else turn.path()[0]
+            return place, self.normalise.endswith("role") and turn.role
+
+        scaled: dict[Turn, float] = {}
+        for turns in grouped(advantages, scope):
+            scaled |= dict(zip(turns, standardised(np.array([advantages[turn] for turn in turns])), strict=True))
+        return scaled
+
+
+def state_text(turn: Turn, roles: int) -> str:
+    """All that is known before the turn. Its own output would bias the baseline."""
+    earlier = turn.path()[:-1]
+    return f"{transcript(turn.task, earlier)}\n\nStep {len(earlier) + 1} of {roles}. Next role: {turn.role}"

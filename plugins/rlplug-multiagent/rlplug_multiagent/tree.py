@@ -1,0 +1,77 @@
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from rlplug import Config, Generator, Group, Request, RlplugError, Runtime, Task, Turn
+from rlplug_multiagent.prompts import role_prompt
+from rlplug_multiagent.roles import REASONER_AND_ACTOR, Role, in_order, read_roles
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Tree(Generator):
+    """Roles that speak in turn. Each samples its fan-out of replies to every reply of the one before."""
+
+    roles: Path | list[Any] = field(default_factory=lambda: list(REASONER_AND_ACTOR))
+    """A YAML file, or the list itself."""
+    fanouts: list[int] | None = None
+    """One for each role, with `group_size` as their product. By default [group_size, 1, ...]: independent episodes."""
+    policy: Literal["shared", "per_role"] = "shared"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.roles, Path | str):
+            self.roles = read_roles(Path(self.roles))  # So the run's config holds the roles, not a path to them.
+        self._order = in_order(self.roles)
+
+    @property
+    def order(self) -> list[Role]:
+        return self._order
+
+    @property
+    def widths(self) -> list[int]:
+        return self.fanouts or [self.group_size] + [1] * (len(self.order) - 1)
+
+    def check(self, config: Config) -> None:
+        widths, names = self.widths, ", ".join(role.role for role in self.order)
+        if len(widths) != len(self.order) or min(widths) < 1 or math.prod(widths) != self.group_size:
+            raise RlplugError(
+                f"generator.fanouts is {widths}. It needs a positive number for each role ({names}), "
+                f"with generator.group_size ({self.group_size}) as their product."
+            )
+
+    def policies(self) -> list[str]:
+        return [role.role for role in self.order] if self.policy == "per_role" else super().policies()
+
+    def variant(self, episodes: int, temperature: float) -> Generator:
+        return replace(self, group_size=episodes, temperature=temperature, fanouts=None)
+
+    def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
+        groups = [Group(task, []) for task in tasks]
+        answering = next((role for role in reversed(self.order) if role.with_answer), self.order[-1])
+        tips: list[tuple[Group, Turn | None]] = [(group, None) for group in groups]
+        for role, width in zip(self.order, self.widths, strict=True):
+            asked = [(group, self._request(role, role is answering, group.task, tip, runtime)) for group, tip in tips]
+            asked = [pair for pair in self._fitting(asked, runtime) for _ in range(width)]
+            tips = []
+            for (group, _), turn in zip(asked, runtime.sample([request for _, request in asked]), strict=True):
+                group.turns.append(turn)
+                tips.append((group, turn))
+        return groups
+
+    def _request(self, role: Role, graded: bool, task: Task, parent: Turn | None, runtime: Runtime) -> Request:
+        ids = runtime.encode(role_prompt(role.prompt, task, parent.path() if parent else []))
+        policy = role.role if self.policy == "per_role" else self.policies()[0]
+        return Request(task, ids, self.sampling, parent, role.role, policy, graded)
+
+    def _fitting(self, asked: list[tuple[Group, Request]], runtime: Runtime) -> list[tuple[Group, Request]]:
+        """Empties the groups in which a prompt outgrows the model, so that the core drops and counts them."""
+        room = ((runtime.tokenizer and runtime.tokenizer.context_length) or math.inf) - self.max_new_tokens
+        overlong = {group: request.role for group, request in asked if len(request.prompt_ids) > room}
+        for group, role in overlong.items():
+            logger.warning("Task %s is dropped: the prompt of %s is over %d tokens.", group.task.id, role, room)
+            group.turns.clear()
+        return [(group, request) for group, request in asked if group not in overlong]
