@@ -1,5 +1,6 @@
 """Gradients, AdamW and their files on torch."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 
 
 class TorchOptimizer(Optimizer):
+    """Owns the weights that are trainable when it is made. One that is frozen later rests, with its moments."""
+
     def __init__(self, network: Network, settings: AdamW) -> None:
         self._network = network
         self._weights = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
@@ -59,7 +62,10 @@ class TorchOptimizer(Optimizer):
             for moment, suffix in MOMENTS.items()
         }
         save_file(weights, folder / "weights.safetensors")
-        save_file(moments, folder / "optimizer.safetensors", {"steps": str(self._steps)})
+        # A weight that was frozen for a time has taken fewer steps, which its bias correction counts.
+        taken = {name: int(self._adamw.state.get(weight, {}).get("step", 0)) for name, weight in self._weights.items()}
+        behind = {name: steps for name, steps in taken.items() if steps != self._steps}
+        save_file(moments, folder / "optimizer.safetensors", {"steps": str(self._steps), "behind": json.dumps(behind)})
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
@@ -72,9 +78,11 @@ class TorchOptimizer(Optimizer):
     def load_moments(self, folder: Path) -> None:
         with safe_open(folder / "optimizer.safetensors", "pt") as file:
             self._steps = int(file.metadata()["steps"])
-            for name, weight in self._weights.items() if self._steps else ():
-                state = {m: file.get_tensor(f"{name}.{s}").to(weight.device, copy=True) for m, s in MOMENTS.items()}
-                self._adamw.state[weight] = state | {"step": torch.tensor(float(self._steps), device=weight.device)}
+            behind = json.loads(file.metadata().get("behind", "{}"))
+            for name, weight in self._weights.items():
+                if steps := behind.get(name, self._steps):
+                    state = {m: file.get_tensor(f"{name}.{s}").to(weight.device, copy=True) for m, s in MOMENTS.items()}
+                    self._adamw.state[weight] = state | {"step": torch.tensor(float(steps), device=weight.device)}
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         """Zeros for weights that no turn reached, which AdamW would otherwise pass over, momentum and all."""

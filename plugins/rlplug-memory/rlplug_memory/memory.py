@@ -1,0 +1,60 @@
+"""Short-term memory between episodes, and what a turn must keep to rebuild its own."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypedDict
+
+import numpy as np
+
+from rlplug import Floats
+
+Initialisation: TypeAlias = Literal["normal", "standard", "uniform", "ones", "zeros"]
+
+
+class Context(TypedDict):
+    """A turn's `context`. It is a plain dictionary, so that a selector's buffer can be checkpointed."""
+
+    initial: Floats
+    """[layers, slots, width]: the memory as the episode began. It is stored, since a redraw would differ."""
+    written: list[list[int]]
+    """The interactions written since, oldest first."""
+
+
+@dataclass
+class ShortTermMemory:
+    """The memory that a batch of episodes starts from. It has no weights, so any number of slots fits a model."""
+
+    layers: int
+    slots: int
+    width: int
+    initialisation: Initialisation = "normal"
+    state: Floats | None = None
+    """[episodes, layers, slots, width], or None if the next batch draws its own."""
+
+    def draw(self, episodes: int, rng: np.random.Generator) -> Floats:
+        shape = episodes, self.layers, self.slots, self.width
+        match self.initialisation:
+            case "normal":
+                values = rng.normal(0, 0.02, shape)
+            case "standard":
+                values = rng.normal(0, 1, shape)
+            case "uniform":
+                values = rng.uniform(0, 0.02, shape)
+            case "ones":
+                values = np.ones(shape)
+            case "zeros":
+                values = np.zeros(shape)
+        return values.astype(np.float32)
+
+    def reset(self) -> None:
+        self.state = None
+
+    def resize(self, slots: int) -> None:
+        if slots != self.slots:
+            self.slots, self.state = slots, None
+
+    def batch(self, episodes: int, rng: np.random.Generator, average: bool = False) -> Floats:
+        """The state for so many episodes. One row serves them all; another number is redrawn, or averaged to one."""
+        state = self.state
+        if state is not None and len(state) not in (1, episodes):
+            state = state.mean(axis=0, keepdims=True) if average else None
+        return self.draw(episodes, rng) if state is None else np.broadcast_to(state, (episodes, *state.shape[1:]))

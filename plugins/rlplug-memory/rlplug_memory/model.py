@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlplug import Backend, Config, Model, Needs, Network, RlplugError, Runtime, existing_path, option
+from rlplug_memory.memory import Initialisation, ShortTermMemory
+from rlplug_memory.recall import WORDS
+from rlplug_memory.vocabulary import Bytes, Pretrained, Vocabulary, Words
+
+if TYPE_CHECKING:
+    from rlplug_memory.nn.networks import PolicyNetwork
+    from rlplug_memory.nn.transformer import Shape
+
+POLICY = "default"
+WEIGHTS, ARCHITECTURE = "model.safetensors", "reactive.json"
+
+
+@dataclass(kw_only=True)
+class Reactive(Model):
+    """The Reactive Transformer: it sees only the current query, and keeps the conversation in memory slots."""
+
+    suggests = {"backend": {"precision": "fp32"}}
+
+    vocabulary: str = "bytes"
+    """bytes, recall (that task's words), or a Hugging Face tokenizer's folder or hub name."""
+    layers: int = option(2, at_least=1)
+    width: int = option(64, at_least=2)
+    heads: int = option(4, at_least=1)
+    feed_forward: int = option(128, at_least=1)
+    slots: int = option(8, at_least=1)
+    initial_memory: Initialisation = "normal"
+    """With ones or zeros, all slots stay equal for ever."""
+    weights: Path | None = None
+    """An export, or a run's `warm_start` folder, to start from in place of random weights."""
+
+    def needs(self) -> Needs:
+        return Needs(backend="torch")
+
+    def check(self, config: Config) -> None:
+        if not getattr(config.generator, "supplies_memory", False):
+            raise RlplugError("model=reactive needs a memory for each turn. Use generator=memory.")
+        if self.width % (2 * self.heads):
+            raise RlplugError("RoPE turns pairs of features, so make model.width a multiple of twice model.heads.")
+        if getattr(config.backend, "precision", None) == "bf16":
+            raise RlplugError("model=reactive computes in float32. Set backend.precision=fp32.")
+        if self.weights is not None:
+            self._check_weights(existing_path(self.weights, "model.weights"))
+
+    @cached_property
+    def text(self) -> Vocabulary:
+        if self.vocabulary == "recall":
+            return Words(WORDS)
+        return Bytes() if self.vocabulary == "bytes" else Pretrained(self.vocabulary)
+
+    def tokenizer(self) -> Vocabulary:
+        return self.text
+
+    def memory(self) -> ShortTermMemory:
+        return ShortTermMemory(self.layers, self.slots, self.width, self.initial_memory)
+
+    def load(self, backend: Backend) -> Network:
+        from rlplug_memory.nn.networks import PolicyNetwork
+
+        network = PolicyNetwork(self._shape(), self.text, _device(backend))
+        if self.weights is not None:
+            network.load(self.weights.expanduser() / WEIGHTS)
+            network.copy_embedding_for_rewards()
+        return network
+
+    def load_critic(self, backend: Backend) -> Network:
+        from rlplug_memory.nn.networks import CriticNetwork
+
+        return CriticNetwork(self._shape(), _device(backend))
+
+    def setup(self, runtime: Runtime) -> None:
+        policy_network(runtime).train_only_memory(False)
+
+    def export(self, network: Network, folder: Path, adapter: bool, dtype: str) -> None:
+        if adapter:
+            raise RlplugError("model=reactive trains all its weights and has no adapter. Export without --adapter.")
+        as_reactive(network).save(folder / WEIGHTS, dtype)
+        (folder / ARCHITECTURE).write_text(json.dumps(self._architecture(), indent=2), encoding="utf-8")
+
+    def _architecture(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("vocabulary", "layers", "width", "heads", "feed_forward")}
+
+    def _shape(self) -> Shape:
+        from rlplug_memory.nn.transformer import Shape
+
+        return Shape(self.text.size, self.layers, self.width, self.heads, self.feed_forward)
+
+    def _check_weights(self, folder: Path) -> None:
+        if not ((folder / WEIGHTS).is_file() and (folder / ARCHITECTURE).is_file()):
+            raise RlplugError(f"model.weights: {folder} is not a reactive model. Make one with rlplug export.")
+        saved, own = json.loads((folder / ARCHITECTURE).read_bytes()), self._architecture()
+        if fixes := [f"model.{name}={saved[name]}" for name in own if saved[name] != own[name]]:
+            raise RlplugError(f"The weights in {folder} are those of another architecture. Add {' '.join(fixes)}.")
+
+
+def reactive(config: Config, user: str) -> Reactive:
+    if not isinstance(config.model, Reactive):
+        raise RlplugError(f"{user} works only with model=reactive. Choose that, or start from experiment=memory.")
+    return config.model
+
+
+def as_reactive(network: Network) -> PolicyNetwork:
+    from rlplug_memory.nn.networks import PolicyNetwork
+
+    assert isinstance(network, PolicyNetwork), "the components' checks allow only model=reactive"
+    return network
+
+
+def policy_network(runtime: Runtime) -> PolicyNetwork:
+    return as_reactive(runtime.policy(POLICY).network)
+
+
+def _device(backend: Backend) -> Any:
+    return backend.xp.asarray(np.zeros(1)).device

@@ -1,0 +1,73 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlplug import Config, RlplugError, Split, Task, TaskSource, option
+from rlplug_memory.rows import STRATEGIES, Conversation, Interaction, Strategy
+
+KEYS = tuple(f"key{number}" for number in range(24))
+VALUES = tuple(f"value{number}" for number in range(33))
+WORDS = ("remember", "what", "is", *KEYS, *VALUES)
+
+Fact = tuple[str, str]
+
+
+@dataclass
+class Recall(TaskSource):
+    """States "key is value" and later asks for it. Held-out episodes ask for pairs that training never states."""
+
+    suggests = {"model": {"vocabulary": "recall"}, "generator": {"max_new_tokens": 6}}
+
+    keys: int = option(8, at_least=2, at_most=len(KEYS))
+    values: int = option(16, at_least=4, at_most=len(VALUES))
+    strategies: list[Strategy] = field(default_factory=lambda: list(STRATEGIES))
+    """The kinds of episode, in equal numbers."""
+    gap: int = option(1, at_least=1)
+    """How many other facts come before a long-range question."""
+    episodes: int = option(3072, at_least=1)
+    eval_episodes: int = option(768, at_least=0)
+
+    def check(self, config: Config) -> None:
+        key = self.config_key
+        if not self.strategies:
+            raise RlplugError(f"{key}.strategies is empty. List some of: {', '.join(STRATEGIES)}.")
+        if self.gap >= self.keys:
+            raise RlplugError(f"Each fact of an episode has its own key, so keep {key}.gap below {key}.keys.")
+
+    def load(self) -> Split:
+        rng = np.random.default_rng(self.seed)
+        values = [VALUES[index] for index in rng.permutation(self.values)]
+        # Each key holds out a quarter of the values, in a window that moves on, so that every value still trains.
+        count, unseen, seen = self.values // 4, {}, {}
+        for number, key in enumerate(KEYS[: self.keys]):
+            start = number * self.values // self.keys
+            turned = values[start:] + values[:start]
+            unseen[key], seen[key] = turned[:count], turned[count:]
+        held_out = self._tasks("eval", self.eval_episodes, unseen, rng)
+        return Split(self._tasks("recall", self.episodes, seen, rng), held_out)
+
+    def _tasks(self, stem: str, count: int, pairs: dict[str, list[str]], rng: np.random.Generator) -> list[Task]:
+        tasks = []
+        for number in range(count):
+            keys = [KEYS[index] for index in rng.permutation(self.keys)[: 1 + self.gap]]
+            facts = [(key, pairs[key][rng.integers(len(pairs[key]))]) for key in keys]
+            tasks.append(_conversation(facts, self.strategies[number % len(self.strategies)]).task(f"{stem}-{number}"))
+        return tasks
+
+
+def _conversation(facts: list[Fact], strategy: Strategy) -> Conversation:
+    first, *others = facts
+    follow_ups = {
+        "single_step": (_ask(first),),
+        "multi_step": (_ask(first), _state(others[0]), _ask(others[0])),
+        "long_range": (*map(_state, others), _ask(first)),
+    }
+    return Conversation(_state(first), follow_ups[strategy], strategy)
+
+
+def _state(fact: Fact) -> Interaction:
+    return Interaction(f"remember {' is '.join(fact)}", " is ".join(fact))
+
+
+def _ask(fact: Fact) -> Interaction:
+    return Interaction(f"what is {fact[0]}", " is ".join(fact))

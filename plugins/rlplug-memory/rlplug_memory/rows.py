@@ -1,0 +1,63 @@
+"""A row of data is a conversation: `{query, answer, interactions: [{query, answer}, ...]}`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+from rlplug import RlplugError, Task
+
+Strategy: TypeAlias = Literal["single_step", "multi_step", "long_range"]
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+COLUMNS = ("query", "answer", "interactions")
+
+
+@dataclass(frozen=True)
+class Interaction:
+    query: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    given: Interaction
+    follow_ups: tuple[Interaction, ...]
+    strategy: Strategy | None = None
+    """The only strategy that this row suits, if it names one."""
+
+    @classmethod
+    def read(cls, columns: Mapping[str, Any], place: str) -> "Conversation":
+        listed, strategy = columns.get("interactions"), columns.get("strategy") or None
+        if isinstance(listed, str):  # As in a table's cell.
+            try:
+                listed = json.loads(listed)
+            except json.JSONDecodeError as error:
+                raise RlplugError(f"{place}: 'interactions' is not valid JSON ({error.msg}).") from error
+        if not isinstance(listed, list) or not listed:
+            raise RlplugError(
+                f"{place}: 'interactions' must list at least one {{query, answer}}. "
+                "Use task=recall, or task=conversations on rows of {query, answer, interactions}."
+            )
+        if strategy not in (None, *STRATEGIES):
+            raise RlplugError(f"{place}: 'strategy' is {strategy!r:.40}. Use {', '.join(STRATEGIES)}, or none.")
+        follow_ups = (_interaction(item, f"{place}, interaction {n}") for n, item in enumerate(listed, 1))
+        return cls(_interaction(columns, place), tuple(follow_ups), strategy)
+
+    @classmethod
+    def of(cls, task: Task) -> "Conversation":
+        return cls.read(task.data, f"Task {task.id}")
+
+    def task(self, name: str, columns: Mapping[str, Any] | None = None) -> Task:
+        """Its prompt only describes it: the model never sees the queries together."""
+        row = vars(self.given) | {"interactions": [vars(item) for item in self.follow_ups], "strategy": self.strategy}
+        queries = " | ".join(item.query for item in (self.given, *self.follow_ups))
+        return Task(name, queries, self.follow_ups[-1].answer, {**(columns or {}), **row})
+
+
+def _interaction(item: Any, place: str) -> Interaction:
+    for key in ("query", "answer"):
+        value = item.get(key) if isinstance(item, Mapping) else None
+        if not isinstance(value, str) or not value.strip():
+            found = "is missing or empty" if value is None or isinstance(value, str) else f"is {value!r:.40}"
+            raise RlplugError(f"{place}: '{key}' {found}. Each interaction needs a query and an answer, as text.")
+    return Interaction(item["query"], item["answer"])
