@@ -1,0 +1,122 @@
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlplug import Config, Generator, Group, Model, Request, RlplugError, Runtime, Sampling, Stop, Task, Turn, option
+from rlplug_envs.control.types import Spaces, Trajectory
+from rlplug_envs.hosting import Hosted, check_targets
+from rlplug_envs.seeds import start_seed
+
+
+@dataclass
+class Episode:
+    task: Task
+    seed: int
+    observations: list[NDArray[Any]] = field(default_factory=list)
+    steps: list[Turn] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
+
+    def request(self, sampling: Sampling) -> Request:
+        """For the next action."""
+        return Request(self.task, [], sampling, context={"observations": self.observations[-1][None]})
+
+    def turn(self) -> Turn:
+        first, steps = self.steps[0], self.steps
+        actions = np.concatenate([step.context["actions"] for step in steps])
+        context = Trajectory(observations=np.stack(self.observations), actions=actions)
+        turn = Request(self.task, [], first.sampling, context=context, seed=first.seed).reply(
+            [step.ids[0] for step in steps],
+            np.concatenate([step.sampler_logprobs for step in steps]),
+            f"{'terminated' if self.terminated else 'truncated'} after {len(steps)} steps",
+            Stop.END if self.terminated else Stop.LENGTH,
+        )
+        turn.version, turn.rewards["environment"] = first.version, np.array(self.rewards)
+        return turn
+
+
+@dataclass(kw_only=True)
+class Gymnasium(Generator):
+    """Whole episodes of a Gymnasium environment. Each is one turn, with a token and a reward for each step."""
+
+    # A time limit is no part of the task, so what follows it is not worth 0.
+    suggests = {"advantage": {"bootstrap": True}}
+
+    env: str = "CartPole-v1"
+    """A registered id, or FILE.py:NAME of a class or function that makes one."""
+    env_kwargs: dict[str, object] = field(default_factory=dict)
+    vector: Literal["sync", "async"] = "sync"
+    num_envs: int = option(16, at_least=1)
+    """Episodes under way at a time."""
+    timeout: float = option(60.0, above=0)
+    """Seconds for one step or reset of all copies."""
+    group_size: int = option(1, at_least=1)
+    max_new_tokens: int = option(1000, at_least=1)
+    """Steps after which an episode is truncated, if the environment's own limit has not come first."""
+    _envs: Hosted | None = field(default=None, init=False, repr=False)
+
+    def check(self, config: Config) -> None:
+        if type(config.model).tokenizer is not Model.tokenizer:
+            raise RlplugError(
+                "generator=gymnasium needs a model that reads observations, such as model=mlp. "
+                "Start from experiment=cartpole, and set generator.env."
+            )
+        if self.top_p < 1 or self.top_k or self.stop:
+            raise RlplugError("generator.top_p, top_k and stop apply only to text. Remove them.")
+        if self.env.endswith(".py") or ".py:" in self.env:
+            check_targets([self.env], "generator.env")
+
+    def spaces(self) -> Spaces:
+        spaces: Spaces = self._started().call("spaces")
+        return spaces
+
+    def setup(self, runtime: Runtime) -> None:
+        self._started()  # Before `variant` copies this generator.
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None
+
+    def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
+        groups = [[Episode(task, start_seed(task, runtime)) for _ in range(self.group_size)] for task in tasks]
+        waiting = deque(episode for group in groups for episode in group)
+        running = self._begin(range(self.num_envs), waiting)
+        while running:
+            if ended := self._step(running, runtime):
+                running = {copy: episode for copy, episode in running.items() if copy not in ended}
+                running |= self._begin(ended, waiting)
+        return [Group(task, [episode.turn() for episode in group]) for task, group in zip(tasks, groups, strict=True)]
+
+    def _begin(self, free: Sequence[int], waiting: deque[Episode]) -> dict[int, Episode]:
+        """Gives each free copy an episode, while any is left."""
+        begun = {copy: waiting.popleft() for copy in free[: len(waiting)]}
+        observations = self._started().call(
+            "reset", {copy: begun[copy].seed if copy in begun else None for copy in free}
+        )
+        for copy, episode in begun.items():
+            episode.observations.append(observations[copy])
+        return begun
+
+    def _step(self, running: dict[int, Episode], runtime: Runtime) -> list[int]:
+        """One action in each running copy. Returns the copies whose episodes have ended."""
+        sampling = self.sampling
+        steps = runtime.sample([episode.request(sampling) for episode in running.values()])
+        actions = np.concatenate([step.context["actions"] for step in steps])
+        observations, rewards, terminated, truncated = self._started().call("step", list(running), actions)
+        for (copy, episode), step in zip(running.items(), steps, strict=True):
+            episode.steps.append(step)
+            episode.observations.append(observations[copy])
+            episode.rewards.append(rewards[copy])
+            episode.terminated = bool(terminated[copy])
+        return [copy for copy in running if terminated[copy] or truncated[copy]]
+
+    def _started(self) -> Hosted:
+        if self._envs is None:
+            settings = self.env, self.env_kwargs, self.max_new_tokens, self.num_envs, self.vector
+            self._envs = Hosted(f"environment {self.env}", self.timeout, "rlplug_envs.control.host:Host", *settings)
+        return self._envs

@@ -1,0 +1,132 @@
+"""The worker's side: a Gymnasium vector environment. Only this module imports Gymnasium."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from numpy.typing import NDArray
+
+from rlplug import RlplugError, explain, load_target
+from rlplug_envs.control.types import Spaces
+
+Env = gym.Env[Any, Any]
+_load_once = cache(load_target)
+
+
+class Host:
+    """Autoreset is off. Its resets take no seed, and by default it spends a step on each, ignoring that action."""
+
+    def __init__(self, env: str, kwargs: dict[str, Any], max_steps: int, copies: int, vector: str) -> None:
+        makers = [partial(make, env, kwargs, max_steps)] * copies
+        self._envs: AsyncVectorEnv | SyncVectorEnv
+        if vector == "async":
+            # Daemons could start no processes of their own. The worker's end is theirs anyway.
+            self._envs = AsyncVectorEnv(makers, daemon=False, autoreset_mode=AutoresetMode.DISABLED)
+        else:
+            self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        self._actions: Any = self._envs.action_space.sample()  # Idle copies ignore theirs.
+
+    def spaces(self) -> Spaces:
+        size, space = spaces.flatdim(self._envs.single_observation_space), self._envs.single_action_space
+        if isinstance(space, spaces.Discrete):
+            return Spaces(size, choices=(int(space.n),))
+        if isinstance(space, spaces.MultiDiscrete):
+            return Spaces(size, choices=tuple(space.nvec.ravel().tolist()))
+        return Spaces(size, continuous=spaces.flatdim(space))
+
+    def reset(self, seeds: Mapping[int, int | None]) -> NDArray[Any]:
+        """Starts the named copies anew, or lets them idle where the seed is None. Gives all copies' observations."""
+        copies = range(self._envs.num_envs)
+        options = {"reset_mask": np.array([copy in seeds for copy in copies])}
+        with self._naming_crashes():
+            observations: NDArray[Any] = self._envs.reset(seed=[seeds.get(c) for c in copies], options=options)[0]
+        return observations
+
+    def step(self, copies: list[int], actions: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """All copies' observations, rewards, terminations and truncations."""
+        self._actions[copies] = in_space(actions, self._envs.single_action_space)
+        with self._naming_crashes():
+            return tuple(self._envs.step(self._actions.copy())[:4])
+
+    def close(self) -> None:
+        # After a failure Gymnasium would wait for an answer that never comes.
+        if not isinstance(self._envs, AsyncVectorEnv) or all(p.is_alive() for p in self._envs.processes):
+            self._envs.close()
+
+    @contextmanager
+    def _naming_crashes(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            processes = self._envs.processes if isinstance(self._envs, AsyncVectorEnv) else []
+            for copy, process in enumerate(processes):
+                process.join(0.2)  # Its pipe closes just before it ends.
+                if process.exitcode is not None:
+                    raise RlplugError(f"the process of copy {copy} ended with status {process.exitcode}") from None
+            raise
+
+
+def in_space(actions: NDArray[Any], space: Any) -> NDArray[Any]:
+    """From the model's actions to the environment's. -1 and 1 are the ends of a bounded range."""
+    actions = actions.reshape(len(actions), *space.shape)
+    if not isinstance(space, spaces.Box):
+        return np.asarray(actions + space.start, space.dtype)
+    bounded = space.bounded_below & space.bounded_above
+    low, high = (np.where(bounded, end, unit).astype(float) for end, unit in ((space.low, -1), (space.high, 1)))
+    return np.asarray(np.clip((low + high) / 2 + actions * (high - low) / 2, space.low, space.high), space.dtype)
+
+
+def make(name: str, kwargs: dict[str, Any], max_steps: int) -> Env:
+    try:
+        env = _load_once(name)(**kwargs) if ".py:" in name else gym.make(name, **kwargs)
+    except gym.error.Error as error:
+        raise RlplugError(str(error)) from error
+    if not isinstance(env, gym.Env):
+        raise RlplugError(f"it gave a {type(env).__name__}. It must give a gymnasium.Env.")
+    space = env.action_space
+    continuous = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+    if not continuous and not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        raise RlplugError(f"its actions are {space}. Wrap it to take Discrete, MultiDiscrete or a Box of floats.")
+    if not env.observation_space.is_np_flattenable:
+        raise RlplugError(f"its observations are {env.observation_space}. Wrap it to give them a fixed size.")
+    return Copy(gym.wrappers.TimeLimit(gym.wrappers.FlattenObservation(env), max_steps))
+
+
+class Copy(gym.Wrapper[Any, Any, Any, Any]):
+    """A vector environment steps all its copies. One that was reset without a seed has no episode, and idles."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._idle, self._blank = True, np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._idle = seed is None
+        with _explained():
+            return self._blank if self._idle else _finite(self.env.reset(seed=seed)[0], "observation"), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._idle:
+            return self._blank, 0.0, False, False, {}
+        with _explained():
+            observation, reward, terminated, truncated, _ = self.env.step(action)
+            return _finite(observation, "observation"), _finite(float(reward), "reward"), terminated, truncated, {}
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """From an async copy, Gymnasium passes on only an exception that it can pickle, and not its line."""
+    try:
+        yield
+    except Exception as error:
+        raise RlplugError(explain(error)) from error
+
+
+def _finite(value: Any, what: str) -> Any:
+    if not np.isfinite(value).all():
+        raise RlplugError(f"it gave the {what} {value!s:.80}, which is not finite.")
+    return value

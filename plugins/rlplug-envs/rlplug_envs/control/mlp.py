@@ -1,0 +1,67 @@
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import pairwise
+
+import numpy as np
+
+from rlplug import Backend, Config, Floats, Model, Network, RlplugError, option
+from rlplug_envs.control.generator import Gymnasium
+from rlplug_envs.control.networks import CategoricalActor, Critic, GaussianActor, Weights
+from rlplug_envs.control.types import Spaces
+
+
+@dataclass(kw_only=True)
+class MLP(Model):
+    """A small actor and a separate critic for generator=gymnasium: tanh layers, in float32."""
+
+    suggests = {"backend": {"precision": "fp32"}}
+
+    hidden: list[int] = field(default_factory=lambda: [64, 64])
+    initial_std: float = option(0.5, above=0)
+    """Of continuous actions, on a scale where a bounded range runs from -1 to 1. It is then trained."""
+    value_scale: float = option(1.0, above=0)
+    """Multiplies the critic's output, so that it reaches large returns in few updates."""
+    _generator: Gymnasium | None = field(default=None, init=False, repr=False)
+    _seed: int = field(default=0, init=False, repr=False)
+
+    def check(self, config: Config) -> None:
+        if not isinstance(config.generator, Gymnasium):
+            raise RlplugError("model=mlp reads an environment's observations. Use it with generator=gymnasium.")
+        if config.backend.framework not in ("torch", "mlx"):
+            raise RlplugError("model=mlp runs only with backend=torch or backend=mlx.")
+        if any(width < 1 for width in self.hidden):
+            raise RlplugError(f"Each width in model.hidden must be at least 1, not {self.hidden}.")
+        self._generator, self._seed = config.generator, config.seed
+
+    def load(self, backend: Backend) -> Network:
+        spaces = self._spaces()
+        # A small last layer starts the policy close to uniform.
+        arrays = self._initial(spaces.observation_size, spaces.continuous or sum(spaces.choices), 0.01, stream=0)
+        if spaces.choices:
+            return CategoricalActor(_weights(arrays, backend), backend.xp, spaces.choices)
+        arrays["log_std"] = np.full(spaces.continuous, np.log(self.initial_std))
+        return GaussianActor(_weights(arrays, backend), backend.xp)
+
+    def load_critic(self, backend: Backend) -> Network:
+        arrays = self._initial(self._spaces().observation_size, 1, 0.0, stream=1)
+        return Critic(_weights(arrays, backend), backend.xp, self.value_scale)
+
+    def _spaces(self) -> Spaces:
+        if self._generator is None:
+            raise RlplugError("model=mlp loads only in a run or an evaluation. Its weights are in the checkpoints.")
+        return self._generator.spaces()
+
+    def _initial(self, inputs: int, outputs: int, last_gain: float, stream: int) -> dict[str, Floats]:
+        """Drawn in NumPy, so that both back ends start from the same weights."""
+        rng, arrays = np.random.default_rng([self._seed, stream]), {}
+        for layer, (rows, columns) in enumerate(pairwise([inputs, *self.hidden, outputs])):
+            gain = last_gain if layer == len(self.hidden) else 1.0
+            arrays[f"weight{layer}"] = rng.normal(size=(rows, columns)) * gain / np.sqrt(rows)
+            arrays[f"bias{layer}"] = np.zeros(columns)
+        return arrays
+
+
+def _weights(arrays: dict[str, Floats], backend: Backend) -> Weights:
+    framework = import_module(f"rlplug_envs.control.on_{backend.framework}")
+    weights: Weights = framework.Weights({name: backend.xp.asarray(array) for name, array in arrays.items()})
+    return weights

@@ -1,0 +1,120 @@
+"""The actors and the critic, written once against `xp`. Arrays have a row for each step, turns end to end."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlplug import Array, Floats, Namespace, Network, Request, Sampling, Stop, Turn
+
+HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
+Streams = Sequence[np.random.Generator]
+
+
+class Weights(Protocol):
+    module: Any
+    """Indexed by name: weight0, bias0, weight1 and so on."""
+
+    def log_softmax(self, logits: Array) -> Array: ...
+
+    def numpy(self, array: Array) -> Floats: ...
+
+
+class Perceptron(Network):
+    def __init__(self, weights: Weights, xp: Namespace) -> None:
+        self.weights, self.module, self.xp = weights, weights.module, xp
+        self._layers = sum(name.startswith("weight") for name in self.module)
+
+    def outputs(self, observations: Sequence[NDArray[Any]]) -> Array:
+        x = self.xp.asarray(np.concatenate(observations, dtype=np.float32))
+        for layer in range(self._layers):
+            x = (self.xp.tanh(x) if layer else x) @ self.module[f"weight{layer}"] + self.module[f"bias{layer}"]
+        return x
+
+    def before_each_step(self, turns: Sequence[Turn]) -> Array:
+        return self.outputs([turn.context["observations"][: len(turn.ids)] for turn in turns])
+
+
+class Critic(Perceptron):
+    def __init__(self, weights: Weights, xp: Namespace, scale: float) -> None:
+        super().__init__(weights, xp)
+        self._scale = scale
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
+        return {"values": self.before_each_step(turns)[:, 0] * self._scale}
+
+
+class Actor(Perceptron):
+    """A temperature T raises the distribution to the power 1/T, as it does for tokens."""
+
+    @abstractmethod
+    def score(self, outputs: Array, actions: NDArray[Any], temperatures: Array) -> tuple[Array, Array]:
+        """Log-probs and entropies, summed over an action's parts."""
+
+    @abstractmethod
+    def draw(self, outputs: Floats, streams: Streams, sampling: Sampling) -> tuple[NDArray[Any], Floats]:
+        """Actions and their log-probs."""
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
+        actions = np.concatenate([turn.context["actions"] for turn in turns])
+        temperatures = np.concatenate([np.full((len(t.ids), 1), float(t.sampling.logprob_temperature)) for t in turns])
+        logprobs, entropy = self.score(self.before_each_step(turns), actions, self.xp.asarray(temperatures))
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        """One step for each request. The id is the action if that is a single choice, and otherwise 0."""
+        outputs = self.weights.numpy(self.outputs([request.context["observations"] for request in requests]))
+        streams = [np.random.default_rng(request.seed) for request in requests]
+        actions, logprobs = self.draw(outputs.astype(np.float64), streams, requests[0].sampling)
+        single = actions.shape[1] == 1 and actions.dtype.kind == "i"
+        turns = []
+        for request, action, logprob in zip(requests, actions, logprobs, strict=True):
+            turns.append(request.reply([int(action[0]) if single else 0], [logprob], "", Stop.END))
+            turns[-1].context = request.context | {"actions": action[None]}
+        return turns
+
+
+class CategoricalActor(Actor):
+    """An independent choice for each part of the action."""
+
+    def __init__(self, weights: Weights, xp: Namespace, choices: Sequence[int]) -> None:
+        super().__init__(weights, xp)
+        self._parts = list(pairwise(accumulate(choices, initial=0)))
+
+    def score(self, outputs: Array, actions: NDArray[Any], temperatures: Array) -> tuple[Array, Array]:
+        xp, logprobs, entropy = self.xp, 0.0, 0.0
+        for (start, end), chosen in zip(self._parts, actions.T, strict=True):
+            every = self.weights.log_softmax(outputs[:, start:end] / temperatures)
+            logprobs += xp.sum(xp.where(xp.asarray(chosen[:, None] == np.arange(end - start)), every, 0.0), axis=1)
+            entropy -= xp.sum(xp.exp(every) * every, axis=1)
+        return logprobs, entropy
+
+    def draw(self, outputs: Floats, streams: Streams, sampling: Sampling) -> tuple[NDArray[Any], Floats]:
+        logits = outputs / sampling.logprob_temperature
+        # The largest of the logits plus Gumbel noise is a draw from their softmax.
+        noisy = logits + np.array([s.gumbel(size=logits.shape[1]) for s in streams]) if sampling.temperature else logits
+        actions, logprobs = [], np.zeros(len(logits))
+        for start, end in self._parts:
+            actions.append(noisy[:, start:end].argmax(axis=1))
+            chosen = logits[np.arange(len(logits)), start + actions[-1]]
+            logprobs += chosen - np.logaddexp.reduce(logits[:, start:end], axis=1)
+        return np.stack(actions, axis=1), logprobs
+
+
+class GaussianActor(Actor):
+    """Independent normal numbers, whose deviations are trained but do not depend on the observation."""
+
+    def score(self, outputs: Array, actions: NDArray[Any], temperatures: Array) -> tuple[Array, Array]:
+        xp = self.xp
+        log_std = self.module["log_std"] + xp.log(temperatures) / 2
+        noise = (xp.asarray(actions) - outputs) * xp.exp(-log_std)
+        return -xp.sum(noise * noise / 2 + log_std + HALF_LOG_TAU, axis=1), xp.sum(log_std + HALF_LOG_TAU + 0.5, axis=1)
+
+    def draw(self, outputs: Floats, streams: Streams, sampling: Sampling) -> tuple[NDArray[Any], Floats]:
+        log_std = self.weights.numpy(self.module["log_std"]) + np.log(sampling.logprob_temperature) / 2
+        noise = np.array([stream.normal(size=len(log_std)) for stream in streams]) * (sampling.temperature > 0)
+        actions = (outputs + noise * np.exp(log_std)).astype(np.float32)
+        return actions, -(noise * noise / 2 + log_std + HALF_LOG_TAU).sum(axis=1)

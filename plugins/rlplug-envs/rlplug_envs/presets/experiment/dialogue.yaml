@@ -1,0 +1,9 @@
+# SmolLM2-135M learns to find a number in three guesses, with a hint after each.
+task: guessing
+generator:
+  type: dialogue
+  max_turns: 3
+  max_new_tokens: 6
+reward: []  # The game gives it.
+trainer:
+  steps: 20

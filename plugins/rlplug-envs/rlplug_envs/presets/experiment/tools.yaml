@@ -1,0 +1,15 @@
+# SmolLM2-135M learns to call a tool for products of two numbers, and to report its result.
+task: products
+generator:
+  type: tools
+  max_turns: 2
+  max_new_tokens: 40
+reward:
+  exact:
+    type: exact
+    require_stop: true
+trainer:
+  steps: 10
+  prompts_per_step: 4
+eval:
+  limit: 64

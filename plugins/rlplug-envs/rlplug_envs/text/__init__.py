@@ -1,0 +1,1 @@
+"""Dialogues and tool use. An episode is a chain of turns."""

@@ -1,0 +1,117 @@
+"""Environments and tools as a user would write them. Workers load this file by its path."""
+
+import asyncio
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+ACTIONS = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, 5], [-2, 1]]),
+    "box": spaces.Box(np.float32([[0, -np.inf]]), np.float32([[4, np.inf]])),
+    "text": spaces.Text(3),
+}
+
+
+def misbehave(how, folder):
+    """First starts a child, and records both processes for the test to look for."""
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+    for pid in (os.getpid(), os.getpgid(0), child.pid):
+        Path(folder, f"{pid}.pid").touch()
+    if how == "raise":
+        raise ValueError("boom")
+    if how == "exit":
+        os._exit(7)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(120)
+
+
+class Counter(gym.Env):
+    """Lasts 2 to 5 steps, by its seed. It shows the step and its last action, and pays the step's number."""
+
+    def __init__(self, actions="discrete", ending="terminated", fault=None, folder=None):
+        self.action_space, self.ending, self.fault, self.folder = ACTIONS[actions], ending, fault, folder
+        self.size = int(np.prod(self.action_space.shape or ()))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2 + self.size,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.length, self.steps = 2 + seed % 4, 0
+        return np.float32([0, self.np_random.random(), *[0] * self.size]), {}
+
+    def step(self, action):
+        assert self.steps < self.length and self.action_space.contains(action), action
+        self.steps += 1
+        if self.fault not in (None, "nan") and self.steps == 2:
+            misbehave(self.fault, self.folder)
+        over, reward = self.steps == self.length, np.nan if self.fault == "nan" else self.steps
+        observation = np.float32([self.steps, self.np_random.random(), *np.ravel(action)])
+        return observation, reward, over and self.ending != "truncated", over and self.ending != "terminated", {}
+
+
+class Match(gym.Env):
+    """One step, which pays for each part of the action that equals the observation's."""
+
+    observation_space = spaces.Dict({"first": spaces.Discrete(2), "second": spaces.Discrete(3)})
+    action_space = spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = {"first": self.np_random.integers(2), "second": self.np_random.integers(3)}
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, np.mean(action == list(self.shown.values())), True, False, {}
+
+
+class Chat:
+    """Lasts 1 to 3 turns, by the task's seed, and pays for each letter a."""
+
+    def __init__(self, fault=None, folder=None, result=None):
+        self.fault, self.folder, self.result = fault, folder, result
+
+    def reset(self, task, seed):
+        self.left = 1 + seed % 3
+        return f"go {self.left}"
+
+    def step(self, reply):
+        if self.fault:
+            misbehave(self.fault, self.folder)
+        self.left -= 1
+        return self.result or (f"left {self.left} {random.randrange(10)}", reply.count("a") + 0.25, self.left == 0)
+
+    def finish(self):
+        return {"environment": 10.0 * (self.left == 0), "left": -self.left}
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+
+def divide(a: float, b: float = 1) -> dict:
+    """Divides."""
+    return {"quotient": np.float64(a / b)}
+
+
+async def echo(text: str, times: int = 1) -> str:
+    """Repeats its text."""
+    await asyncio.sleep(0)
+    return text * times
+
+
+def trouble(how: str, folder: str) -> None:
+    """Fails."""
+    misbehave(how, folder)
+
+
+def undocumented(a: int) -> int:
+    return a
