@@ -88,7 +88,7 @@ def by_the_book(weights, turn, heads=2):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 8192])
-def test_the_updates_gradient_is_that_of_the_formulas(ragged, max_tokens):
+def test_the_updates_gradient_is_that_of_the_formulas(ragged, max_tokens, capsys):
     """Bugs 1 to 4: each sampled token counts once, predicted from the token before it, and padding never does."""
     options = "generator.temperature=0.7", "loss.entropy_coef=0.3", "model.initial_memory=standard"
     runtime = ragged(*options, f"trainer.max_tokens={max_tokens}")
@@ -102,6 +102,7 @@ def test_the_updates_gradient_is_that_of_the_formulas(ragged, max_tokens):
     del weights["reward_embedding"]
     expected = torch.autograd.grad(loss / sum(len(turn.ids) for turn in turns), list(weights.values()))
     assert_close(update_with(runtime, groups)[0], {n: g.numpy() for n, g in zip(weights, expected, strict=True)})
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("sampling", ["temperature=1", "temperature=0", "temperature=0.6 top_k=9 top_p=0.8"])

@@ -11,7 +11,7 @@ generator:
     single_step: {strategy: single_step, steps: 30, unfreeze_after: 10}
     multi_step: {strategy: multi_step, steps: 20}
     long_range: {strategy: long_range, steps: 20}
-    # Either of the last two alone is solved by the order of the facts, at the other's cost. Together they need the key.
+    # Alone, multi_step rewards answering with the latest fact and long_range with the first, so each undoes the other.
     mixed: {}
 reward:
   type: memory_similarity
