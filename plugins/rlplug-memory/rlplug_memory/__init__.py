@@ -1,6 +1,8 @@
 """Memory reinforcement learning: a model that sees one query at a time learns what to keep of the conversation."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import rlplug
 from rlplug_memory.advantage import MemoryCritic
@@ -39,3 +41,23 @@ def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
 @rlplug.hookimpl
 def rlplug_presets() -> Path:
     return Path(__file__).with_name("presets")
+
+
+@rlplug.hookimpl
+def rlplug_example(kind: str, name: str, bench: Any) -> dict[str, Any] | None:
+    if kind == "advantage":
+        return None
+    task: dict[str, Any] = {"type": "recall", "episodes": 12, "eval_episodes": 6}
+    if name == "conversations":
+        rows = [each.data for each in Recall(episodes=12, eval_episodes=0).load().train]
+        (file := bench.folder / "conversations.json").write_text(json.dumps(rows), encoding="utf-8")
+        task = {"type": name, "path": file}
+    return {
+        "backend": "torch",
+        "model": "reactive",
+        "task": task,
+        "reward": "memory_similarity",
+        "generator": "memory",
+        "generator.reset_probability": 0.0,
+        "generator.stages": {"frozen": {"steps": 2, "unfreeze_after": 2}, "thawed": {}},
+    }

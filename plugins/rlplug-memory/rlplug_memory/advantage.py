@@ -11,6 +11,8 @@ from rlplug import AdamW, Advantage, Array, Config, Group, Namespace, RlplugErro
 class MemoryCritic(Advantage):
     """A turn's own reward less a critic's estimate of it, standardised among the batch's turns of the same depth."""
 
+    exempt = dict.fromkeys(("baseline", "ties"), "its baseline is a critic, and it compares turns across groups")
+
     critic: AdamW = field(default_factory=lambda: AdamW(lr=1e-4, weight_decay=0.01))
 
     def check(self, config: Config) -> None:
