@@ -1,19 +1,30 @@
 import os
+import shutil
 from functools import cache
 from itertools import count
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update({f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")})
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny tensors gain nothing from threads.
 
 import pytest
 import tiny
-from helpers import Echo, Opening
+from helpers import ROOT, Echo, Opening, pip_install
 from hypothesis import settings
 
 import rlplug
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wandb_folders(tmp_path_factory):
+    """W&B otherwise stages files in the home folder."""
+    os.environ.update(
+        {f"WANDB_{use}_DIR": str(tmp_path_factory.mktemp("wandb")) for use in ("DATA", "CACHE", "CONFIG")}
+    )
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +105,7 @@ def gain(train, toy):
 
     def measure(*overrides, sign=1):
         options = ["trainer.steps=30", "trainer.prompts_per_step=8", "generator.group_size=8", "trainer.lr=3e-3"]
-        options += ["trainer.eval_every=30", "trainer.checkpoint_every=0", "eval.samples=8", *overrides]
+        options += ["trainer.eval_every=1000", "trainer.checkpoint_every=0", "eval.samples=8", *overrides]
         signed = rlplug.component("advantage", "scaled", base=rlplug.configure(*toy, *options).advantage, factor=sign)
         first, last = train(*options, reward=Opening(), **{"advantage": signed} if sign < 0 else {}).series(
             "eval/reward"
@@ -103,3 +114,13 @@ def gain(train, toy):
         return last - first
 
     return measure
+
+
+@pytest.fixture(scope="session")
+def with_example(tmp_path_factory):
+    """An environment in which the example package is installed."""
+    folder = tmp_path_factory.mktemp("example")
+    source = shutil.copytree(ROOT / "tests/example_plugin", folder / "source")
+    pip_install(source, "--target", folder / "site")
+    shutil.rmtree(source)
+    return os.environ | {"PYTHONPATH": str(folder / "site")}

@@ -1,6 +1,6 @@
 """Reinforcement learning on language models, assembled from plugins. Only the names here are public."""
 
-from rlplug.api import configure, evaluate, export, train
+from rlplug.api import compare, configure, evaluate, export, train
 from rlplug.arrays import Namespace
 from rlplug.components import (
     Advantage,
@@ -92,6 +92,7 @@ __all__ = [
     "Worker",
     "WorkerError",
     "boxed_answer",
+    "compare",
     "component",
     "configure",
     "evaluate",

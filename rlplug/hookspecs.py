@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -15,6 +15,7 @@ from rlplug.types import Group
 
 if TYPE_CHECKING:
     from rlplug.runtime import Runtime
+    from rlplug.testing import Bench
 
 hookspec = pluggy.HookspecMarker("rlplug")
 hookimpl = pluggy.HookimplMarker("rlplug")
@@ -87,6 +88,11 @@ def rlplug_trackers() -> Mapping[str, type[Tracker]]:
 @hookspec
 def rlplug_presets() -> Path:
     """A folder that holds `algorithm/NAME.yaml` and `experiment/NAME.yaml`."""
+
+
+@hookspec(firstresult=True)
+def rlplug_example(kind: str, name: str, bench: Bench) -> Mapping[str, Any] | None:
+    """For `rlplug check`: the keywords of `rlplug.train` that one of this package's components needs, if any."""
 
 
 # Events reach every installed package, and the run's components that implement them as methods.

@@ -39,6 +39,8 @@ class Component:
     kind: ClassVar[str | None] = None
     suggests: ClassVar[Mapping[str, Any]] = {}
     """Defaults for other parts of the config, below any preset: `{"generator": {"max_new_tokens": 16}}`."""
+    exempt: ClassVar[Mapping[str, str]] = {}
+    """The checks of `rlplug check` that do not apply to this method, each with the reason."""
 
     config_key: str = field(default="", init=False, repr=False, compare=False)
     """Where the config holds it, such as `reward.exact`. The core sets this."""

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 console = Console(stderr=True, highlight=False, soft_wrap=True)
+_speaker = ""
 
 
 def printable(text: str, keep: str = "\n") -> str:
@@ -13,7 +14,13 @@ def printable(text: str, keep: str = "\n") -> str:
 
 
 def say(text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style))
+    console.print(Text(printable(_speaker + text), style))
+
+
+def share_with_others(name: str) -> None:
+    """For one of several processes in a terminal: its lines carry its name, and it draws no bar."""
+    global _speaker
+    _speaker, console.is_interactive = f"[{name}] ", False
 
 
 class _Handler(logging.Handler):

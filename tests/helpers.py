@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import sysconfig
+import venv
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,3 +147,39 @@ def assert_resumes_exactly(train, *overrides):
     for learner in (str(folder.relative_to(last)) for folder in last.glob("*/*")):
         np.testing.assert_equal(final_weights(resumed, learner), final_weights(whole, learner))
     return whole
+
+
+def run(*arguments, **options):
+    """The output of a program that must succeed."""
+    done = subprocess.run([*map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def pip_install(*arguments, python=sys.executable):
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", *arguments)
+
+
+def borrowing_environment(folder):
+    """A new virtual environment with this one's packages, except the plugins. Returns its Python."""
+    venv.create(folder, symlinks=True)
+    site, plugins = next(folder.glob("lib/*/site-packages")), [x.name for x in ROOT.glob("plugins/*/rlplug_*")]
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.name != "__pycache__" and not any(name in entry.name for name in plugins):
+            (site / entry.name).symlink_to(entry)
+    return folder / "bin/python"
+
+
+def wandb_runs(run_dir):
+    """What W&B itself reads back from each start of a run: its last record of each type, and all its history."""
+    runs = []
+    for file in sorted(run_dir.glob("wandb/*run-*-*/*.wandb"), key=lambda file: file.stat().st_mtime):
+        records = list(
+            map(json.loads, run(sys.executable, "-m", "wandb", "leet", "inspect", "--json", file).splitlines())
+        )
+        history = [record["history"] for record in records if record["type"] == "history"]
+        first_run = next(record["run"] for record in records if record["type"] == "run")
+        runs.append(
+            {x["type"]: x.get(x["type"]) for x in records} | {"run": first_run, "history": history, "file": file}
+        )
+    return runs

@@ -64,15 +64,6 @@ def test_text_in_an_override_reaches_the_run_as_text(toy, tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["task"]["system"] == text
 
 
-def test_a_sweep_gives_each_job_a_folder(toy, tmp_path):
-    arguments = ["train", *toy, "seed=0,1", "-m", "loss.clip_low=0.1,0.3", "task.system='${x}'", f"run_dir={tmp_path}"]
-    assert main(arguments) == 0
-    for seed in (0, 1):
-        for low in (0.1, 0.3):
-            config = yaml.safe_load((tmp_path / f"seed={seed},loss.clip_low={low}/config.yaml").read_text())
-            assert (config["seed"], config["loss"]["clip_low"], config["task"]["system"]) == (seed, low, "${x}")
-
-
 def test_a_terminal_shows_a_bar_and_samples_as_text(toy, tmp_path):
     rows = [{"prompt": f"[red]{n}\x1b[2J", "answer": "a"} for n in range(9)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))

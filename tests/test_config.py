@@ -112,7 +112,7 @@ def test_keywords_take_names_options_objects_and_functions():
     ("override", "message"),
     [
         ("loss=cliped", "Unknown loss 'cliped'. Did you mean clipped?"),
-        ("reward=[exact,maht]", "Did you mean math?"),
+        ("reward=[exact,maht]", "Did you mean math"),
         ("algorithm=grop", "Did you mean grpo"),
         ("backend=jax", "Choose from: "),
         ("loss.clip_hi=1", "Did you mean loss.clip_high"),
@@ -157,3 +157,13 @@ def test_any_text_survives_omegaconf(text):
 def test_every_shipped_preset_composes(file):
     config = configure(f"{file.parent.name}={file.stem}")
     assert rebuild(describe(config)) == config
+
+
+def test_an_experiment_may_serve_several_algorithms_but_not_hold_a_typo(tmp_path):
+    (file := tmp_path / "shared.yaml").write_text("advantage: {critic_epochs: 3}")
+    assert configure(f"experiment={file}", "algorithm=ppo").advantage.critic_epochs == 3
+    assert configure(f"experiment={file}", "algorithm=grpo").advantage == configure().advantage
+    file.write_text("advantage: {critic_epoch: 3}")
+    for chosen in ("algorithm=ppo", "advantage=gae"):
+        with pytest.raises(RlplugError, match=r"Did you mean advantage\.critic_epochs"):
+            configure(f"experiment={file}", chosen)

@@ -1,9 +1,7 @@
 """Real installs with pip, used from outside the checkout."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -12,26 +10,7 @@ import venv
 import numpy as np
 import pytest
 import yaml
-from helpers import ROOT, command
-
-PIP = [sys.executable, "-m", "pip", "--quiet"]
-ALONE = ["--no-deps", "--no-build-isolation"]
-
-
-def run(*arguments, **options):
-    done = subprocess.run([*map(str, arguments)], capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.fixture(scope="module")
-def with_example(tmp_path_factory):
-    """An environment in which the example package is installed."""
-    folder = tmp_path_factory.mktemp("example")
-    source = shutil.copytree(ROOT / "tests/example_plugin", folder / "source")
-    run(*PIP, "install", *ALONE, "--target", folder / "site", source)
-    shutil.rmtree(source)
-    return os.environ | {"PYTHONPATH": str(folder / "site")}
+from helpers import ROOT, command, pip_install, run
 
 
 def test_an_installed_package_adds_all_five_kinds(with_example, toy, tmp_path):
@@ -60,12 +39,9 @@ def test_an_installed_package_adds_all_five_kinds(with_example, toy, tmp_path):
     assert json.loads((out / "run.json").read_text())["plugins"]["rlplug-example"]["version"] == "1.0"
 
 
-def test_an_installed_preset_and_a_glob_over_a_config_group(with_example, toy, tmp_path):
+def test_an_installed_preset(with_example):
     shown = yaml.safe_load(command("train", "algorithm=example", "--cfg", "job", env=with_example).stdout)
     assert (shown["loss"]["type"], shown["loss"]["factor"], list(shown["reward"])) == ("scaled", 3, ["vowels"])
-    done = command("train", "-m", *toy, "loss=glob([scal*,clip*])", "run_dir=sweep", env=with_example, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert sorted(file.parent.name for file in tmp_path.glob("sweep/*/run.json")) == ["loss=clipped", "loss=scaled"]
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
@@ -80,7 +56,17 @@ def test_rlplug_itself_installs_and_trains_from_another_folder(form, toy, tmp_pa
     (next((tmp_path / "env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python = tmp_path / "env/bin/python"
     if form == "wheel":
-        run(*PIP, "wheel", *ALONE, "--wheel-dir", tmp_path / "dist", source)
+        run(
+            sys.executable,
+            "-m",
+            "pip",
+            "wheel",
+            "--no-deps",
+            "--no-build-isolation",
+            "--wheel-dir",
+            tmp_path / "dist",
+            source,
+        )
         requirement = next((tmp_path / "dist").glob("*.whl"))
     else:
         for step in (
@@ -90,7 +76,7 @@ def test_rlplug_itself_installs_and_trains_from_another_folder(form, toy, tmp_pa
         ):
             run("git", *step, cwd=source)
         requirement = f"git+{source.as_uri()}"
-    run(python, *PIP[1:], "install", *ALONE, "--ignore-installed", requirement, cwd=tmp_path)
+    pip_install("--ignore-installed", requirement, python=python)
     shutil.rmtree(source)
 
     (work := tmp_path / "work").mkdir()

@@ -13,6 +13,8 @@ PRESETS = sorted(file.stem for file in ROOT.glob("conf/algorithm/*.yaml"))
 )
 def test_every_preset_learns_and_only_with_the_right_sign(gain, backend, preset, seed):
     options = backend, f"algorithm={preset}", f"seed={seed}"
+    if preset == "remax":  # The greedy reply seldom scores at first, which leaves it without a baseline.
+        options += ("trainer.steps=50",)
     assert gain(*options) >= 0.2
     assert gain(*options, sign=-1) < 0.2
 

@@ -38,7 +38,8 @@ from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
 from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
-from rlplug.builtin.trackers import NoTracker
+from rlplug.builtin.trackers.none import NoTracker
+from rlplug.builtin.trackers.wandb import WandB
 
 
 @hookimpl
@@ -101,7 +102,7 @@ def rlplug_samplers() -> dict[str, type[rlplug.Sampler]]:
 
 @hookimpl
 def rlplug_trackers() -> dict[str, type[rlplug.Tracker]]:
-    return {"none": NoTracker}
+    return {"none": NoTracker, "wandb": WandB}
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """The `rlplug` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -13,6 +14,9 @@ COMMANDS = {
     "list": "show the installed components and presets",
     "eval": "evaluate a run's checkpoint, or any model",
     "export": "write a run's policy as a Hugging Face folder",
+    "compare": "tell whether a method beats a baseline",
+    "check": "run the conformance kit on a plugin package",
+    "new": "write a working plugin package",
 }
 
 
@@ -21,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="rlplug",
         usage="rlplug COMMAND [ARGUMENTS]",
         description="Reinforcement learning on language models, assembled from plugins.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"rlplug {metadata.version('rlplug')}")
@@ -36,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RlplugError as error:
         say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]), "red")
         return 1
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         say("Interrupted. With its run_dir and resume=true, a run continues from its last checkpoint.")
         return 130

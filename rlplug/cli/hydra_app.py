@@ -4,9 +4,8 @@ Hydra has no public way to set an application's config loader, so this module al
 """
 
 import argparse
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra import version
@@ -15,33 +14,23 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlplug.config.compose import compose, escaped, rebuild
+from rlplug.cli.sweep import Sweep, run_job
+from rlplug.config.compose import compose, escaped, read_yaml, rebuild
 from rlplug.config.overrides import parse, settings
 from rlplug.config.values import TYPE, describe
 from rlplug.errors import RlplugError
 from rlplug.registry import registry
 from rlplug.runs.folder import fresh_path
 from rlplug.runs.training import run
-from rlplug.seeding import derive
-from rlplug.terminal import show_log
+from rlplug.terminal import say
 
-
-@dataclass(frozen=True)
-class Sweep:
-    root: str
-    keys: tuple[str, ...]
-
-    def folder(self, overrides: Sequence[Override]) -> str:
-        """A job's folder, named from its swept values."""
-        values = {override.key_or_group: override.get_value_element_as_str() for override in overrides}
-        name = ",".join(f"{key}={values[key]}" for key in self.keys if key in values) or "job"
-        safe = re.sub(r"[^\w.,=+\[\]-]", "_", name)[:150]
-        return f"{self.root}/{name if safe == name else f'{safe}-{derive(name) % 16**6:06x}'}"
+OPTUNA_DEFAULTS = {"direction": "maximize", "max_failure_rate": 1.0}
 
 
 class Loader(ConfigLoaderImpl):
@@ -64,21 +53,14 @@ class Loader(ConfigLoaderImpl):
         with open_dict(config):
             config.hydra.overrides.task = escaped([override.input_line for override in ours])
             if run_mode is RunMode.RUN:
-                given = settings(ours) | ({"run_dir": self.sweep.folder(ours)} if self.sweep else {})
+                values = {each.package or each.key_or_group: each.get_value_element_as_str() for each in ours}
+                given = settings(ours) | ({"run_dir": self.sweep.folder(values)} if self.sweep else {})
                 (job_config := compose(given)).check()
                 config.merge_with(escaped(describe(job_config)))
             elif self.sweep:
-                config.hydra.sweep.dir = self.sweep.root
+                config.hydra.sweep.dir = escaped(str(self.sweep.root))
                 config.hydra.overrides.task = [override.input_line for override in ours]
         return config
-
-
-def job(config: DictConfig) -> float | None:
-    """Returns the final evaluation reward, which a sweeper may optimise."""
-    show_log()  # A launcher's workers do not pass through main().
-    plain: Any = OmegaConf.to_container(config, resolve=True)
-    rewards = run(rebuild(plain)).series("eval/reward")
-    return rewards[-1] if rewards else None
 
 
 def launch(options: argparse.Namespace) -> None:
@@ -93,17 +75,62 @@ def launch(options: argparse.Namespace) -> None:
         if options.cfg:
             app.show_cfg("hydra", options.overrides, options.cfg, options.package, options.resolve)
         elif options.multirun:
-            loader.sweep = _sweep(parse(options.overrides))
-            app.multirun("hydra", job, [*options.overrides, "hydra.mode=MULTIRUN"], with_log_configuration=False)
+            _sweep(app, loader, parse(options.overrides))
         else:
-            app.run("hydra", job, options.overrides, with_log_configuration=False)
+            app.run("hydra", lambda config: run(rebuild(_plain(config))), options.overrides, False)
     except HydraException as error:
         raise RlplugError(str(error).partition("\nConfig search path")[0].strip()) from error
     finally:
         GlobalHydra.instance().clear()
 
 
-def _sweep(overrides: Sequence[Override]) -> Sweep:
-    fixed = settings([override for override in overrides if override.key_or_group == "run_dir"])
-    keys = tuple(override.key_or_group for override in overrides if override.is_sweep_override())
-    return Sweep(str(fixed.get("run_dir") or fresh_path()), keys)
+def _sweep(app: Hydra, loader: Loader, overrides: Sequence[Override]) -> None:
+    lines = [str(override.input_line) for override in overrides]
+    fixed = [override for override in overrides if not (override.is_sweep_override() or override.is_hydra_override())]
+    given = settings(fixed)
+    if given.get("resume") is True and "run_dir" not in given:
+        raise RlplugError("resume=true needs the folder of the sweep to continue: add run_dir=FOLDER.")
+    root = Path(str(given["run_dir"])).expanduser() if given.get("run_dir") else fresh_path()
+    sweep = loader.sweep = Sweep(root, frozenset(each.package or each.key_or_group for each in fixed))
+    sweep.begin(given.get("resume") is True)
+    try:
+        if "hydra/sweeper=optuna" in lines:
+            _check_search(loader, overrides)
+            lines = [f"hydra.sweeper.{key}={value}" for key, value in OPTUNA_DEFAULTS.items()] + lines
+        app.multirun("hydra", _job, [*lines, "hydra.mode=MULTIRUN"], with_log_configuration=False)
+    except ValueError:
+        sweep.report_failures()  # Optuna raises this if no trial succeeded.
+        raise
+    finally:
+        sweep.tidy()
+    if "hydra/sweeper=optuna" in lines and "best_value" in (best := read_yaml(root / "optimization_results.yaml")):
+        say(f"The best trial had {best['best_params']}, with a final eval/reward of {best['best_value']:.4g}.")
+    say(f"The sweep is in {root}. To see what it found: rlplug compare {root}")
+    sweep.report_failures()
+
+
+def _check_search(loader: Loader, overrides: Sequence[Override]) -> None:
+    """Trials are not known beforehand, so each swept key is tried at each of its choices, or at both its ends."""
+    choices = [_tried(override) for override in overrides if not override.is_hydra_override()]
+    for place in range(max(map(len, choices), default=1)):
+        config = loader.load_configuration(
+            "hydra", [lines[min(place, len(lines) - 1)] for lines in choices], RunMode.RUN
+        )
+        if not config.trainer.eval_every:
+            raise RlplugError("Optuna optimises the final eval/reward. Set trainer.eval_every above 0.")
+
+
+def _tried(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    span: Any = override.value()
+    values = (span.start, span.end) if override.is_interval_sweep() else override.sweep_string_iterator()
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _job(config: DictConfig) -> float | None:
+    return run_job(_plain(config), in_parallel=HydraConfig.get().runtime.choices["hydra/launcher"] != "basic")
+
+
+def _plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True)

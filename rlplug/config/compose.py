@@ -94,7 +94,7 @@ def _preset(kind: str, name: Any) -> list[Layer]:
     preset: dict[str, Any] = {}
     for key, value in read_yaml(existing_path(name, kind) if is_file else registry().find(kind, name)).items():
         assign(preset, str(key), value)
-    return [Layer(preset)]
+    return [Layer(preset, preset=True)]
 
 
 def _stored(given: list[Layer]) -> list[Layer]:

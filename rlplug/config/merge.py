@@ -22,6 +22,7 @@ class Layer:
     strict: bool = True
     """Whether an option that the component lacks is an error."""
     command_line: bool = False
+    preset: bool = False
 
     def at(self, name: str) -> "list[Layer]":
         return [replace(self, value=self.value[name])] if name in self.value else []
@@ -101,8 +102,11 @@ class Merger:
             if ADD in layer.value:
                 raise RlplugError(f"A run has one {kind}. Write {key}=NAME, without the plus.")
             if selected == name or TYPE not in layer.value:
-                options = {option: value for option, value in layer.value.items() if option != TYPE}
-                applicable.append(replace(layer, value=options, strict=layer.strict and selected == name))
+                # A preset that names no component may serve several, but an option that none has is a typo.
+                shared = layer.preset and TYPE not in layer.value
+                ignored = {TYPE} | (_options_of_kind(kind) - option_types(cls).keys() if shared else set())
+                options = {option: value for option, value in layer.value.items() if option not in ignored}
+                applicable.append(replace(layer, value=options, strict=layer.strict and (shared or selected == name)))
         return self.section(cls, applicable, key, f" for the {kind} {name}:")
 
     def _several(self, kind: str, layers: list[Layer], key: str) -> dict[str, Any]:
@@ -133,6 +137,10 @@ class Merger:
 
 def _kind(hint: Any) -> str | None:
     return hint.kind if isinstance(hint, type) and issubclass(hint, Component) else None
+
+
+def _options_of_kind(kind: str) -> set[str]:
+    return {f.name for entry in registry().entries[kind].values() for f in options_of(entry.value)}
 
 
 def _names(value: Any) -> list[str]:

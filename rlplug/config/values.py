@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -89,6 +90,7 @@ def check_values(config: Any) -> None:
                     raise RlplugError(f"{key} must be {name.replace('_', ' ')} {f.metadata[name]}, not {value}.")
 
 
+@cache
 def option_types(cls: type) -> dict[str, Any]:
     """The type of each option. Other annotations may name what is imported only for type checkers."""
     hints: dict[str, Any] = {}

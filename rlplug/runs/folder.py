@@ -105,6 +105,17 @@ def is_used(path: Path) -> bool:
     return any(not entry.name.startswith(".") for entry in path.iterdir())
 
 
+def error_file(job: Path) -> Path:
+    """Where a sweep records why a job failed. It is not in the job's folder, which may not exist."""
+    return job.with_name(f"{job.name}.error")
+
+
+def sweep_errors(root: Path) -> dict[Path, str]:
+    """Each such file, with the cause from its first line."""
+    files = sorted(root.glob("*.error")) if (root / "multirun.yaml").is_file() else []
+    return {file: file.read_text(encoding="utf-8").partition("\n")[0] for file in files if file.is_file()}
+
+
 def fresh_path() -> Path:
     """Creates an unused folder under `runs/`."""
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
@@ -119,7 +130,7 @@ def fresh_path() -> Path:
 
 
 @contextmanager
-def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
+def claim(path: Path, resume: bool, wait: bool = False) -> Iterator[RunFolder]:
     """Holds the folder for this process. If nothing gets written, no folder is left."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -128,7 +139,7 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
         raise RlplugError(f"Cannot use {path} as run_dir ({error.strerror}). Choose another folder.") from error
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise RlplugError(f"Another run is using {path}. Wait for it, or choose another run_dir.") from None
         if is_used(path) and not resume:

@@ -15,7 +15,7 @@ SHOWN = {"reward/mean": "reward", "length/mean": "length", "grad_norm": "gradien
 class Display:
     def __init__(self, first_step: int, steps: int) -> None:
         self._first, self._steps, self._start = first_step, steps, time.perf_counter()
-        self._live = console.is_terminal or console.is_jupyter
+        self._live = console.is_interactive or console.is_jupyter
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=console, disable=not self._live, auto_refresh=False)
         self._task = self._bar.add_task("starting", total=steps, completed=first_step)

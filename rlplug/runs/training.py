@@ -24,10 +24,11 @@ from rlplug.types import Group
 logger = logging.getLogger(__name__)
 
 
-def run(config: Config) -> Result:
+def run(config: Config, wait: bool = False) -> Result:
+    """With `wait`, a folder that another run holds is waited for."""
     config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
     described = describe(config) | {"resume": False}
-    with claim(config.run_dir, config.resume) as folder:
+    with claim(config.run_dir, config.resume, wait) as folder:
         earlier = folder.info() if is_used(folder.path) else None
         if earlier and (folder.path / "config.yaml").is_file():
             folder.check_unchanged(described)
@@ -50,7 +51,7 @@ def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], ear
             raise RlplugError(f"{folder.path} has taken {max(saved)} steps already. Raise trainer.steps.")
         checkpoints.restore(saved[max(saved)], config, state)
         logger.info("Resuming after step %d.", state.step)
-    elif config.resume:
+    elif earlier:
         logger.warning("%s has no checkpoint, so the run starts from the beginning.", folder.path)
     if config.trainer.eval_every and not parts.data.evaluation:
         logger.warning("The task holds nothing out, so there is no evaluation. Set eval.tasks to have one.")
@@ -66,7 +67,7 @@ def _train(parts: Assembly, folder: RunFolder) -> None:
             if state.step == 0:
                 _report(parts, folder, display, [])
             while not _over(parts):
-                groups = _step(parts, folder)
+                groups = take_step(parts, folder)
                 _report(parts, folder, display, groups)
                 if _due(parts, trainer.checkpoint_every):
                     checkpoints.save(folder.path, runtime.config, state)
@@ -80,7 +81,7 @@ def _train(parts: Assembly, folder: RunFolder) -> None:
         parts.hooks.rlplug_run_end(runtime=runtime, status=status)
 
 
-def _step(parts: Assembly, folder: RunFolder) -> list[Group]:
+def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
     state, config, metrics = parts.state, parts.runtime.config, parts.state.metrics
     state.step += 1
     state.begin()

@@ -205,7 +205,12 @@ def test_results_and_mistakes_go_back_to_the_model_as_text(chat, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "obstacle"),
-    [({}, None), ({"tools": ""}, "ignores tools"), ({"calls": "{{ m.tool_calls }}"}, "does not call tools as JSON")],
+    [
+        ({}, None),
+        ({"tools": ""}, "ignores tools"),
+        ({"calls": "{{ m.tool_calls }}"}, "does not call tools as JSON"),
+        ({"calls": "{{ raise_exception('no') if m.tool_calls }}"}, "refuses a call"),
+    ],
 )
 def test_a_template_is_used_for_tools_only_if_it_will_do(model, changes, obstacle, caplog):
     run = *TOOLS, f"model.name={chat_model(model, template(**changes))}"

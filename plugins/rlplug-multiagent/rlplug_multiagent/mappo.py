@@ -14,6 +14,8 @@ from rlplug_multiagent.rows import OnChains, grouped, mean, standardised, task_r
 class MAPPO(OnChains, CriticOptions):
     """Generalised advantage estimation with a turn as a step, and a central critic that sees the state before it."""
 
+    exempt = dict.fromkeys(("baseline", "ties"), "its baseline is a critic")
+
     gamma: float = option(1.0, at_least=0, at_most=1)
     lam: float = option(1.0, at_least=0, at_most=1)
     normalise: Literal["global", "group", "episode", "group_role", "episode_role", "none"] = "global"

@@ -218,4 +218,4 @@ def test_c3s_mean_estimate_is_the_true_credit(start, fanouts, replays):
 @pytest.mark.parametrize("preset", ["magrpo", "mappo", "c3"])
 @pytest.mark.slow
 def test_every_preset_learns(gain, backend, preset, seed):
-    assert gain(backend, f"algorithm={preset}", f"seed={seed}") >= 0.2
+    assert gain(backend, f"algorithm={preset}", f"seed={seed}", "trainer.steps=60") >= 0.2

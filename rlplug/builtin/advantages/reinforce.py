@@ -12,6 +12,8 @@ from rlplug.builtin.advantages.penalties import Penalised, scored_turns
 class Reinforce(Advantage):
     """The episode's return itself, with no baseline (Williams 1992)."""
 
+    exempt = dict.fromkeys(("baseline", "ties"), "it has no baseline")
+
     def compare(self, returns: Floats) -> Floats:
         return returns
 
@@ -19,6 +21,8 @@ class Reinforce(Advantage):
 @dataclass
 class ReinforcePlusPlus(Penalised):
     """The return minus the KL penalty still to come, whitened over the batch's tokens (Hu 2025, arXiv:2501.03262)."""
+
+    exempt = dict.fromkeys(("baseline", "ties"), "its baseline is the batch's mean")
 
     baseline: bool = False
     """Whether to subtract the group's mean return first."""

@@ -13,6 +13,8 @@ class Replay(Generator):
     The recorded sampler's log-probs are the "old" ones. Evaluation samples as usual.
     """
 
+    exempt = {"logprobs": "another policy sampled its turns"}
+
     path: Path
     served: int = field(default=0, init=False)
 

@@ -69,8 +69,6 @@ class Chains(Generator):
 
     def _first(self, chain: Chain, runtime: Runtime) -> Request:
         chain.history = self.begin(chain, runtime)
-        if not chain.history:
-            raise RlplugError(f"Task {chain.task.id} has no prompt. Use other tasks, or return one from reset.")
         ids = tokenizer_of(runtime).encode(chain.history, **self.template_options(runtime))
         return Request(chain.task, ids, self.sampling)
 

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from rlplug import Config, Prompt, Runtime, Turn
+from rlplug import Config, Prompt, RlplugError, Runtime, Turn
 from rlplug_envs.hosting import Hosted, check_targets
 from rlplug_envs.seeds import start_seed
 from rlplug_envs.text.chains import Chain, Chains, Messages
@@ -23,7 +23,10 @@ class Dialogue(Chains):
 
     def begin(self, chain: Chain, runtime: Runtime) -> Prompt:
         task = chain.task
-        return self._hosted.call("reset", chain.number, task, start_seed(task, runtime), task=task) or task.prompt
+        opening: Messages | None = self._hosted.call("reset", chain.number, task, start_seed(task, runtime), task=task)
+        if not opening and not task.prompt:
+            raise RlplugError(f"Task {task.id} has no prompt. Use other tasks, or return one from the class's reset.")
+        return opening or task.prompt
 
     def respond(self, chain: Chain, runtime: Runtime) -> Messages | None:
         turn = chain.turns[-1]

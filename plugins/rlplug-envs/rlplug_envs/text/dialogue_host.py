@@ -39,7 +39,7 @@ class Host:
         return _rewards(env.finish()) if hasattr(env, "finish") else {}
 
     def close(self) -> None:
-        """Episodes are left only when the run has failed, and their environments may be in any state."""
+        self._episodes.clear()  # Those of a failed run. Their finalisers would not run once the process is killed.
 
 
 def _messages(given: Any) -> Messages:

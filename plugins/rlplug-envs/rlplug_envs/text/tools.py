@@ -47,17 +47,18 @@ class Tools(Chains):
         if obstacle and self.describe_in == "template":
             raise RlplugError(f"The model's chat template {obstacle}. Set generator.describe_in=system.")
         if obstacle:
-            logger.warning("The model's chat template %s, so they are described in the system message.", obstacle)
+            logger.warning("The model's chat template %s. The system message describes the tools instead.", obstacle)
         self._in_template = self.describe_in != "system" and not obstacle
 
     def template_options(self, runtime: Runtime) -> dict[str, Any]:
         return super().template_options(runtime) | ({"tools": [*self._schemas.values()]} if self._in_template else {})
 
     def begin(self, chain: Chain, runtime: Runtime) -> Prompt:
-        prompt = chain.task.prompt
+        if not (prompt := chain.task.prompt):
+            raise RlplugError(f"Task {chain.task.id} has no prompt. Choose tasks that ask something, as task=products.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not prompt or self._in_template:
-            return prompt and messages
+        if self._in_template:
+            return messages
         return with_instructions(without_tool_role(messages), [*self._schemas.values()])
 
     def respond(self, chain: Chain, runtime: Runtime) -> Messages | None:
@@ -117,7 +118,10 @@ class Tools(Chains):
         made = {"type": "function", "id": "call00001", "function": vars(call)}
         asked.append({"role": "assistant", "content": "", "tool_calls": [made]})
         asked.append({"role": "tool", "content": "1", "name": call.name, "tool_call_id": made["id"]})
-        written = tokenizer.decode(tokenizer.encode(asked, **options), special=True)
+        try:
+            written = tokenizer.decode(tokenizer.encode(asked, **options), special=True)
+        except RlplugError as error:
+            return f"refuses a call of its tools ({error.__cause__})"
         if not any(call in read_calls(f"<tool_call>{piece}") for piece in written.split("<tool_call>")[1:]):
             return "does not call tools as JSON between <tool_call> tags"
         return None

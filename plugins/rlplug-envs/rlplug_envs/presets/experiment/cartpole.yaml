@@ -28,6 +28,7 @@ trainer:
   schedule: linear
   max_grad_norm: 0.5
   max_tokens: 16384
+  eval_every: 15
 eval:
   limit: 32
   pass_reward: 475

@@ -6,4 +6,8 @@ generator:
   max_new_tokens: 6
 reward: []  # The game gives it.
 trainer:
-  steps: 20
+  steps: 10
+  prompts_per_step: 4
+eval:
+  limit: 50
+  pass_reward: 0.5  # The number was found.

@@ -20,7 +20,7 @@ loss:
   type: clipped
   aggregation: token_mean
 trainer:
-  steps: 60
+  steps: 40
   prompts_per_step: 16  # Episodes.
   epochs: 6
   minibatches: 4
@@ -28,6 +28,7 @@ trainer:
   schedule: linear
   max_grad_norm: 0.5
   max_tokens: 16384
+  eval_every: 20
 eval:
   limit: 32
   pass_reward: -400

@@ -9,7 +9,7 @@ reward:
     type: exact
     require_stop: true
 trainer:
-  steps: 10
+  steps: 5
   prompts_per_step: 4
 eval:
-  limit: 64
+  limit: 32

@@ -1,0 +1,43 @@
+"""`rlplug compare FOLDER...`"""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlplug.api import compare
+from rlplug.comparison.table import LEGEND, table
+from rlplug.terminal import printable, say
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="rlplug compare", description="Groups runs by what differs, and tests each group against a baseline."
+    )
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="runs, sweeps, or folders that hold them")
+    parser.add_argument("--baseline", help="such as grpo or loss=clipped; by default GRPO, or else the first by name")
+    parser.add_argument("--metric", default="eval/reward", help="its last value in a run counts (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+    parser.add_argument("--html", type=Path, help="the page (default: comparison.html, in the sweep or else here)")
+    parser.add_argument("--plot", type=Path, help="also write the page's plot as a PNG")
+    options = parser.parse_intermixed_args(arguments)
+    first = Path(options.folders[0]).expanduser()
+    one_sweep = len(options.folders) == 1 and not (first / "run.json").exists()
+    html = options.html or (first if one_sweep else Path()) / "comparison.html"
+    summary = compare(*options.folders, baseline=options.baseline, metric=options.metric, html=html, plot=options.plot)
+    print(json.dumps(summary) if options.json else _text(summary))
+    say(f"The curves and samples are in {html}.")
+
+
+def _text(summary: Mapping[str, Any]) -> str:
+    rows = [[printable(cell, keep="") for cell in row] for row in table(summary)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    paragraphs = [
+        ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows],
+        textwrap.wrap(LEGEND, 100),
+        summary["verdicts"],
+        [f"Left out: {path} ({why})" for path, why in summary["left_out"].items()] + summary["notes"],
+    ]
+    return "\n\n".join("\n".join(printable(line, keep="") for line in lines) for lines in paragraphs if lines)

@@ -1,0 +1,110 @@
+"""A sweep's folders and jobs, under any of Hydra's sweepers and launchers.
+
+Each job runs in a process of its own. So its memory is freed for the next, and not even a crash ends the others.
+"""
+
+import _thread
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlplug import terminal
+from rlplug.config.compose import rebuild
+from rlplug.errors import RlplugError
+from rlplug.runs.folder import RunFolder, error_file, sweep_errors
+from rlplug.runs.result import Result
+from rlplug.runs.training import run
+from rlplug.seeding import derive
+
+
+@dataclass(frozen=True)
+class Sweep:
+    root: Path
+    fixed: frozenset[str]
+    """The keys that the command line gives one value. A job's other overrides are the sweeper's."""
+
+    def folder(self, overrides: Mapping[str, str]) -> Path:
+        """A job's folder, named from its swept values."""
+        name = ",".join(f"{key}={value}" for key, value in overrides.items() if key not in self.fixed) or "job"
+        safe = re.sub(r"[^\w.,=+\[\]-]", "_", name)[:150]
+        return self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}")
+
+    def begin(self, resume: bool) -> None:
+        if (self.root / "run.json").exists() or self.root.is_file():
+            raise RlplugError(f"{self.root} is a single run or a file. Choose another run_dir for the sweep.")
+        if not resume and any(self.root.glob("*/run.json")):
+            raise RlplugError(f"{self.root} holds a sweep. Add resume=true to continue it, or choose another run_dir.")
+        for file in sweep_errors(self.root):
+            file.unlink()
+
+    def tidy(self) -> None:
+        """Leaves no folder of a sweep that never started."""
+        if self.root.is_dir() and {entry.name for entry in self.root.iterdir()} <= {"multirun.yaml"}:
+            (self.root / "multirun.yaml").unlink(missing_ok=True)
+            self.root.rmdir()
+
+    def report_failures(self) -> None:
+        if failed := sweep_errors(self.root):
+            causes = "".join(f"\n  {file.stem}: {cause}" for file, cause in failed.items())
+            raise RlplugError(f"These jobs failed. With resume=true, the sweep tries them again.{causes}")
+
+
+def run_job(described: Mapping[str, Any], in_parallel: bool) -> float | None:
+    """Returns the final evaluation reward, or None after a failure, which it records beside the job's folder."""
+    folder = Path(described["run_dir"])
+    terminal.say(f"Job {folder.name}", "bold")
+    program = f"from {__name__} import serve; serve({in_parallel})"
+    with subprocess.Popen([sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True) as process:
+        assert process.stdin is not None
+        with suppress(BrokenPipeError):  # Its status tells.
+            print(json.dumps(described), file=process.stdin, flush=True)
+        try:
+            status = process.wait()
+        except KeyboardInterrupt:
+            process.communicate()  # Closes its input, and lets it finish its records.
+            raise
+    if status == 0:
+        return next(reversed(Result(folder, RunFolder(folder).metrics()).series("eval/reward")), None)
+    if not error_file(folder).exists():
+        hint = " It may have run out of memory." * (status == -9)
+        error_file(folder).write_text(f"Its process ended with status {status}.{hint}\n", encoding="utf-8")
+    return None
+
+
+def serve(in_parallel: bool) -> None:
+    """The job's own process."""
+    described, ending = json.loads(sys.stdin.readline()), threading.Event()
+    threading.Thread(target=_end_with_sweep, args=(ending,), daemon=True).start()
+    folder = Path(described["run_dir"])
+    terminal.show_log()
+    if in_parallel:
+        terminal.share_with_others(folder.name)
+    try:
+        # A sweeper may propose the same values twice, and a cluster may start a job again.
+        run(rebuild(described | {"resume": True}), wait=True)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        known = isinstance(error, RlplugError)
+        cause = " ".join(f"{error}".split()) if known else " ".join(f"{type(error).__name__}: {error}".split())
+        report = "\n".join([cause, *(getattr(error, "__notes__", []) if known else [traceback.format_exc()])])
+        error_file(folder).write_text(report + "\n", encoding="utf-8", errors="backslashreplace")
+        terminal.say(f"error: {report}", "red")
+        sys.exit(1)
+    finally:
+        ending.set()
+
+
+def _end_with_sweep(ending: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    if not ending.wait(3):  # Ctrl-C reaches both processes, and a second interruption would cut the first short.
+        _thread.interrupt_main()

@@ -1,0 +1,136 @@
+"""Compares groups of runs with a baseline."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rlplug.comparison.inference import FEWEST_SEEDS, Difference, differences, interval
+from rlplug.comparison.runs import ABSENT, Run, Settings, grouped, load_runs, typed
+from rlplug.errors import RlplugError, unknown
+
+
+@dataclass
+class Method:
+    """Runs that differ only in their seed."""
+
+    label: str
+    settings: Settings
+    runs: list[Run]
+    finals: dict[int, float]
+    """The metric's last value, by seed. The best value would favour the noisiest method."""
+    difference: Difference | None = None
+
+    def summary(self) -> dict[str, Any]:
+        finals, difference = list(self.finals.values()), self.difference
+        return {
+            "label": self.label,
+            "settings": {key: value for key, value in self.settings.items() if value != ABSENT},
+            "runs": [str(run.path) for run in self.runs],
+            "finals": {str(seed): value for seed, value in sorted(self.finals.items())},
+            "mean": fmean(finals),
+            "interval": interval(finals),
+            "tokens": fmean(run.total("tokens/generated") for run in self.runs),
+            "seconds": fmean(run.total("time/step") for run in self.runs),
+            "difference": difference and asdict(difference) | {"verdict": difference.verdict},
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    methods: list[Method]
+    """The baseline comes first."""
+    left_out: dict[Path, str]
+
+    def summary(self) -> dict[str, Any]:
+        content = {
+            "metric": self.metric,
+            "baseline": self.methods[0].label,
+            "methods": [method.summary() for method in self.methods],
+            "verdicts": [self._verdict(method) for method in self.methods[1:]],
+            "left_out": {str(path): why for path, why in self.left_out.items()},
+            "notes": list(self._notes()),
+        }
+        return dict(json.loads(json.dumps(content)))
+
+    def _verdict(self, method: Method) -> str:
+        difference, baseline = method.difference, self.methods[0].label
+        assert difference is not None
+        if difference.p is None:
+            return f"{method.label}: too few seeds to tell. Run at least {FEWEST_SEEDS} of it and of {baseline}."
+        if difference.verdict == "unclear":
+            return f"{method.label}: if it differs from {baseline}, {difference.seeds} seeds are too few to tell."
+        size = abs(difference.mean)
+        return f"{method.label}: {self.metric} is {difference.verdict} than with {baseline}, by {size:.3g}."
+
+    def _notes(self) -> Iterator[str]:
+        runs, settings = [run for method in self.methods for run in method.runs], [m.settings for m in self.methods]
+        if len(self.methods) == 1:
+            yield "These runs differ only in their seed, so there is nothing to compare them with."
+        labelled = {word.partition("=")[0] for method in self.methods for word in method.label.split()}
+        common = [typed(key) for key in settings[0] if len({each[key] for each in settings} - {ABSENT}) > 1]
+        if others := [key for key in common if key not in labelled]:
+            yield f"The methods also differ in {', '.join(others)}."
+        if measuring := [key for key in settings[0] if key.startswith(("eval.", "reward."))]:
+            yield f"The runs may not be measured alike: {typed(measuring[0])} differs."
+        if any(
+            len({run.info["data"]["hash"] for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}
+        ):
+            yield "The runs did not all have the same tasks."
+        for package in dict.fromkeys(name for run in runs for name in run.info["plugins"]):
+            if len({run.info["plugins"][package]["source_hash"] for run in runs if package in run.info["plugins"]}) > 1:
+                yield f"The code of {package} changed between runs."
+        for method in self.methods:
+            if len(method.runs) > len(method.finals):
+                yield f"{method.label} repeats a seed. Its repeats are averaged, and count once."
+            if method.difference and method.difference.p is not None and not method.difference.paired:
+                yield f"{method.label} shares too few seeds with the baseline to pair them, so Welch's test is used."
+        if self.left_out:
+            yield "A method whose bad runs fail looks better than it is."
+
+
+def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) -> Comparison:
+    runs, left_out = load_runs(folders)
+    if not runs:
+        listed = "".join(f"\n  {path}: {why}" for path, why in left_out.items())
+        raise RlplugError(f"No run has finished, so there is nothing to compare.{listed}")
+    if not any(run.series(metric) for run in runs):
+        error = unknown("metric", metric, {name for run in runs for row in run.metrics for name in row})
+        raise RlplugError(f"{error} Choose it with --metric.")
+    left_out |= {run.path: f"has no {metric}" for run in runs if not run.series(metric)}
+
+    methods = []
+    for label, (settings, members) in grouped([run for run in runs if run.series(metric)]).items():
+        by_seed = defaultdict(list)
+        for run in members:
+            by_seed[run.seed].append(run.series(metric)[-1][metric])
+        methods.append(Method(label, settings, members, {seed: fmean(values) for seed, values in by_seed.items()}))
+    first = _baseline(methods, baseline)
+    others = [method for method in methods if method is not first]
+    for method, difference in zip(others, differences(first.finals, [m.finals for m in others]), strict=True):
+        method.difference = difference
+    return Comparison(metric, [first, *others], left_out)
+
+
+def _baseline(methods: list[Method], given: str | None) -> Method:
+    """By its label, or by any of its settings or their values. The default never depends on the results."""
+
+    def words(method: Method) -> set[str]:
+        return {word for key, value in method.settings.items() for word in (value, f"{typed(key)}={value}")}
+
+    if given is None:
+        return next((method for method in methods if "grpo" in method.label.replace("=", " ").split()), methods[0])
+    wanted = set(given.replace(",", " ").split())
+    for fits in (
+        lambda method: method.label == given,
+        lambda method: wanted <= {*method.label.split(), *method.label.replace("=", " ").split()},
+        lambda method: wanted <= words(method),
+    ):
+        if len(matching := list(filter(fits, methods))) == 1:
+            return matching[0]
+    labels = "; ".join(method.label for method in methods)
+    raise RlplugError(f"--baseline {given} does not pick one method. Choose from: {labels}.")

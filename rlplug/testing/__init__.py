@@ -1,0 +1,10 @@
+"""The conformance kit, which `rlplug check` runs. It needs only a CPU, and downloads nothing.
+
+def test_it_conforms():
+    rlplug.testing.assert_conforms("my-package")
+"""
+
+from rlplug.testing.bench import Bench
+from rlplug.testing.kit import Finding, assert_conforms, check
+
+__all__ = ["Bench", "Finding", "assert_conforms", "check"]

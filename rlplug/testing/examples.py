@@ -1,0 +1,56 @@
+"""Settings under which the built-in components that need some can be checked."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import Any
+
+from rlplug.api import train
+from rlplug.testing.bench import Bench
+from rlplug.testing.tiny import save_model
+
+
+def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
+    match kind, name:
+        case "advantage", "blend":
+            return {"advantage.parts": ["grpo", "rloo"]}
+        case "advantage", "gae":
+            return {"advantage.critic_epochs": 1}
+        case "generator", "replay":
+            recorded = train(**bench.settings(), run_dir=bench.folder / "recorded")
+            return {"generator.path": recorded.run_dir}
+        case "reward", "keyword":
+            return {"reward.keyword.keywords": ["it"]}
+        case "reward", "model":
+            return {"reward.model.name": str(save_model(bench.folder / "judge", True)), "reward.model.device": "cpu"}
+        case "reward", "python":
+            return {"reward.python.function": f"{__name__}:_lengths", "reward.python.timeout": 0}
+        case "reward", "remote":
+            server = bench.stack.enter_context(HTTPServer(("127.0.0.1", 0), _Judge))
+            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            bench.stack.callback(server.shutdown)
+            return {"reward.remote.url": f"http://127.0.0.1:{server.server_port}"}
+        case "task", "file" | "gsm8k" | "math":
+            rows = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(20)]
+            (file := bench.folder / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+            return {"task.path": file}
+        case "model", "causal_lm":
+            return {"model.name": str(bench.model)}
+        case "tracker", "wandb":
+            return {"tracker.mode": "offline", "tracker.completions": 0}
+    return {}
+
+
+def _lengths(completions: list[Any]) -> list[int]:
+    return [len(str(completion)) for completion in completions]
+
+
+class _Judge(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"rewards": _lengths(asked["query"])}).encode())
+
+    def log_message(self, *_: Any, **__: Any) -> None:
+        pass

@@ -1,0 +1,58 @@
+"""What must hold of any component: a run with it trains, and resumes exactly."""
+
+from pathlib import Path
+from typing import Any
+
+from rlplug.config.values import describe
+from rlplug.runs import checkpoints
+from rlplug.runs.assembly import assemble
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.provenance import provenance
+from rlplug.runs.records import rollout_file
+from rlplug.runs.training import take_step
+from rlplug.testing.bench import Mismatch, Subject
+
+SAVED, LAST = 2, 3
+
+
+def state(subject: Subject) -> None:
+    whole = _steps(subject, first := subject.new_folder())
+    resumed = _steps(subject, subject.new_folder(), checkpoints.checkpoints(first)[SAVED])
+    if resumed != whole:
+        if (again := _steps(subject, subject.new_folder())) != whole:
+            raise Mismatch(
+                f"Two runs with one seed should be the same, but {_difference(whole, again)}. "
+                "Take all randomness from runtime.rng."
+            )
+        raise Mismatch(
+            f"A run that resumes after step {SAVED} should go on like one that never stopped, but "
+            f"{_difference(whole, resumed)}. Put all that it remembers in state_dict and load_state_dict.",
+        )
+
+
+def _steps(subject: Subject, path: Path, checkpoint: Path | None = None) -> dict[str, Any]:
+    """The last step's records."""
+    config, folder, row = subject.configure(), RunFolder(path), {}
+    with assemble(config, path) as parts:
+        runtime, progress = parts.runtime, parts.state
+        if checkpoint:
+            checkpoints.restore(checkpoint, config, progress)
+        folder.begin(provenance(config), describe(config), -1)
+        try:
+            parts.hooks.rlplug_run_start(runtime=runtime)
+            while progress.step < LAST:
+                groups = take_step(parts, folder)
+                row = {"step": progress.step} | progress.metrics.take()
+                parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
+                if progress.step == SAVED:
+                    checkpoints.save(path, config, progress)
+        finally:
+            parts.hooks.rlplug_run_end(runtime=runtime, status="finished" if progress.step == LAST else "failed")
+    measured = {name: repr(value) for name, value in row.items() if "time/" not in name and "memory/" not in name}
+    return measured | {"rollouts": rollout_file(path, LAST).read_text(encoding="utf-8")}
+
+
+def _difference(first: dict[str, Any], second: dict[str, Any]) -> str:
+    name = next(name for name in first | second if first.get(name) != second.get(name))
+    what = "the rollouts differ" if name == "rollouts" else f"{name} is {second.get(name)}, not {first.get(name)}"
+    return f"at step {LAST} {what}"

@@ -1,0 +1,63 @@
+"""What must hold of a reward."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlplug.rewarding import reward_turns
+from rlplug.testing.bench import Subject, expect
+from rlplug.types import Turn
+
+ODD_TEXTS = ("", " \n", "é 数 \U0001f600 \ufffd", "{x} ${y} %s \\boxed{ <answer> (*", "-", "9" * 5000)
+
+
+def odd_text(subject: Subject) -> None:
+    for turn in _turns(subject):
+        try:
+            _scores(subject, [turn])
+        except Exception as error:
+            error.add_note(f"A model may say anything, and any reply should get a number or None: {turn.text!r:.60}")
+            raise
+
+
+def repeatable(subject: Subject) -> None:
+    turns = _turns(subject)
+    _compare(turns, _scores(subject, turns), _scores(subject, turns), "when it is scored again")
+
+
+def order(subject: Subject) -> None:
+    turns = _turns(subject)
+    _compare(turns, _scores(subject, turns), _scores(subject, turns[::-1])[::-1], "with the batch reversed")
+
+
+def _compare(turns: Sequence[Turn], first: Sequence[float], second: Sequence[float], when: str) -> None:
+    for turn, one, other in zip(turns, first, second, strict=True):
+        expect(
+            np.isclose(one, other, rtol=1e-4, atol=1e-5, equal_nan=True),
+            f"The reply {turn.text!r:.40} scores {one:.4g}, and should {when}, but gets {other:.4g}.",
+        )
+
+
+def _turns(subject: Subject) -> list[Turn]:
+    """A sampled turn, saying the task's answer, a wrong one, and what trips parsers."""
+    runtime = subject.shared().runtime
+    (group,) = runtime.config.generator.generate(runtime.tasks[:1], runtime)
+    graded = next(turn for turn in group.turns if turn.graded)
+    texts = f"{graded.task.answer}", f"It is \\boxed{{{graded.task.answer}}}.", "No idea at all.", *ODD_TEXTS
+    return [replace(graded, text=text) for text in texts]
+
+
+def _scores(subject: Subject, turns: Sequence[Turn]) -> list[float]:
+    runtime, copies = subject.shared().runtime, [copy.deepcopy(turn) for turn in turns]
+    reward_turns(copies, runtime.config.reward, runtime)
+    for turn, scored in zip(turns, copies, strict=True):
+        expect(
+            (turn.text, turn.ids, turn.prompt_ids) == (scored.text, scored.ids, scored.prompt_ids),
+            f"It changed the reply {turn.text!r:.40}, which other rewards and the loss read too. Work on a copy.",
+        )
+    return [np.nan if turn.reward is None else turn.reward for turn in copies]
+
+
+CHECKS = (odd_text, repeatable, order)

@@ -1,0 +1,83 @@
+"""What must hold of the components that supply turns: generators, selectors, tasks, samplers, models and back ends."""
+
+import numpy as np
+
+from rlplug.runs.records import task_lines
+from rlplug.testing.bench import Mismatch, Subject, expect
+from rlplug.types import Group
+
+
+def forest(subject: Subject) -> None:
+    runtime = subject.start().runtime
+    tasks = runtime.draw()
+    groups = runtime.config.generator.generate(tasks, runtime)
+    asked, given = [task.id for task in tasks], [group.task.id for group in groups]
+    expect(given == asked, f"The tasks {asked} should each get a group, in order. The groups are of {given}.")
+    for group in groups:
+        _check_whole(group)
+    turns = [turn for group in groups for turn in group.turns]
+    expect(len(set(turns)) == len(turns), "A turn appears twice, so it would train twice. List an inner turn once.")
+
+
+def logprobs(subject: Subject) -> None:
+    temperature = {"generator.temperature": 0.7} if isinstance(subject.choice, str) else {}
+    runtime = subject.start(**temperature if subject.configure().sampler.logprobs == "processed" else {}).runtime
+    turns = [turn for group in runtime.config.generator.generate(runtime.draw(), runtime) for turn in group.turns]
+    for turn, scored in runtime.score(turns)["logprobs"].items():
+        expect(
+            scored.shape == turn.sampler_logprobs.shape and np.allclose(scored, turn.sampler_logprobs, atol=2e-3),
+            f"Before any update, a turn should score as it was sampled. The ids {turn.ids[:4]} were sampled at "
+            f"{turn.sampler_logprobs[:4].round(3)} and score {scored[:4].round(3)}. "
+            "Keep the sampled ids, their prompt and their temperature as they are.",
+        )
+
+
+def evaluation(subject: Subject) -> None:
+    runtime = subject.start().runtime
+    for episodes, temperature in ((1, 0.0), (3, 1.0)):
+        (group,) = runtime.config.generator.variant(episodes, temperature).generate(runtime.tasks[:1], runtime)
+        expect(
+            len(group.episodes()) == episodes,
+            f"Evaluation asks variant() for {episodes} episodes a task, and gets {len(group.episodes())}.",
+        )
+
+
+def selection(subject: Subject) -> None:
+    parts = subject.start()
+    runtime, selector = parts.runtime, parts.runtime.config.selector
+    for parts.state.step in (1, 2, 3):
+        parts.state.begin()
+        groups = selector.select(runtime)
+        expect(
+            all(any(turn.reward is not None for turn in group.turns) for group in groups),
+            "It should return rewarded groups, as runtime.rollout gives them. One has no reward.",
+        )
+        for group in groups:
+            _check_whole(group)
+        if groups:
+            return
+    raise Mismatch("In three steps of varied rewards it selected nothing.")
+
+
+def repeatable(subject: Subject) -> None:
+    source = subject.configure().task
+    first, second = source.load(), source.load()
+    expect(
+        list(task_lines([*first.train, *first.held_out])) == list(task_lines([*second.train, *second.held_out])),
+        "load() should give the same tasks each time, or no run resumes. Draw randomness from self.seed.",
+    )
+
+
+def held_out(subject: Subject) -> None:
+    split = subject.configure().task.load()
+    trained = {repr((task.prompt, task.data)) for task in split.train}
+    for task in split.held_out:
+        expect(repr((task.prompt, task.data)) not in trained, f"The held-out task {task.id} also occurs in training.")
+
+
+def _check_whole(group: Group) -> None:
+    for place, turn in enumerate(group.turns):
+        expect(
+            turn.parent is None or turn.parent in group.turns[:place],
+            f"A group lists each turn after its parent. Turn {place} of task {group.task.id} has none before it.",
+        )

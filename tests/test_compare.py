@@ -1,0 +1,171 @@
+"""From run folders to a verdict."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import yaml
+from scipy import stats
+
+import rlplug
+from rlplug import RlplugError
+from rlplug.cli import main
+from rlplug.comparison.inference import differences
+from rlplug.config.values import describe
+
+HOSTILE = '<script>alert(1)</script><img src=x onerror="y"> $\\frac{$ [red] \x1b[2J {{ 7*7 }}'
+
+
+@pytest.fixture
+def record(tmp_path):
+    """Writes a run whose evaluations are `curve`."""
+
+    def write(name, curve, *overrides, status="finished", **settings):
+        (folder := tmp_path / "runs" / name).mkdir(parents=True)
+        config = describe(rlplug.configure(*overrides, run_dir=folder, **settings))
+        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+        (folder / "run.json").write_text(
+            json.dumps({"format": 1, "status": status, "data": {"hash": "h"}, "plugins": {}})
+        )
+        costs = {"tokens/generated": 100, "time/step": 30}
+        rows = [{"step": n, "eval/reward": x, "tokens/total": 100 * n} | costs for n, x in enumerate(curve)]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return folder
+
+    return write
+
+
+def claims(rng, methods, seeds, shift=0.0, spreads=None, draw=None):
+    """Whether each method after the first is found to differ from it, in one simulated sweep."""
+    noise = (draw or rng.normal)(size=(methods, seeds)) * np.reshape(spreads or [1] * methods, (-1, 1))
+    baseline, *others = (dict(enumerate(row + shift * (place == 1))) for place, row in enumerate(noise))
+    return [each.verdict for each in differences(baseline, others)]
+
+
+@pytest.mark.parametrize(
+    ("methods", "seeds", "kind"),
+    [(2, 3, "normal"), (2, 5, "normal"), (5, 5, "normal"), (3, 5, "unequal"), (3, 3, "coarse")],
+)
+def test_with_no_true_difference_it_seldom_claims_one(methods, seeds, kind):
+    rng = np.random.default_rng(0)
+    options = {"unequal": {"spreads": [3, 1, 0.1]}, "coarse": {"draw": lambda size: rng.binomial(8, 0.5, size) / 8}}
+    rate = np.mean([set(claims(rng, methods, seeds, **options.get(kind, {}))) != {"unclear"} for _ in range(1000)])
+    print(f"false claims: {rate:.3f}")
+    assert rate <= 0.05 + 2 * np.sqrt(0.05 * 0.95 / 1000)
+
+
+@pytest.mark.parametrize("methods", [2, 3])
+def test_with_five_seeds_it_finds_three_standard_deviations(methods):
+    """The seeds are independent between methods, so pairing gains nothing here."""
+    rng = np.random.default_rng(0)
+    power = np.mean([claims(rng, methods, 5, shift=3)[0] == "higher" for _ in range(1000)])
+    print(f"power: {power:.3f}")
+    assert power >= 0.8
+
+
+def test_it_pairs_final_results_by_seed(record, tmp_path):
+    finals = {"grpo": [0.1, 0.5, 0.9, 0.3], "dapo": [0.21, 0.6, 0.99, 0.4], "gspo": [0.12, 0.4, 0.9, 0.35]}
+    for method, values in finals.items():
+        for seed, value in enumerate(values):
+            peak = 9 if method == "gspo" else 0
+            record(f"{method}{3 - seed}", [0, peak, value], algorithm=method, seed=seed, task={"seed": seed})
+    summary = rlplug.compare(tmp_path / "runs", tmp_path / "runs/grpo0")
+    grpo, dapo, gspo = summary["methods"]
+    assert [m["label"] for m in summary["methods"]] == ["algorithm=grpo", "algorithm=dapo", "algorithm=gspo"]
+    assert grpo["interval"] == pytest.approx(stats.ttest_1samp(finals["grpo"], 0).confidence_interval())
+    assert (grpo["mean"], grpo["tokens"], grpo["seconds"], len(grpo["runs"])) == pytest.approx((0.45, 300, 90, 4))
+    paired = {name: stats.ttest_rel(finals[name], finals["grpo"]) for name in ("dapo", "gspo")}
+    assert dapo["difference"]["interval"] == pytest.approx(paired["dapo"].confidence_interval())
+    assert dapo["difference"]["p"] == pytest.approx(2 * paired["dapo"].pvalue)
+    assert gspo["difference"]["p"] == pytest.approx(paired["gspo"].pvalue)
+    assert (dapo["difference"]["verdict"], gspo["difference"]["verdict"]) == ("higher", "unclear")
+    assert rlplug.compare(tmp_path, baseline="dapo")["methods"][1]["difference"]["verdict"] == "lower"
+
+
+def test_it_groups_by_what_differs_and_names_what_the_labels_hide(record, tmp_path):
+    record("a", [1], "loss=sapo", "trainer.lr=1e-6", "trainer.max_tokens=9")
+    record("b", [2], "loss=sapo", "trainer.lr=1e-6", "seed=1", "tracker=wandb")
+    record("again", [4], "loss=sapo", "trainer.lr=1e-6", "seed=1")
+    record("c", [3], "loss=cispo", "trainer.lr=1e-5", "eval.samples=2")
+    summary = rlplug.compare(tmp_path, baseline="loss=sapo")
+    assert [(m["label"], m["finals"]) for m in summary["methods"]] == [
+        ("loss=sapo", {"0": 1, "1": 3}),
+        ("loss=cispo", {"0": 3}),
+    ]
+    assert "too few seeds to tell" in summary["verdicts"][0]
+    notes = " ".join(summary["notes"])
+    assert all(part in notes for part in ("trainer.lr", "measured alike: eval.samples", "repeats a seed"))
+
+
+def test_runs_without_common_seeds_get_welchs_test():
+    baseline, other = {0: 1.0, 1: 2.0, 2: 1.5}, {3: 5.0, 4: 7.0, 5: 6.5}
+    (found,) = differences(baseline, [other])
+    assert not found.paired
+    assert found.p == pytest.approx(stats.ttest_ind([*other.values()], [*baseline.values()], equal_var=False).pvalue)
+
+
+def test_it_lists_the_runs_that_it_leaves_out(record, tmp_path, capsys):
+    for status in ("finished", "failed", "running", "interrupted"):
+        record(status, [1 if status == "finished" else 9], status=status)
+    record("unevaluated", [])
+    (record("torn", [9]) / "run.json").write_text("{")
+    (tmp_path / "runs/multirun.yaml").touch()
+    (tmp_path / "runs/seed=7.error").write_text("The model is missing.\nmore")
+    assert main(["compare", str(tmp_path / "runs"), "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert [method["mean"] for method in summary["methods"]] == [1]
+    assert {path.rpartition("/")[2]: why[:10] for path, why in summary["left_out"].items()} == {
+        "failed": "failed",
+        "running": "running, o",
+        "interrupted": "interrupte",
+        "unevaluated": "has no eva",
+        "torn": "unreadable",
+        "seed=7": "failed: Th",
+    }
+
+
+def test_mistakes(record, tmp_path):
+    with pytest.raises(RlplugError, match="holds no runs"):
+        rlplug.compare(tmp_path)
+    record("a", [1], status="failed")
+    with pytest.raises(RlplugError, match=r"No run has finished(.|\n)*a: failed"):
+        rlplug.compare(tmp_path)
+    record("b", [1], "algorithm=dapo"), record("c", [1])
+    with pytest.raises(RlplugError, match="Did you mean eval/reward"):
+        rlplug.compare(tmp_path, metric="eval/rewrd")
+    with pytest.raises(RlplugError, match="Choose from: algorithm=dapo; algorithm=grpo"):
+        rlplug.compare(tmp_path, baseline="ppo")
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_text_stays_text_in_the_page_and_the_terminal(train, tmp_path, capsys):
+    first = train("trainer.eval_every=2", run_dir=tmp_path / "runs/plain").run_dir
+    second = shutil.copytree(first, tmp_path / "runs/hostile")
+    config = yaml.safe_load((second / "config.yaml").read_text())
+    config["task"]["system"] = HOSTILE
+    (second / "config.yaml").write_text(yaml.safe_dump(config))
+    file = second / "eval/held_out/step-000002.jsonl"
+    file.write_text(json.dumps(json.loads(file.read_text().splitlines()[0]) | {"text": f"said {HOSTILE}"}) + "\n")
+
+    assert main(["compare", str(tmp_path / "runs")]) == 0
+    shown, page = capsys.readouterr().out, Page(tmp_path / "runs/comparison.html")
+    assert "\x1b" not in shown and r"[red] \x1b[2J" in shown and "too few seeds" in shown
+    assert f"task.system={HOSTILE}" in page.text and f"said {HOSTILE}" in page.text
+    assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
+    assert [attributes["src"][:26] for _, attributes in page.tags if "src" in attributes] == [
+        "data:image/png;base64,iVBO"
+    ]

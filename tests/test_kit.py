@@ -1,0 +1,207 @@
+"""The conformance kit passes all our components, and catches broken ones."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+import rlplug
+from rlplug import Group, LossOutput, Prepared, RlplugError
+from rlplug.builtin.generators.sample import Sample
+from rlplug.cli import main
+from rlplug.testing import assert_conforms, check
+
+
+@pytest.mark.parametrize("package", ["rlplug", *sorted(folder.name for folder in ROOT.glob("plugins/rlplug-*"))])
+def test_all_our_components_pass(package):
+    findings = check(package)
+    assert [finding for finding in findings if finding.outcome in ("failed", "skipped")] == []
+    assert sum(finding.outcome == "passed" for finding in findings) > 10
+
+
+def loss(terms, **members):
+    def compute(self, inputs, xp):
+        return LossOutput(terms(inputs, xp))
+
+    return type("Broken", (rlplug.Loss,), {"compute": compute, **members})
+
+
+def advantage(compare):
+    return type("Broken", (rlplug.Advantage,), {"compare": lambda self, returns: compare(returns)})
+
+
+def reward(score):
+    return type("Broken", (rlplug.Reward,), {"score": lambda self, turn: score(turn)})
+
+
+def ratio(inputs, xp):
+    return xp.exp(inputs.logprobs - inputs.old_logprobs)
+
+
+def over_all_turns(self, groups, runtime):
+    turns = [turn for group in groups for turn in group.turns]
+    return Prepared(weights=dict.fromkeys(turns, 1 / len(turns)))
+
+
+class AcrossPrompts(rlplug.Advantage):
+    def estimate(self, groups, runtime):
+        mean = np.nanmean(np.concatenate([group.returns() for group in groups]))
+        return {turn: value for group in groups for turn, value in group.credit(group.returns() - mean).items()}
+
+
+class NoneAsZero(rlplug.Advantage):
+    def estimate(self, groups, runtime):
+        rows = [(group, np.nan_to_num(group.returns())) for group in groups]
+        return {turn: value for group, row in rows for turn, value in group.credit(row - row.mean()).items()}
+
+
+@dataclass
+class RunningScale(rlplug.Advantage):
+    scale: float = field(default=1.0, init=False)
+
+    def compare(self, returns):
+        self.scale = 0.5 * self.scale + 0.5 * (returns.std() + 0.1)
+        return (returns - returns.mean()) / self.scale
+
+
+@dataclass
+class ForgetfulBuffer(rlplug.Selector):
+    earlier: list = field(default_factory=list, init=False)
+
+    def select(self, runtime):
+        earlier, self.earlier = self.earlier, super().select(runtime)
+        return earlier + self.earlier
+
+
+class Unseeded(rlplug.Selector):
+    def select(self, runtime):
+        return runtime.rollout(random.SystemRandom().sample(list(runtime.tasks), 8))
+
+
+class Unrewarded(rlplug.Selector):
+    def select(self, runtime):
+        return runtime.config.generator.generate(runtime.draw(), runtime)
+
+
+@dataclass
+class Short(Sample):
+    max_new_tokens: int = 4
+
+
+class Retokenising(Short):
+    def generate(self, tasks, runtime):
+        groups = super().generate(tasks, runtime)
+        for turn in (turn for group in groups for turn in group.turns):
+            turn.ids = (runtime.encode(turn.text) + [0] * 4)[: len(turn.ids)]
+        return groups
+
+
+class ChildrenFirst(Short):
+    def generate(self, tasks, runtime):
+        return [
+            Group(g.task, [replace(g.turns[0], parent=g.turns[0]), *g.turns]) for g in super().generate(tasks, runtime)
+        ]
+
+
+class FixedGroups(Short):
+    def variant(self, episodes, temperature):
+        return self
+
+
+class Stripping(rlplug.Reward):
+    def score(self, turn):
+        turn.text = turn.text.strip()
+        return len(turn.text)
+
+
+class ByPlace(rlplug.Reward):
+    def score_batch(self, turns, runtime):
+        return sorted(len(turn.text) for turn in turns)
+
+
+BROKEN = {
+    "a flipped sign": (loss(lambda x, xp: x.advantages * x.logprobs), "direction", r"advantages \[1, -1\]"),
+    "a lost sign": (loss(lambda x, xp: -xp.abs(x.advantages) * x.logprobs), "direction", "likelier"),
+    "a detached ratio": (
+        loss(lambda x, xp: x.logprobs * 0 - x.advantages * xp.stop_gradient(ratio(x, xp))),
+        "direction",
+        "by -?0 for",
+    ),
+    "an ignored mask": (
+        loss(lambda x, xp: -x.advantages * x.logprobs / xp.sum(ratio(x, xp), axis=1, keepdims=True)),
+        "masks",
+        "1, 5 and 2 tokens",
+    ),
+    "masked turns counted": (
+        loss(lambda x, xp: -x.advantages * x.logprobs, prepare=over_all_turns),
+        "masks",
+        "weight 0",
+    ),
+    "a mean per micro-batch": (
+        loss(lambda x, xp: -x.advantages * x.logprobs / xp.sum(x.mask)),
+        "micro_batches",
+        "only on that row",
+    ),
+    "a torch-only call": (
+        loss(lambda x, xp: -x.advantages * ratio(x, xp).clamp(max=2)),
+        "backends",
+        "clamp.*backend=mlx",
+    ),
+    "a method that differs": (
+        loss(lambda x, xp: -x.advantages * x.logprobs * xp.asarray(np.array([0.0, 1.0])).var()),
+        "backends",
+        "differs by 100",
+    ),
+    "a false claim to vanish": (
+        loss(lambda x, xp: -x.advantages * x.logprobs - x.entropy / 99, vanishes=True),
+        "vanishes",
+        "norm is",
+    ),
+    "a reversed advantage": (advantage(lambda r: r.mean() - r), "direction", r"\[1, 0\] give \[-0.5, 0.5\]"),
+    "a baseline across prompts": (AcrossPrompts, "baseline", r"\[11, 10\]"),
+    "no epsilon": (advantage(lambda r: (r - r.mean()) / r.std()), "finite", r"\[0, 0\]"),
+    "ties broken by place": (
+        advantage(lambda r: r.argsort().argsort() - (len(r) - 1) / 2),
+        "ties",
+        "should give zeros",
+    ),
+    "a mean of no others": (advantage(lambda r: r - (r.sum() - r) / (len(r) - 1)), "groups_of_one", r"\[1, None\]"),
+    "None as zero": (NoneAsZero, "missing_rewards", "stay out of the baseline"),
+    "a running scale": (RunningScale, "order", "in reverse"),
+    "forgotten state": (ForgetfulBuffer, "state", "state_dict"),
+    "unseeded randomness": (Unseeded, "state", "runtime.rng"),
+    "unrewarded groups": (Unrewarded, "selection", "no reward"),
+    "text tokenised again": (Retokenising, "logprobs", "Keep the sampled ids"),
+    "children first": (ChildrenFirst, "forest", "after its parent"),
+    "a fixed group size": (FixedGroups, "evaluation", "1 episodes a task, and gets 8"),
+    "an empty reply": (reward(lambda turn: turn.text.split()[-1] == "1"), "odd_text", "IndexError.*''"),
+    "a random reward": (reward(lambda turn: random.SystemRandom().random()), "repeatable", "scored again"),
+    "a changed reply": (Stripping, "odd_text", "Work on a copy"),
+    "scores out of order": (ByPlace, "order", "batch reversed"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_it_catches(fault):
+    component, name, message = BROKEN[fault]
+    with pytest.raises(AssertionError, match=f"fails {name}: .*{message}"):
+        assert_conforms(component)
+
+
+def test_a_method_may_declare_that_a_check_does_not_apply():
+    uncentred = advantage(lambda returns: returns)
+    assert {finding.check for finding in check(uncentred) if finding.outcome == "failed"} == {"baseline", "ties"}
+    uncentred.exempt = {"baseline": "it has none", "ties": "it has no baseline"}
+    assert_conforms(uncentred)
+    uncentred.exempt = {"tie": "mistyped"}
+    with pytest.raises(AssertionError, match="Did you mean ties"):
+        assert_conforms(uncentred)
+
+
+def test_the_command(capsys):
+    assert main(["check", "selector=all"]) == 0
+    assert capsys.readouterr().out == "ok   selector=all: passes selection, state\n2 passed\n"
+    with pytest.raises(RlplugError, match="Did you mean rlplug-maxent"):
+        check("rlplug-maxnet")

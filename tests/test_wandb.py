@@ -1,0 +1,63 @@
+"""The real W&B client, offline or against a faulty server on loopback."""
+
+import json
+import os
+import socket
+
+import pytest
+from helpers import command, wandb_runs
+
+
+def test_it_records_a_run_and_keeps_it_on_resuming(train):
+    options = "tracker=wandb", "tracker.mode=offline", "tracker.completions=2", "trainer.eval_every=2"
+    folder = train(*options).run_dir
+    result = train(*options, "resume=true", "trainer.steps=3", "tracker.upload_checkpoint=true", run_dir=folder)
+    first, second = wandb_runs(folder)
+    assert first["run"]["run_id"] == second["run"]["run_id"]
+    assert (first["run"]["display_name"], first["run"]["project"]) == (folder.name, "rlplug")
+    config = first["run"]["config"]["update"]
+    assert config["trainer"]["lr"] == 1e-3 and "torch" in config["packages"] and "rlplug" in config["plugins"]
+
+    logged = [entry["item"] for entry in first["history"] + second["history"]]
+    assert [item["_step"] for item in logged] == [0, 1, 2, 3]
+    for item, row in zip(logged, result.metrics, strict=True):
+        assert {name: item[name] for name in row} == pytest.approx(row)
+
+    table = json.loads((first["file"].parent / "files" / logged[2]["completions.path"]).read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [row["set"] for row in rows] == ["held_out"] * 2 + ["train"] * 2
+    turn = json.loads((folder / "eval/held_out/step-000002.jsonl").read_text().splitlines()[0])
+    assert [rows[0][key] for key in ("prompt", "completion", "reward")] == [
+        turn["task"]["prompt"],
+        turn["text"],
+        turn["reward"],
+    ]
+
+    assert first["artifact"]["type"] != "model" == second["artifact"]["type"]
+    assert "policies/default/weights.safetensors" in [x["path"] for x in second["artifact"]["manifest"]["contents"]]
+
+
+@pytest.mark.parametrize("trouble", ["no key", "a silent server"])
+def test_training_goes_on_offline(toy, tmp_path, trouble):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
+        environment |= {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "HOME": str(tmp_path)}
+        environment |= {} if trouble == "no key" else {"WANDB_API_KEY": "f" * 40}
+        done = command(
+            "train", *toy, "tracker=wandb", "tracker.timeout=2", "run_dir=out", env=environment, cwd=tmp_path
+        )
+    assert done.returncode == 0 and "so it records offline" in done.stderr, done.stderr
+    assert ("no API key" in done.stderr) == (trouble == "no key")
+    assert len(wandb_runs(tmp_path / "out")[-1]["history"]) == 2
+    assert not any(b"f" * 40 in file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file())
+
+
+def test_a_fault_in_the_client_ends_no_run(train, monkeypatch, caplog):
+    import wandb
+
+    def fail(*_, **__):
+        raise ConnectionError("the service is gone")
+
+    monkeypatch.setattr(wandb.Run, "log", fail)
+    assert len(train("tracker=wandb").metrics) == 2
+    assert "W&B could not log a step (the service is gone)" in caplog.text

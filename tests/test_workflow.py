@@ -1,0 +1,70 @@
+"""From `rlplug new` to a verdict, by the commands in the manual."""
+
+import json
+import re
+import shlex
+import subprocess
+from importlib import import_module
+
+import pytest
+from helpers import ROOT, borrowing_environment, pip_install, run
+
+from rlplug.cli import main
+from rlplug.testing import assert_conforms
+
+
+def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path):
+    lines = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[0].splitlines()
+    new, install, check, sweep, compare = (shlex.split(line, comments=True) for line in lines)
+    python = borrowing_environment(tmp_path / "env")
+
+    def rlplug(words, *more):
+        return run(python, "-m", *words, *more, cwd=tmp_path)
+
+    rlplug(new)
+    code = tmp_path / "ranked/rlplug_ranked/__init__.py"
+    assert len(code.read_text().splitlines()) < 30
+    pip_install(install[2], tmp_path / install[3], python=python)
+    assert "ok   advantage=ranked" in rlplug(check)
+
+    written = code.read_text()
+    code.write_text(written.replace("return self.scale", "return -self.scale"))
+    broken = subprocess.run([python, "-m", "pytest"], cwd=tmp_path / "ranked", capture_output=True, text=True)
+    assert broken.returncode == 1 and "advantage=ranked fails direction" in broken.stdout
+    code.write_text(written)
+
+    rlplug(sweep, *toy, "reward=length", "trainer.eval_every=2")
+    summary = json.loads(rlplug(compare, "--json"))
+    assert [(m["label"], len(m["finals"])) for m in summary["methods"]] == [
+        ("algorithm=grpo", 3),
+        ("algorithm=ranked", 3),
+    ]
+    assert "algorithm=ranked" in (tmp_path / "runs/ranked/comparison.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["loss", "reward", "selector", "generator"])
+def test_each_kind_of_new_component_conforms(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", f"rlplug-my-{kind}", "--kind", kind]) == 0
+    monkeypatch.syspath_prepend(f"rlplug-my-{kind}")
+    module = import_module(f"rlplug_my_{kind}")
+    (hook,) = (name for name in vars(module) if name.startswith(f"rlplug_{kind}"))
+    assert_conforms(getattr(module, hook)()[f"my_{kind}"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("../up", "cannot name a method"),
+        ("2fast", "cannot name a method"),
+        ("none", "cannot name a method"),
+        ("dapo", "already has the algorithm"),
+        ("numpy", "is installed"),
+        ("taken", "File exists"),
+    ],
+)
+def test_a_name_that_cannot_work_is_refused(name, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").mkdir()
+    assert main(["new", name]) == 1
+    assert message in capsys.readouterr().err and [path.name for path in tmp_path.rglob("*")] == ["taken"]
