@@ -1,6 +1,7 @@
 """Gymnasium control, multi-turn text environments and tool calling for rlplug."""
 
 from pathlib import Path
+from typing import Any
 
 import rlplug
 from rlplug_envs.control.generator import Gymnasium
@@ -30,3 +31,13 @@ def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
 @rlplug.hookimpl
 def rlplug_presets() -> Path:
     return Path(__file__).parent / "presets"
+
+
+@rlplug.hookimpl
+def rlplug_example(name: str) -> dict[str, Any] | None:
+    if name in ("gymnasium", "mlp", "seeds"):
+        control = {"model": "mlp", "task": "seeds", "generator": "gymnasium", "generator.max_new_tokens": 20}
+        return control | {"task.count": 8}
+    if name in ("dialogue", "guessing"):
+        return {"task": "guessing", "generator": "dialogue", "generator.max_turns": 2}
+    return {"task.examples": 0} if name == "products" else None

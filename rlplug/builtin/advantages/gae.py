@@ -13,6 +13,8 @@ from rlplug.builtin.advantages.penalties import Penalised, scored_turns
 class GAE(Penalised):
     """Generalised advantage estimation over tokens, with a trained critic (Schulman et al. 2015, arXiv:1506.02438)."""
 
+    exempt = dict.fromkeys(("baseline", "ties"), "its baseline is a critic")
+
     gamma: float = option(1.0, at_least=0, at_most=1)
     lam: float = option(1.0, at_least=0, at_most=1)
     whiten: bool = True
