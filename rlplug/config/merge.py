@@ -95,7 +95,7 @@ class Merger:
         layers = [x if isinstance(x.value, Mapping) else replace(x, value={TYPE: x.value}) for x in layers]
         name = next(layer.value[TYPE] for layer in reversed(layers) if TYPE in layer.value)
         own_default = isinstance(default, Component) and name == describe(default)[TYPE]
-        cls = type(default) if own_default else registry().find(kind, name)
+        cls: type = type(default) if own_default else registry().find(kind, name)
         applicable, selected = [], None
         for layer in layers:
             selected = layer.value.get(TYPE, selected)

@@ -79,7 +79,8 @@ def _convert_scalar(value: Any, hint: type, key: str) -> Any:
 def check_values(config: Any) -> None:
     """Types and ranges, also of components that were made in Python."""
     for path, section in walk(config):
-        hints = option_types(type(section))
+        cls: type = type(section)
+        hints = option_types(cls)
         for f in options_of(section):
             key, value = join(path, f.name), getattr(section, f.name)
             if value is None and f.default is None:

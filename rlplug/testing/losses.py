@@ -19,13 +19,13 @@ def direction(subject: Subject) -> None:
     for runtime in _runtimes(subject):
         for advantages in ([1, -1], [-1, 1]):
             group, policy = _group(runtime, [3, 3], advantages, drift=0), runtime.policy(DEFAULT_POLICY)
-            margin = 0.0
+            leads = []
             for turn, advantage in zip(group.turns, advantages, strict=True):
                 policy.optimizer.accumulate([turn], lambda outputs: {"loss": outputs["logprobs"].sum()})
-                margin += advantage * _flat(policy.optimizer.gradients())
+                leads.append(advantage * _flat(policy.optimizer.gradients()))
                 policy.optimizer.clear()
             expect(
-                (change := -_gradient(runtime, [group]) @ margin) > 0,
+                (change := -_gradient(runtime, [group]) @ np.sum(leads, axis=0)) > 0,
                 f"Of two replies with the advantages {advantages}, a step should make the better one likelier against "
                 f"the other. Its log-prob's lead changes by {change:.2g} for a unit of step. Terms are minimised.",
             )
@@ -130,7 +130,7 @@ def _flat(gradients: dict[str, Floats]) -> Floats:
 
 
 def _gap(actual: Floats, expected: Floats) -> float:
-    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-12))
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-12)
 
 
 CHECKS = (direction, micro_batches, masks, vanishes, backends)

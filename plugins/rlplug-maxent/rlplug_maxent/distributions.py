@@ -14,8 +14,8 @@ def episode_scores(episodes: list[list[Turn]], logprobs: Mapping[Turn, Floats], 
 
 
 def log_softmax(scores: Floats) -> Floats:
-    normaliser: float = np.logaddexp.reduce(scores - scores.max())
-    return scores - scores.max() - normaliser
+    shifted: Floats = scores - scores.max()
+    return shifted - float(np.logaddexp.reduce(shifted))
 
 
 def softmax(scores: Floats) -> Floats:

@@ -76,7 +76,8 @@ def _role(entry: Any) -> Role:
         raise RlplugError(f"{OPTION}: '{name}' cannot serve as a template key. Name the role with one other word.")
     if not isinstance(entry.get("with_answer", False), bool):
         raise RlplugError(f"{OPTION}: with_answer of {name} must be true or false.")
-    return Role(**entry | {"depends_on": [str(item) for item in (after if isinstance(after, list) else [after])]})
+    earlier = [str(item) for item in (after if isinstance(after, list) else [after])]
+    return Role(role=name, prompt=entry["prompt"], depends_on=earlier, with_answer=entry.get("with_answer", False))
 
 
 def _check_template(role: Role, earlier: list[str], later: list[str]) -> None:
