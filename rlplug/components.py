@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from rlplug.types import (
 
 if TYPE_CHECKING:
     from rlplug.arrays import Namespace
+    from rlplug.engine import Tokenizer
     from rlplug.runtime import Runtime
 
 Aggregation: TypeAlias = Literal["token_mean", "sequence_mean", "constant"]
@@ -52,6 +53,10 @@ class Generator(Component, ABC):
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, tuple(self.stop))
+
+    def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
+        """The tokens that a task needs before a reply. Overlong tasks are dropped by this, before `setup`."""
+        return len(tokenizer.encode(task.prompt, **template_options))
 
     def policies(self) -> list[str]:
         """The names of the policies that it samples. Each gets its own weights, optimiser and reference."""

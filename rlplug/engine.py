@@ -30,6 +30,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
+    def quote(self, text: str) -> str:
+        """For a model's words within a prompt: `encode` then keeps a special token that they spell out as text."""
+        return text
+
     def encode_after(
         self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
     ) -> list[int]:

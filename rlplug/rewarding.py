@@ -31,7 +31,7 @@ def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: 
             turn.rewards[name] = score
     for turn in turns:
         _total(turn, rewards)
-    if turns and all(turn.reward is None for turn in turns):
+    if turns and all(turn.reward is None and not turn.reward_failed for turn in turns):
         logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
 
 
@@ -64,7 +64,10 @@ def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[flo
 def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Floats | None:
     if score is None:
         return None
-    values = np.asarray(score.tolist() if hasattr(score, "tolist") else score)
+    try:
+        values = np.asarray(score.tolist() if hasattr(score, "tolist") else score)
+    except ValueError:  # It is ragged.
+        values = np.asarray(None)
     if values.dtype.kind not in "biuf" or values.shape not in ((), (len(turn.ids),)) or np.isinf(values).any():
         raise RlplugError(
             f"The reward '{name}' gave {score!r:.80} on task {turn.task.id}. "
@@ -73,6 +76,7 @@ def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Flo
     if np.isnan(values).any():
         logger.warning("The reward '%s' gave NaN on task %s, which counts as no score.", name, turn.task.id)
         runtime.count(f"reward/{name}/nan")
+        turn.reward_failed = True
         return None
     return values.astype(np.float64) if values.ndim else float(values)
 
@@ -81,7 +85,7 @@ def _total(turn: Turn, rewards: Mapping[str, Reward]) -> None:
     parts = [
         value * (rewards[name].weight if name in rewards else 1.0)
         for name, value in turn.rewards.items()
-        if value is not None
+        if value is not None and not turn.reward_failed  # The others alone would count the failed one as 0.
     ]
     turn.token_rewards = np.zeros(len(turn.ids))
     for part in parts:

@@ -51,7 +51,7 @@ def hub_rows(name: str, subset: str | None, split: str) -> list[Row]:
 def _json(path: Path) -> Iterator[Row]:
     """Objects, or arrays of them, one after another. That covers JSON and JSON Lines."""
     text, decoder, blank = path.read_text(encoding="utf-8-sig"), json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
-    end, line, counted = 0, 1, 0
+    end, line, counted, halves = 0, 1, 0, re.search(r"\\u[dD]", text)
     while (start := next(blank.finditer(text, end)).end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
@@ -63,12 +63,15 @@ def _json(path: Path) -> Iterator[Row]:
             place = f"{path}, row {number}" if isinstance(value, list) else f"{path}, line {line}"
             if not isinstance(item, dict):
                 raise RlplugError(f'{place}: a row must be an object such as {{"prompt": "...", "answer": "..."}}.')
+            if halves and re.search(r"[\ud800-\udfff]", json.dumps(item, ensure_ascii=False)):
+                raise RlplugError(f"{place}: a text holds half a character, such as \\ud83d. Remove or complete it.")
             yield Row(place, item)
 
 
 def _table(path: Path) -> Iterator[Row]:
     text = path.read_text(encoding="utf-8-sig")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    text = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE)  # Excel's hint.
     first = text.lstrip().partition("\n")[0]
     delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
@@ -87,7 +90,7 @@ def _table(path: Path) -> Iterator[Row]:
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 raise RlplugError(
                     f"{place}: {len(cells)} cells, but the header has {width} ({first[:60]!r}). "
-                    f"Put the header on the first line, and quote cells that hold {delimiter!r}."
+                    f"Put the header on the first line, and quote cells that hold {delimiter!r}, with no space before the quote."
                 )
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as error:

@@ -86,6 +86,10 @@ class Runtime:
     def encode(self, prompt: Prompt) -> list[int]:
         return self._text().encode(prompt, **self.config.task.chat_template_kwargs)
 
+    def quote(self, text: str) -> str:
+        """For a model's words within a prompt: `encode` then keeps a special token that they spell out as text."""
+        return self._text().quote(text)
+
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self._text().decode(ids, special)
 
@@ -131,6 +135,7 @@ class Runtime:
         for turn in turns.values():
             turn.version = self.policy(turn.policy).version
             self.count("tokens/generated", len(turn.ids))
+            self._state.tokens += 0 if self.evaluating else len(turn.ids)
         return [turns[request] for request in seeded]
 
     def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
@@ -182,13 +187,15 @@ class Runtime:
         return replace(request, seed=derive(self.config.seed, self.step, *key))
 
     def _rollout(self, generator: Generator, rewards: Mapping[str, Reward], tasks: Sequence[Task]) -> list[Group]:
+        spent = self._state.tokens
         with blame(generator):
             groups = generator.generate(tasks, self)
         whole = [group for group in groups if group.turns and all(t.stop is not Stop.FAILED for t in group.turns)]
         if len(whole) < len(groups):
             self.count("groups/short", len(groups) - len(whole))
-        if not self.evaluating:
-            self._state.tokens += sum(len(turn.ids) for group in groups for turn in group.turns)
+        if not self.evaluating:  # What a generator sampled and dropped was spent too; what it replays was once.
+            kept = sum(len(turn.ids) for group in groups for turn in group.turns)
+            self._state.tokens = max(self._state.tokens, spent + kept)
         turns = [turn for group in whole for turn in group.turns]
         for turn in turns:
             if (

@@ -29,6 +29,11 @@ class Task:
     answer: str | None = None
     data: dict[str, Any] = field(default_factory=dict)
     """The row's other columns."""
+    alternatives: list[str] = field(default_factory=list)
+    """Further answers that are right."""
+
+    def answers(self) -> list[str]:
+        return [] if self.answer is None else [self.answer, *self.alternatives]
 
 
 class Stop(StrEnum):
@@ -98,6 +103,8 @@ class Turn(Request):
     """Unweighted, by name, per turn or per token. None means that the reward does not apply."""
     reward: float | None = None
     """The weighted total; None if no reward applies."""
+    reward_failed: bool = False
+    """A reward sets this where it applies but has no score. Episodes through the turn then count as unscored."""
     unshaped_reward: float | None = None
     """The total before `shaping`, in training."""
     correct: bool | None = None
@@ -144,7 +151,7 @@ class Group:
         for episode in self.episodes():
             values = [turn.reward if name is None else turn.rewards.get(name) for turn in episode]
             scored = [np.sum(value) for value in values if value is not None]
-            sums.append(sum(scored) if scored else np.nan)
+            sums.append(sum(scored) if scored and not any(turn.reward_failed for turn in episode) else np.nan)
         return np.array(sums, np.float64)
 
     def passed(self, pass_reward: float) -> list[bool]:
@@ -156,8 +163,8 @@ class Group:
     def credit(self, values: Sequence[float] | Floats) -> dict[Turn, float]:
         """From a value for each episode: a turn gets the mean over the scored episodes through it, else 0."""
         through = defaultdict(list)
-        for episode, value in zip(self.episodes(), values, strict=True):
-            if any(turn.reward is not None for turn in episode):
+        for episode, value, total in zip(self.episodes(), values, self.returns(), strict=True):
+            if not np.isnan(total):
                 for turn in episode:
                     through[turn].append(value)
         return {turn: float(np.mean(through[turn])) if through[turn] else 0.0 for turn in self.turns}
@@ -190,6 +197,8 @@ class LossOutput:
     """[turns, tokens], or [turns, 1] for the same term on each token. The core masks, weights and sums them."""
     metrics: dict[str, Array] = field(default_factory=dict)
     """Shaped like `terms`; logged as means over tokens."""
+    regulariser: Array = 0.0
+    """Further terms that are no policy gradient, so that the correction for sampler mismatch leaves them alone."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +220,8 @@ class Needs:
     entropy: bool = False
     """`Turn.entropy` before advantages. A loss always gets the current entropy."""
     greedy: bool = False
+    answers: bool = False
+    """Tasks that have answers."""
     group_size: int = 1
     """The fewest episodes in a group that make sense."""
     backend: str | None = None

@@ -110,7 +110,7 @@ def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: Namespace, t
 
 
 def own_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
-    """What the loss computes, times the mismatch weight."""
+    """What the loss computes, with its policy gradient times the mismatch weight."""
     output = loss.compute(inputs, xp)
     turns, tokens = inputs.mask.shape
     if not isinstance(output, LossOutput):
@@ -121,9 +121,9 @@ def own_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
                 f"The {title(loss)} must give '{name}' for each token, shaped [turns, tokens]. The core averages."
             )
     if loss.mismatch.mode == "none":
-        return output
+        return LossOutput(output.terms + output.regulariser, output.metrics)
     correction = loss.mismatch.weights(inputs, xp)
-    return LossOutput(output.terms * correction, {"mismatch_weight": correction} | output.metrics)
+    return LossOutput(output.terms * correction + output.regulariser, {"mismatch_weight": correction} | output.metrics)
 
 
 def added_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:

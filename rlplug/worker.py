@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -35,12 +34,12 @@ class Worker:
 
     def __init__(self, target: str, *args: Any, timeout: float = 300) -> None:
         self._connection, theirs = Pipe()
-        start = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
+        start = f"from {__name__} import serve; serve({theirs.fileno()})"
         # Its own session: Ctrl-C is for the trainer to handle, and one signal ends all that the object started.
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {start}", *sys.path],
             pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             start_new_session=True,
         )
         theirs.close()
@@ -77,7 +76,7 @@ class Worker:
             with suppress(ProcessLookupError, PermissionError):  # It has already ended.
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._connection.close()
-            self._process.wait()
+            self._process.communicate()
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -88,9 +87,11 @@ class Worker:
                 raise WorkerError(f"it did not answer within {timeout:g} s", timed_out=True)
 
 
-def serve(descriptor: int, parent: int) -> None:
+def serve(descriptor: int) -> None:
     """The worker's side. The first message makes the object, and the others call it."""
-    threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
+    # Its input closes when the trainer ends, however that happens. A thread could not act on that while C code hangs.
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     connection, held = Connection(descriptor), None
     while True:
         try:
@@ -107,12 +108,6 @@ def serve(descriptor: int, parent: int) -> None:
         except Exception as error:
             sys.stdout.flush()
             connection.send((None, explain(error)))
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
 
 
 def load_target(target: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:

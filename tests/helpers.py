@@ -113,7 +113,8 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert whole > 0
     for name, value in expected.items():
         error = np.linalg.norm((actual[name] - value).astype(float))
-        assert error <= tolerance * max(np.linalg.norm(value.astype(float)), 1e-2 * whole), name
+        size = np.linalg.norm(value.astype(float))
+        assert error <= tolerance * (size if size > 1e-5 * whole else 1e-2 * whole), name
 
 
 def final_weights(result, learner="policies/default"):

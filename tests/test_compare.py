@@ -56,11 +56,11 @@ def test_with_no_true_difference_it_seldom_claims_one(methods, seeds, kind):
     assert rate <= 0.05 + 2 * np.sqrt(0.05 * 0.95 / 1000)
 
 
-@pytest.mark.parametrize("methods", [2, 3])
-def test_with_five_seeds_it_finds_three_standard_deviations(methods):
+@pytest.mark.parametrize(("methods", "seeds"), [(2, 5), (3, 5), (5, 6)])
+def test_it_finds_three_standard_deviations(methods, seeds):
     """The seeds are independent between methods, so pairing gains nothing here."""
     rng = np.random.default_rng(0)
-    power = np.mean([claims(rng, methods, 5, shift=3)[0] == "higher" for _ in range(1000)])
+    power = np.mean([claims(rng, methods, seeds, shift=3)[0] == "higher" for _ in range(1000)])
     print(f"power: {power:.3f}")
     assert power >= 0.8
 
@@ -106,11 +106,26 @@ def test_runs_without_common_seeds_get_welchs_test():
     assert found.p == pytest.approx(stats.ttest_ind([*other.values()], [*baseline.values()], equal_var=False).pvalue)
 
 
+def test_results_without_a_spread_get_an_exact_test():
+    zeros, ones = dict.fromkeys(range(5), 0.0), dict.fromkeys(range(5), 1.0)
+    assert [each.p for each in differences(zeros, [ones, zeros])] == pytest.approx([2 * 2 / 252, 1])
+
+
+def test_it_says_when_seeds_are_left_unpaired(record, tmp_path):
+    for rate, finals in {"1e-5": [0.2, 0.21, 0.22, 0.9], "2e-5": [0.3, 0.32, 0.31]}.items():
+        for seed, final in enumerate(finals):
+            record(f"{rate}-{seed}", [final], f"trainer.lr={rate}", seed=seed)
+    assert "shares 3 of 4 seeds" in rlplug.compare(tmp_path, baseline="trainer.lr=1e-5")["notes"][0]
+
+
 def test_it_lists_the_runs_that_it_leaves_out(record, tmp_path, capsys):
     for status in ("finished", "failed", "running", "interrupted"):
         record(status, [1 if status == "finished" else 9], status=status)
     record("unevaluated", [])
     (record("torn", [9]) / "run.json").write_text("{")
+    (record("foreign", [9]) / "run.json").write_text("[]")
+    with (record("stale", [9]) / "metrics.jsonl").open("a") as file:
+        print('{"step": 1}', file=file)
     (tmp_path / "runs/multirun.yaml").touch()
     (tmp_path / "runs/seed=7.error").write_text("The model is missing.\nmore")
     assert main(["compare", str(tmp_path / "runs"), "--json"]) == 0
@@ -122,6 +137,8 @@ def test_it_lists_the_runs_that_it_leaves_out(record, tmp_path, capsys):
         "interrupted": "interrupte",
         "unevaluated": "has no eva",
         "torn": "unreadable",
+        "foreign": "unreadable",
+        "stale": "has no eva",
         "seed=7": "failed: Th",
     }
 

@@ -105,6 +105,17 @@ class ChildrenFirst(Short):
         ]
 
 
+class Reshaping(Short):
+    def generate(self, tasks, runtime):
+        turns = runtime.sample([rlplug.Request(task, runtime.encode(task.prompt), self.sampling) for task in tasks * 2])
+        return [Group(task, turns[2 * place : 2 * place + 2]) for place, task in enumerate(tasks)]
+
+
+class Halving(rlplug.Selector):
+    def select(self, runtime):
+        return [Group(group.task, group.turns[:2]) for group in super().select(runtime)]
+
+
 class FixedGroups(Short):
     def variant(self, episodes, temperature):
         return self
@@ -175,6 +186,13 @@ BROKEN = {
     "unrewarded groups": (Unrewarded, "selection", "no reward"),
     "text tokenised again": (Retokenising, "logprobs", "Keep the sampled ids"),
     "children first": (ChildrenFirst, "forest", "after its parent"),
+    "groups that mix tasks": (Reshaping, "forest", "replies to one task"),
+    "groups cut in two": (Halving, "whole_groups", "only part"),
+    "a sign that flips off-policy": (
+        loss(lambda x, xp: x.advantages * x.logprobs * xp.where(xp.abs(ratio(x, xp) - 1) > 1e-4, 9.0, -1.0)),
+        "direction",
+        "likelier",
+    ),
     "a fixed group size": (FixedGroups, "evaluation", "1 episodes a task, and gets 8"),
     "an empty reply": (reward(lambda turn: turn.text.split()[-1] == "1"), "odd_text", "IndexError.*''"),
     "a random reward": (reward(lambda turn: random.SystemRandom().random()), "repeatable", "scored again"),
@@ -202,6 +220,6 @@ def test_a_method_may_declare_that_a_check_does_not_apply():
 
 def test_the_command(capsys):
     assert main(["check", "selector=all"]) == 0
-    assert capsys.readouterr().out == "ok   selector=all: passes selection, state\n2 passed\n"
+    assert capsys.readouterr().out == "ok   selector=all: passes selection, whole_groups, state\n3 passed\n"
     with pytest.raises(RlplugError, match="Did you mean rlplug-maxent"):
         check("rlplug-maxnet")

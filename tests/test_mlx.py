@@ -169,15 +169,16 @@ def test_a_head_that_the_formula_does_not_describe_is_not_chunked(start):
 
 
 def test_the_footprint_plateaus_over_200_steps_of_varying_length_without_torch(toy, tmp_path):
-    """Fault 28. Prompts grow, so most steps ask for buffers of new sizes."""
+    """Fault 28. Prompts have 200 lengths, so many steps ask for buffers of new sizes."""
     rows = [{"prompt": f"{n}" + "ab"[n % 2] * (n // 2 + 1), "answer": "a"} for n in range(400)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     program = f"""{WITHOUT_TORCH}
-import resource, rlplug
+import os, subprocess, rlplug
 class Footprint(rlplug.Tracker):
     @rlplug.hookimpl
     def rlplug_step_end(self, runtime):
-        runtime.log("footprint_mb", resource.getrusage(0).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+        # Not the peak, which a process inherits from its parent.
+        runtime.log("footprint_mb", int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024)
 rlplug.train(*sys.argv[1:], tracker=Footprint(), reward=lambda completion_ids: [sum(ids) for ids in completion_ids])
 """
     options = ["backend=mlx", "backend.cache_limit_mb=2", "task.path=rows.json", "task.eval_fraction=0", "run_dir=out"]

@@ -78,7 +78,7 @@ def test_several_servers_get_contiguous_parts(train, serve):
 
 
 def test_a_busy_slow_or_garbled_server_is_tried_again_with_the_same_request(train, serve):
-    faults = iter([lambda: 503, lambda: time.sleep(1), lambda: b"<html>", lambda: None])
+    faults = iter([lambda: 500, lambda: time.sleep(1), lambda: b"<html>", lambda: None])
     server = serve(lambda body: next(faults)() or by_length(body))
     result = train(*remote(server), "reward.remote.timeout=0.3")
     assert result.series("reward/remote/retries") == [3] and server.bodies == [server.bodies[0]] * 4

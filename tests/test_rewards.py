@@ -46,6 +46,9 @@ def scripted(*values, weight=1.0):
         ("Not Paris", "Paris", 0),
         ("NA", "NA", 1),
         ("#### Step 1\nSo 42", "42", 1),
+        ("#### 1. Add\n#### 12. Check\nIt is 42.", "42", 1),
+        *((rf"\boxed{{{formula}}}", "2", 0) for formula in (r"\sqrt{2}", "x^2", r"2\pi", "- 2", "2x")),
+        *((rf"\boxed{{{plain}}}", "-1000", 1) for plain in (r"-1,\!000", r"-\$1\,000", r"x = -1000 \text{ cm}")),
         ("anything", None, None),
     ],
 )
@@ -67,6 +70,8 @@ def test_math_gives_the_same_scores_on_and_off_the_main_thread(start, caplog):
         (r"\boxed{3}", "4", 0),
         ("No idea", "4", 0),
         ("#### 42\n" + "Then 7 more. " * 50, "42", 1),
+        ("<answer>42.</answer>", "42", 1),
+        ("<answer>The answer is 42</answer> of 50", "42", 1),
         ("4", None, None),
         ("4", "$ $", None),
     ]
@@ -76,7 +81,7 @@ def test_math_gives_the_same_scores_on_and_off_the_main_thread(start, caplog):
         elsewhere = thread.submit(math.score_batch, turns, runtime).result()
     assert elsewhere == math.score_batch(turns, runtime) == [score for *_, score in cases]
     assert "'math' has no score for task the-task" in caplog.text
-    assert Exact().score(turns[5]) == 1
+    assert Exact().score(turns[5]) == 1 and [turn.reward_failed for turn in turns[-2:]] == [False, True]
 
 
 def test_math_survives_an_answer_that_takes_for_ever(start, caplog):
@@ -110,7 +115,24 @@ def test_a_nan_reward_is_named_and_counts_as_missing(train, caplog):
     assert all(0 < norm < np.inf for norm in result.series("grad_norm"))
 
 
-@pytest.mark.parametrize("value", [np.inf, -np.inf, "1.0", [1.0] * 9, {"score": 1}])
+def test_a_failed_reward_or_verifier_leaves_the_episode_unscored_though_others_score(train):
+    checked = scripted(1, 1, 0)
+    checked.verifiers = {"shaky": scripted(1, np.nan, 1)}
+    for rewards in ({"shaky": scripted(1, np.nan, 0), "other": scripted(0)}, checked):
+        turns = rollouts(train("generator.group_size=3", "advantage.scale=none", reward=rewards))[:3]
+        assert [(turn["reward"], turn["advantage"]) for turn in turns] == [(1, 0.5), (None, 0), (0, -0.5)]
+    first = make_turn(reward=1.0)
+    group = rlplug.Group(first.task, [first, make_turn(parent=first, reward_failed=True)])
+    assert np.isnan(group.returns()).all() and set(group.credit([5]).values()) == {0}
+
+
+def test_any_of_a_tasks_answers_is_right(start):
+    runtime, task = start("reward=[exact,math]"), Task("t", "p", "4", alternatives=["-4"])
+    turns = [make_turn(text=text, task=task) for text in ("4", "-4", "5")]
+    assert [list(reward.score_batch(turns, runtime)) for reward in runtime.config.reward.values()] == [[1, 1, 0]] * 2
+
+
+@pytest.mark.parametrize("value", [(1.0, [1, 2]), np.inf, -np.inf, "1.0", [1.0] * 9, {"score": 1}])
 def test_a_reward_that_is_no_finite_number_is_named_with_its_task(train, value):
     with pytest.raises(RlplugError, match=r"The reward 'odd' gave .* on task row-1\."):
         train("task.shuffle=false", reward={"odd": scripted(0, value)})

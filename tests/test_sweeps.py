@@ -13,7 +13,9 @@ import yaml
 from helpers import command, wandb_runs
 
 from rlplug.cli import main
+from rlplug.config.compose import rebuild
 from rlplug.runs.folder import RunFolder, claim
+from rlplug.runs.training import run
 
 FAULTY = """
 import os, pathlib
@@ -74,11 +76,23 @@ def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path):
         ("generator.group_size=4,1", "group_size to 2"),
         ("hydra/sweeper=optuna trainer.eval_every=1 loss.clip_low=interval(-1.0,1.0)", "must be at least 0"),
         ("hydra/sweeper=optuna seed=0,1", "Set trainer.eval_every above 0"),
+        ("hydra/sweeper=optuna seed=0,1 trainer.eval_every=1 task.eval_fraction=0", "holds nothing out"),
+        ("hydra/sweeper=optuna trainer.eval_every=1 trainer.lr=tag(log,interval(0,1e-4))", "Check the swept ranges"),
     ],
 )
 def test_every_job_is_checked_before_the_first_starts(toy, tmp_path, capsys, overrides, message):
     assert main(["train", "-m", *toy, *overrides.split(), f"run_dir={tmp_path}/sweep"]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "sweep").exists()
+
+
+def test_a_resumed_sweep_finds_its_jobs_though_other_keys_are_swept(toy, tmp_path, monkeypatch):
+    jobs = []
+    # In this process, since six others would take a minute to start.
+    monkeypatch.setattr("rlplug.cli.hydra_app.run_job", lambda described, **_: jobs.append(run(rebuild(described))))
+    sweep = ["train", "-m", *toy, "trainer.steps=1", f"run_dir={tmp_path}"]
+    assert main([*sweep, "loss=clipped,sapo", "trainer.max_tokens=9,99", "seed=0"]) == 0
+    assert main([*sweep, "seed=0,1", "trainer.max_tokens=99", "loss=sapo", "resume=true"]) == 0
+    assert [job.run_dir.name for job in jobs[4:]] == ["loss=sapo,trainer.max_tokens=99", "seed=1"]
 
 
 @pytest.fixture

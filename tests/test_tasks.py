@@ -62,6 +62,7 @@ def test_arithmetic_is_right_and_never_trains_on_a_held_out_pair():
         ("rows.csv", CSV),
         ("ROWS.CSV", "\ufeff\r\n" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("rows.csv", SEMICOLONS),
+        ("rows.csv", "sep=;\r\n" + SEMICOLONS),
         ("rows.csv", CSV.replace("question,answer", "Question, ANSWER ")),
         ("rows.tsv", SEMICOLONS.replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1").replace(";a", "\ta")),
         ("rows.parquet", None),
@@ -78,8 +79,10 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(load, tmp_path, name, con
     [
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', r"a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: a row must be an object"),
-        ("a.jsonl", '{"prompt": "a"}\n{"answer": "b"}\n', "line 2: 'prompt' is empty"),
+        ("a.jsonl", '{"prompt": "a"}\n{"answer": "b"}\n', "line 2: 'prompt' is missing or empty"),
         ("a.jsonl", '{"prompt": [{"text": "a"}]}', "line 1: .*role and content"),
+        ("a.jsonl", r'{"prompt": "\ud83d"}', "line 1: .*half a character"),
+        ("a.csv", "prompt\n[{'role': 'user'}]", "line 2: .*looks like messages"),
         ("a.csv", "text,gold\na,b\n", "The columns are: text, gold. Set task.prompt_key"),
         ("a.csv", "prompt,answer\na,1\nb,1,000\n", "line 3: 3 cells, but the header has 2"),
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*Close each quoted cell"),
@@ -102,6 +105,9 @@ def test_a_bad_file_gets_its_place_and_cause(load, name, content, message):
         ({"prompt": user("Hi"), "answer": 0}, [], user("Hi"), "0"),
         ({"prompt": user("Hi"), "reward_model": {"style": "rule", "ground_truth": "4"}}, [], user("Hi"), "4"),
         ({"input": "Hi", "label": "4"}, ["task.template='User: {}'"], "User: Hi", "4"),
+        ({"prompt": json.dumps(user("Hi")), "answer": 0.00001}, [], user("Hi"), "0.00001"),
+        ({"prompt": "Hi", "answer": "So 1.\n#### 3:30"}, [], "Hi", "3:30"),
+        ({"prompt": "Hi", "answer": "So 1.\n#### yes\n"}, [], "Hi", "yes"),
         ({"input": "Hi"}, ["task.chat=true"], user("Hi"), None),
         ({"problem": "Hi", "solution": r"\boxed{1} or \boxed{\frac{1}{2}}."}, [], user("Hi"), r"\frac{1}{2}"),
         ({"q": "{} ${x}", "a": "4"}, ["task.prompt_key=q", "task.answer_key=a"], user("{} ${x}"), "4"),
@@ -112,6 +118,22 @@ def test_a_bad_file_gets_its_place_and_cause(load, name, content, message):
 def test_the_row_shapes_of_other_frameworks(load, row, overrides, prompt, answer):
     (task,) = load([row], *overrides).train
     assert (task.prompt, task.answer) == (prompt, answer)
+
+
+def test_a_list_of_answers_holds_alternatives(load):
+    assert load([{"prompt": "a", "answer": ["4", "four"]}]).train[0].answers() == ["4", "four"]
+
+
+def test_a_reward_that_needs_answers_lists_the_columns_if_there_are_none(train, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,target\na,b\nc,d\n")
+    with pytest.raises(RlplugError, match=r"columns: question, target\). Set task.answer_key"):
+        train(f"task.path={tmp_path}/rows.csv", "reward=exact")
+
+
+def test_an_evaluation_set_changes_nothing_in_training():
+    for evaluated in ("arithmetic", "math"):
+        config, plain = configure("task=gsm8k", f"eval.tasks=[{evaluated}]"), configure("task=gsm8k")
+        assert (config.generator, config.reward) == (plain.generator, plain.reward)
 
 
 def test_the_split_is_seeded_and_keeps_repeated_prompts_together(load):

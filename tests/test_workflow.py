@@ -39,6 +39,7 @@ def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path):
         ("algorithm=grpo", 3),
         ("algorithm=ranked", 3),
     ]
+    assert {key.partition(".")[0] for key in summary["methods"][1]["settings"]} == {"algorithm", "advantage"}
     assert "algorithm=ranked" in (tmp_path / "runs/ranked/comparison.html").read_text()
 
 

@@ -1,6 +1,7 @@
 """Adapters on disk, in PEFT's format."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 from rlplug import Floats, RlplugError
 from rlplug.backends.lora import Adapter, block_of
 
+logger = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
@@ -17,7 +19,7 @@ UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication",
 _MOVES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def read_adapter(folder: Path, read_tensors: Callable[[Path], dict[str, Floats]]) -> Adapter:
+def read_adapter(folder: Path, base: str, read_tensors: Callable[[Path], dict[str, Floats]]) -> Adapter:
     """`read_tensors` is the back end's, since NumPy has no bfloat16."""
     if not ((folder / CONFIG).is_file() and (folder / WEIGHTS).is_file()):
         raise RlplugError(
@@ -32,6 +34,8 @@ def read_adapter(folder: Path, read_tensors: Callable[[Path], dict[str, Floats]]
             f"model.adapter: {folder} is more than plain LoRA ({beyond[0] if beyond else config.get('peft_type')}). "
             "Merge it with PEFT, and give the result as model.name."
         )
+    if Path(trained_on := config.get("base_model_name_or_path") or base).name != Path(base).name:
+        logger.warning("model.adapter was trained on %s, but model.name is %s.", trained_on, base)
     names = dict.fromkeys(_KEY.sub(r"\1", key) for key in tensors)
     layers = {name: (tensors[_key(name, "A")], tensors[_key(name, "B")]) for name in names}
     return Adapter(config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1), layers)

@@ -42,6 +42,8 @@ class CausalLM(Model):
             raise RlplugError("model=causal_lm runs only with backend=torch or backend=mlx.")
         if self.quantize and not (self.lora.rank or self.adapter):
             raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
+        if self.lora.targets and not self.lora.rank:
+            raise RlplugError("model.lora.targets needs a model.lora.rank. Without one, all the weights train.")
         config.backend.check_bits(self.quantize)
 
     def tokenizer(self) -> ChatTokenizer:
@@ -81,7 +83,7 @@ class CausalLM(Model):
     def starting_adapter(self, shapes: Shapes, backend: Framework) -> Adapter | None:
         if self.adapter is None:
             return new_adapter(self.lora, shapes, backend.last_seed) if self.lora.rank else None
-        adapter = read_adapter(fetch(self.adapter, "model.adapter"), backend.engine.read_tensors)
+        adapter = read_adapter(fetch(self.adapter, "model.adapter"), self.name, backend.engine.read_tensors)
         if self.lora.rank not in (0, adapter.rank):
             raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
         adapter.check_fits(shapes)

@@ -42,6 +42,8 @@ class RewardModel(Reward):
         if long := [turn for turn in turns if len(ids[turn]) > limit]:
             logger.warning("The reward '%s' reads %d tokens: too few for %s.", self.label, limit, name_tasks(long))
             runtime.count(f"reward/{self.label}/too_long", len(long))
+        for turn in long:
+            turn.reward_failed = True
         fitting = sorted((turn for turn in turns if len(ids[turn]) <= limit), key=lambda turn: len(ids[turn]))
         logits = self._classifier.logits([ids[turn] for turn in fitting], self.batch_size)
         scores = {turn: row[self.output or 0] for turn, row in zip(fitting, logits, strict=True)}

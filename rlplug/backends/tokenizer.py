@@ -11,8 +11,10 @@ from rlplug import Prompt, RlplugError, Tokenizer
 from rlplug.errors import first_line
 
 logger = logging.getLogger(__name__)
-MARK = "0rlplug0mark0"
-"""Stands in for text while a template is rendered. No template trims, escapes or recases it."""
+# These stand in for text while a template is rendered. No template trims, escapes or recases them.
+ESCAPE = "0rlplug0"
+MARK = f"{ESCAPE}mark0"
+QUOTED = re.compile(f"{ESCAPE}([0-9a-f]+)q")
 
 
 class ChatTokenizer(Tokenizer):
@@ -30,37 +32,34 @@ class ChatTokenizer(Tokenizer):
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
         self._warned = False
         special = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, [MARK, *special])))
+        self._special = re.compile("|".join(map(re.escape, [ESCAPE, *special])))
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         if not isinstance(prompt, str):
             if self.inner.chat_template:
                 # The template writes the special tokens itself.
-                return list(self.inner.encode(self._render(prompt, template_options), add_special_tokens=False))
+                return self._ids(self._render(prompt, template_options))
             if not self._warned:
                 logger.warning("The model has no chat template, so messages are joined by line breaks.")
                 self._warned = True
             prompt = "".join(f"{message['content']}\n" for message in prompt)
-        ids, bare = self.inner.encode(prompt), self.inner.encode(prompt, add_special_tokens=False)
+        ids, bare = self.inner.encode(prompt), self._ids(prompt)
         # Of the tokens that a tokenizer adds, a prompt takes the opening one, unless it has it already.
         bos = [self.inner.bos_token_id]
         return list(bos + bare if ids[:1] == bos != bare[:1] else bare)
 
+    def quote(self, text: str) -> str:
+        return self._special.sub(lambda token: f"{ESCAPE}{token[0].encode().hex()}q", text)
+
     def encode_after(
         self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
     ) -> list[int]:
-        # A message may echo the model's words, so a special token that it spells out has to stay text.
-        spelled = [found for message in messages for found in self._special.findall(message["content"])]
-        messages = [message | {"content": self._special.sub(MARK, message["content"])} for message in messages]
+        messages = [message | {"content": self.quote(message["content"])} for message in messages]  # It may be an echo.
         if isinstance(history, str) or not self.inner.chat_template:
             text = "".join(f"\n{message['content']}" for message in messages) + "\n"
         else:
             text = self._render_after(history, messages, template_options)
-        first, *rest = text.split(MARK)
-        ids = list(self.inner.encode(first, add_special_tokens=False))
-        for token, piece in zip(spelled, rest, strict=True):
-            ids += self.inner.encode(token, add_special_tokens=False, split_special_tokens=True)
-            ids += self.inner.encode(piece, add_special_tokens=False)
+        ids = self._ids(text)
         # If the model sampled the token with which the template closes a reply, it is there already.
         if reply[-1] in self.end_ids and reply[-1] in ids:
             place = ids.index(reply[-1])
@@ -82,6 +81,14 @@ class ChatTokenizer(Tokenizer):
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self.inner.get_vocab())
+
+    def _ids(self, text: str) -> list[int]:
+        ids = []
+        for place, piece in enumerate(QUOTED.split(text)):
+            quoted = place % 2 == 1
+            spelled = bytes.fromhex(piece).decode() if quoted else piece
+            ids += self.inner.encode(spelled, add_special_tokens=False, split_special_tokens=quoted)
+        return ids
 
     def _render_after(
         self, history: list[dict[str, Any]], messages: list[dict[str, Any]], options: dict[str, Any]
@@ -106,7 +113,7 @@ class ChatTokenizer(Tokenizer):
         options = {"add_generation_prompt": not unfinished, "continue_final_message": unfinished} | options
         try:
             return str(self.inner.apply_chat_template(messages, tokenize=False, **options))
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise RlplugError(
                 f"The model's chat template refused a prompt ({error}). Change the messages or task.system."
             ) from error

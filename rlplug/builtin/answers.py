@@ -6,7 +6,9 @@ from decimal import Decimal
 from rlplug import boxed_answer, tagged_answer
 
 NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
-_HASHES = re.compile(rf"####\s*\$?({NUMBER.pattern})")
+_HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern}))(?![.):] +\S)")  # "#### 2. Check" is a heading.
+_DECORATION = re.compile(r"\\[!,;$%]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf)\b")
+_FORMULA = re.compile(r"\\[A-Za-z]|[\^_+!]|\d[a-z]\b|[a-z]\d")
 
 
 def marked_answer(text: str) -> str | None:
@@ -21,6 +23,12 @@ def after_hashes(text: str) -> str | None:
 
 def numbers(text: str) -> list[str]:
     return NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+
+
+def stated_numbers(marked: str) -> list[str]:
+    """Those of a marked answer, which may have words and units. A formula such as 2\\pi states none."""
+    plain = _DECORATION.sub("", marked)
+    return [] if _FORMULA.search(plain) else numbers(plain)
 
 
 def value(number: str) -> Decimal | str:

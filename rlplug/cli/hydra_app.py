@@ -26,6 +26,7 @@ from rlplug.config.overrides import parse, settings
 from rlplug.config.values import TYPE, describe
 from rlplug.errors import RlplugError
 from rlplug.registry import registry
+from rlplug.runs.data import load_data
 from rlplug.runs.folder import fresh_path
 from rlplug.runs.training import run
 from rlplug.terminal import say
@@ -54,7 +55,10 @@ class Loader(ConfigLoaderImpl):
             config.hydra.overrides.task = escaped([override.input_line for override in ours])
             if run_mode is RunMode.RUN:
                 values = {each.package or each.key_or_group: each.get_value_element_as_str() for each in ours}
-                given = settings(ours) | ({"run_dir": self.sweep.folder(values)} if self.sweep else {})
+                given = settings(ours)
+                if self.sweep:
+                    fresh = describe(compose(given | {"resume": False}))
+                    given["run_dir"] = self.sweep.folder(values, fresh)
                 (job_config := compose(given)).check()
                 config.merge_with(escaped(describe(job_config)))
             elif self.sweep:
@@ -98,9 +102,11 @@ def _sweep(app: Hydra, loader: Loader, overrides: Sequence[Override]) -> None:
             _check_search(loader, overrides)
             lines = [f"hydra.sweeper.{key}={value}" for key, value in OPTUNA_DEFAULTS.items()] + lines
         app.multirun("hydra", _job, [*lines, "hydra.mode=MULTIRUN"], with_log_configuration=False)
-    except ValueError:
-        sweep.report_failures()  # Optuna raises this if no trial succeeded.
-        raise
+    except ValueError as error:
+        if "hydra/sweeper=optuna" not in lines:
+            raise
+        sweep.report_failures()  # Optuna raises this also if no trial succeeded.
+        raise RlplugError(f"Optuna cannot search ({error}). Check the swept ranges.") from error
     finally:
         sweep.tidy()
     if "hydra/sweeper=optuna" in lines and "best_value" in (best := read_yaml(root / "optimization_results.yaml")):
@@ -118,6 +124,9 @@ def _check_search(loader: Loader, overrides: Sequence[Override]) -> None:
         )
         if not config.trainer.eval_every:
             raise RlplugError("Optuna optimises the final eval/reward. Set trainer.eval_every above 0.")
+    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    if not load_data(rebuild(_plain(job))).evaluation:
+        raise RlplugError("Optuna optimises the final eval/reward, but the task holds nothing out. Set eval.tasks.")
 
 
 def _tried(override: Override) -> list[str]:

@@ -10,6 +10,10 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+import yaml
+
+from rlplug.config.compose import read_yaml
+from rlplug.config.overrides import assign
 from rlplug.errors import RlplugError
 from rlplug.hookspecs import KINDS
 from rlplug.registry import registry
@@ -29,6 +33,10 @@ def main(arguments: Sequence[str]) -> None:
     name = _method_name(package, kind)
     words = {"package": package, "name": name, "kind": kind, "hook": KINDS[kind][1]}
     words["Class"] = name.title().replace("_", "")
+    words["preset"] = _preset(kind, name)
+    # Two rewards can be compared only by one measure.
+    words["sweep"] = f"rlplug train -m algorithm=grpo,{name} seed=0,1,2 run_dir=runs/{name}"
+    words["sweep"] += " eval.reward=exact" * (kind == "reward")
     module = f"rlplug_{name}"
     layout = {
         "pyproject.toml": ["pyproject"],
@@ -53,9 +61,16 @@ def main(arguments: Sequence[str]) -> None:
         f"Your {kind} is in {package}/{module}/__init__.py. Next:\n\n"
         f"  pip install -e ./{package}\n"
         f"  rlplug check {package}\n"
-        f"  rlplug train -m algorithm=grpo,{name} seed=0,1,2 run_dir=runs/{name}\n"
+        f"  {words['sweep']}\n"
         f"  rlplug compare runs/{name}"
     )
+
+
+def _preset(kind: str, name: str) -> str:
+    """GRPO's own with one change, so that a sweep against it tests only that."""
+    preset = read_yaml(registry().find("algorithm", "grpo"))
+    assign(preset, kind, name)
+    return yaml.safe_dump(preset, sort_keys=False)
 
 
 def _method_name(package: str, kind: str) -> str:

@@ -13,14 +13,15 @@ import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlplug import terminal
 from rlplug.config.compose import rebuild
+from rlplug.config.values import flatten
 from rlplug.errors import RlplugError
-from rlplug.runs.folder import RunFolder, error_file, sweep_errors
+from rlplug.runs.folder import MAY_CHANGE, RunFolder, error_file, sweep_errors
 from rlplug.runs.result import Result
 from rlplug.runs.training import run
 from rlplug.seeding import derive
@@ -32,19 +33,32 @@ class Sweep:
     fixed: frozenset[str]
     """The keys that the command line gives one value. A job's other overrides are the sweeper's."""
 
-    def folder(self, overrides: Mapping[str, str]) -> Path:
-        """A job's folder, named from its swept values."""
+    earlier: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    """The flat config of each job that the folder held when the sweep began."""
+    old_errors: dict[Path, int] = field(default_factory=dict)
+    """When each record of a failure that it held then was written."""
+
+    def folder(self, overrides: Mapping[str, str], described: Mapping[str, Any]) -> Path:
+        """A job's folder, named from its swept values, unless a sweep over other keys has begun the same job."""
         name = ",".join(f"{key}={value}" for key, value in overrides.items() if key not in self.fixed) or "job"
         safe = re.sub(r"[^\w.,=+\[\]-]", "_", name)[:150]
-        return self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}")
+        named, now = self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}"), flatten(described)
+
+        def same(folder: Path) -> bool:
+            swept = {part.partition("=")[0] for part in f"{name},{folder.name}".split(",")}
+            differing = {key for key in now | self.earlier[folder] if now.get(key) != self.earlier[folder].get(key)}
+            return all(MAY_CHANGE.fullmatch(key) and not {key, key.removesuffix(".type")} & swept for key in differing)
+
+        return named if named in self.earlier else next(filter(same, self.earlier), named)
 
     def begin(self, resume: bool) -> None:
         if (self.root / "run.json").exists() or self.root.is_file():
             raise RlplugError(f"{self.root} is a single run or a file. Choose another run_dir for the sweep.")
         if not resume and any(self.root.glob("*/run.json")):
             raise RlplugError(f"{self.root} holds a sweep. Add resume=true to continue it, or choose another run_dir.")
-        for file in sweep_errors(self.root):
-            file.unlink()
+        self.old_errors.update({file: file.stat().st_mtime_ns for file in sweep_errors(self.root)})
+        for file in sorted(self.root.glob("*/config.yaml")):
+            self.earlier[file.parent] = flatten(RunFolder(file.parent).config())
 
     def tidy(self) -> None:
         """Leaves no folder of a sweep that never started."""
@@ -53,7 +67,9 @@ class Sweep:
             self.root.rmdir()
 
     def report_failures(self) -> None:
-        if failed := sweep_errors(self.root):
+        """Of this command's jobs. An earlier one's may no longer be asked for."""
+        errors = sweep_errors(self.root).items()
+        if failed := {file: why for file, why in errors if file.stat().st_mtime_ns != self.old_errors.get(file)}:
             causes = "".join(f"\n  {file.stem}: {cause}" for file, cause in failed.items())
             raise RlplugError(f"These jobs failed. With resume=true, the sweep tries them again.{causes}")
 
@@ -62,6 +78,7 @@ def run_job(described: Mapping[str, Any], in_parallel: bool) -> float | None:
     """Returns the final evaluation reward, or None after a failure, which it records beside the job's folder."""
     folder = Path(described["run_dir"])
     terminal.say(f"Job {folder.name}", "bold")
+    error_file(folder).unlink(missing_ok=True)
     program = f"from {__name__} import serve; serve({in_parallel})"
     with subprocess.Popen([sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True) as process:
         assert process.stdin is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import comb
 
 import numpy as np
 from scipy import stats
@@ -52,15 +53,17 @@ def differences(baseline: Mapping[int, float], others: Sequence[Mapping[int, flo
 
 def _difference(baseline: Mapping[int, float], other: Mapping[int, float]) -> Difference:
     gaps = [other[seed] - baseline[seed] for seed in other if seed in baseline]
+    ours, theirs = list(other.values()), list(baseline.values())
+    unpaired = Difference(float(np.mean(ours) - np.mean(theirs)), min(len(ours), len(theirs)), False)
+    if unpaired.seeds < FEWEST_SEEDS:
+        return unpaired
+    if np.ptp(ours) == np.ptp(theirs) == 0:  # A t-test needs a spread. This is the exact permutation test.
+        return replace(unpaired, p=2 / comb(len(ours) + len(theirs), len(ours)) if ours[0] != theirs[0] else 1.0)
     if len(gaps) >= FEWEST_SEEDS:
         if np.ptp(gaps) > 1e-12:
             return Difference(float(np.mean(gaps)), len(gaps), True, interval(gaps), stats.ttest_1samp(gaps, 0).pvalue)
         # Equal gaps are a coarse metric's coincidence, not certainty, so only their signs count.
         return Difference(gaps[0], len(gaps), True, p=2.0 ** (1 - len(gaps)) if abs(gaps[0]) > 1e-12 else 1.0)
-    ours, theirs = list(other.values()), list(baseline.values())
-    unpaired = Difference(float(np.mean(ours) - np.mean(theirs)), min(len(ours), len(theirs)), False)
-    if unpaired.seeds < FEWEST_SEEDS or np.ptp(ours) == np.ptp(theirs) == 0:
-        return unpaired
     welch = stats.ttest_ind(ours, theirs, equal_var=False)
     low, high = welch.confidence_interval(1 - LEVEL)
     return replace(unpaired, interval=(float(low), float(high)), p=float(welch.pvalue))

@@ -69,7 +69,7 @@ def _load(path: Path, cause: str | None) -> Run | str:
         info = folder.info() if (path / "run.json").is_file() else {"status": "failed"}
         if info["status"] == "finished":
             return Run(path, info, flatten(folder.config()), folder.metrics())
-    except (RlplugError, OSError, ValueError, KeyError) as error:
+    except (RlplugError, OSError, ValueError, KeyError, TypeError) as error:
         return f"unreadable: {error}"
     return f"failed: {cause}" if cause else {"running": "running, or killed"}.get(info["status"], str(info["status"]))
 

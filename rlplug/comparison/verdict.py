@@ -1,6 +1,7 @@
 """Compares groups of runs with a baseline."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -87,7 +88,14 @@ class Comparison:
         for method in self.methods:
             if len(method.runs) > len(method.finals):
                 yield f"{method.label} repeats a seed. Its repeats are averaged, and count once."
-            if method.difference and method.difference.p is not None and not method.difference.paired:
+            if any(run.total("eval/groups/short") for run in method.runs):
+                yield f"{method.label} dropped some evaluation tasks, so its results cover only the others."
+            if not (difference := method.difference) or difference.p is None:
+                continue
+            seeds = len(method.finals.keys() | self.methods[0].finals.keys())
+            if difference.paired and difference.seeds < seeds:
+                yield f"{method.label} shares {difference.seeds} of {seeds} seeds with the baseline; only they are tested."
+            elif not difference.paired and difference.interval:
                 yield f"{method.label} shares too few seeds with the baseline to pair them, so Welch's test is used."
         if self.left_out:
             yield "A method whose bad runs fail looks better than it is."
@@ -101,13 +109,16 @@ def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) ->
     if not any(run.series(metric) for run in runs):
         error = unknown("metric", metric, {name for run in runs for row in run.metrics for name in row})
         raise RlplugError(f"{error} Choose it with --metric.")
-    left_out |= {run.path: f"has no {metric}" for run in runs if not run.series(metric)}
+    measured = [run for run in runs if run.metrics and metric in run.metrics[-1]]
+    if not measured:
+        raise RlplugError(f"No run has {metric} at its last step. Choose another --metric.")
+    left_out |= {run.path: f"has no {metric} at its last step" for run in runs if run not in measured}
 
     methods = []
-    for label, (settings, members) in grouped([run for run in runs if run.series(metric)]).items():
+    for label, (settings, members) in grouped(measured).items():
         by_seed = defaultdict(list)
         for run in members:
-            by_seed[run.seed].append(run.series(metric)[-1][metric])
+            by_seed[run.seed].append(run.metrics[-1][metric])
         methods.append(Method(label, settings, members, {seed: fmean(values) for seed, values in by_seed.items()}))
     first = _baseline(methods, baseline)
     others = [method for method in methods if method is not first]
@@ -125,6 +136,7 @@ def _baseline(methods: list[Method], given: str | None) -> Method:
     if given is None:
         return next((method for method in methods if "grpo" in method.label.replace("=", " ").split()), methods[0])
     wanted = set(given.replace(",", " ").split())
+    wanted = {re.sub(r"(?<![^=])\d+\.?\d*e-?\d+$", lambda number: repr(float(number[0])), word) for word in wanted}
     for fits in (
         lambda method: method.label == given,
         lambda method: wanted <= {*method.label.split(), *method.label.replace("=", " ").split()},

@@ -38,7 +38,8 @@ def compose(
 
     # The draft tells which components make suggestions, and what interpolations refer to.
     draft = Merger(lambda text, key: MISSING).section(Config, [defaults, *layers], "")
-    suggestions = [Layer(part.suggests, strict=False) for part in components(draft).values()]
+    # What is only evaluated on has no say in training.
+    suggestions = [Layer(x.suggests, strict=False) for k, x in components(draft).items() if not k.startswith("eval.")]
     layers = [defaults, *suggestions, *layers]
     config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, layers, "")
     check_values(config)

@@ -1,5 +1,6 @@
 """The config's own keys. All other keys are components' fields."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from rlplug.options import Component, blame, components, option, title
 from rlplug.shaping import Shaping
 from rlplug.types import Needs
 
+logger = logging.getLogger(__name__)
 TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
 
 
@@ -101,6 +103,13 @@ class Config:
             raise RlplugError("A mini-batch holds whole groups: keep trainer.minibatches within prompts_per_step.")
         if not all(0 <= beta < 1 for beta in trainer.betas):
             raise RlplugError("Each of trainer.betas must be at least 0 and below 1.")
+        if math.isinf(trainer.lr):
+            raise RlplugError("trainer.lr must be finite.")
+        if self.loss.mismatch.min >= self.loss.mismatch.max:
+            raise RlplugError("Keep loss.mismatch.min below loss.mismatch.max.")
+        for name, source in self.eval.tasks.items():
+            if source.chat_template_kwargs not in ({}, self.task.chat_template_kwargs):
+                raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")
         if "" in generator.stop:
             raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
         if self.sampler.logprobs == "raw" and generator.sampling.logprob_temperature != 1:
@@ -113,6 +122,8 @@ class Config:
                 raise RlplugError(
                     f"The {title(component)} compares episodes: set generator.group_size to {needs.group_size} or more."
                 )
+            if needs.group_size > 1 and not generator.temperature:
+                logger.warning("At generator.temperature=0 a group's replies are alike, and teach nothing.")
             if needs.backend not in (None, self.backend.framework):
                 raise RlplugError(f"The {title(component)} runs only with backend={needs.backend}.")
             with blame(component):

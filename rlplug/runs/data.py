@@ -38,6 +38,13 @@ def load_data(config: Config) -> Data:
     with blame(config.task):
         split = config.task.load()
     data = Data(_distinct(split.train, config.task), {})
+    asking = [label for label, reward in config.reward.items() if reward.needs().answers]
+    if asking and all(task.answer is None for task in split.train):
+        columns = ", ".join(split.train[0].data) or "none"
+        raise RlplugError(
+            f"The reward '{asking[0]}' needs answers, and the tasks have none (their columns: {columns:.300}). "
+            "Set task.answer_key, or choose another reward."
+        )
     for name, source in config.eval.tasks.items():
         with blame(source):
             data.evaluation[name] = _distinct(source.load_for_evaluation(), source)
@@ -69,7 +76,8 @@ def _fitting(
     if not limits:
         return tasks
     limit, options = min(limits), config.task.chat_template_kwargs
-    kept = [task for task in tasks if len(tokenizer.encode(task.prompt, **options)) <= limit]
+    with blame(config.generator):
+        kept = [task for task in tasks if config.generator.prompt_length(task, tokenizer, **options) <= limit]
     if not kept:
         raise RlplugError(
             f"No prompt of {name} fits in {max(limit, 0)} tokens. "

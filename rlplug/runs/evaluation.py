@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pluggy
 
+from rlplug.metrics import Metrics
 from rlplug.runs.statistics import pass_rates, rollout_statistics
 from rlplug.runtime import RunState, Runtime
 from rlplug.types import Group, Task
@@ -18,9 +19,12 @@ def evaluate(
         state.begin(evaluating=name)
         metrics.prefix = f"eval/{name}/" if config.tasks else "eval/"
         groups = sampled[name] = runtime.rollout(tasks)
-        hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
-        metrics.prefix = ""
-        for key, value in (rollout_statistics(groups) | pass_rates(groups, config.pass_reward)).items():
+        metrics.prefix, state.metrics = "", Metrics()
+        try:
+            hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
+        finally:
+            added, state.metrics = state.metrics.take(), metrics
+        for key, value in (rollout_statistics(groups) | pass_rates(groups, config.pass_reward) | added).items():
             key = "reward" if key == "reward/mean" else key
             metrics.mean(f"eval/{key}", value)
             if config.tasks:

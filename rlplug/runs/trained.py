@@ -1,5 +1,6 @@
 """What can be done with a checkpoint: evaluate it, or export it."""
 
+import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,12 +13,20 @@ from rlplug.runs.checkpoints import step_of
 from rlplug.runs.evaluation import evaluate
 from rlplug.runs.progress import show_samples
 
+logger = logging.getLogger(__name__)
+
 
 def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, float]:
     """With the run's own config, this repeats the evaluation at the checkpoint's step. It writes nothing."""
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False) as parts:
         if not parts.data.evaluation:
             raise RlplugError("The task holds nothing out. Name what to evaluate on with eval.tasks.")
+        if checkpoint is None and not config.eval.tasks:
+            logger.info(
+                "This is the task's held-out part. For a whole file, use eval.tasks=file eval.tasks.file.path=F."
+            )
+        for name, tasks in parts.data.evaluation.items():
+            logger.info("Evaluating %d tasks of %s (eval.limit=%d).", len(tasks), name, config.eval.limit)
         if checkpoint is not None:
             parts.state.step = step_of(checkpoint)
             for name, policy in parts.state.policies.items():

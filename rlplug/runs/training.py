@@ -9,6 +9,7 @@ from rlplug import loop
 from rlplug.config.schema import Config
 from rlplug.config.values import describe
 from rlplug.errors import RlplugError
+from rlplug.paths import nearest_paths
 from rlplug.runs import checkpoints
 from rlplug.runs.assembly import Assembly, assemble
 from rlplug.runs.curves import draw_curves
@@ -28,6 +29,9 @@ def run(config: Config, wait: bool = False) -> Result:
     """With `wait`, a folder that another run holds is waited for."""
     config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
     described = describe(config) | {"resume": False}
+    if config.resume and not wait and not config.run_dir.exists():
+        near = "".join(f" Did you mean {path}?" for path in nearest_paths(config.run_dir)[:1])
+        logger.warning("There is no %s to resume, so a new run starts there.%s", config.run_dir, near)
     with claim(config.run_dir, config.resume, wait) as folder:
         earlier = folder.info() if is_used(folder.path) else None
         if earlier and (folder.path / "config.yaml").is_file():

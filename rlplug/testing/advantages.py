@@ -79,6 +79,10 @@ def _estimate(subject: Subject, *rewards: Rewards, reverse: bool = False) -> lis
     for part in components(estimator).values():
         subject.stack.callback(part.close)
         part.setup(runtime)
+    if parts.state.critics:  # A new one says 0 to everything, which would hide what it is used for.
+        lesson = _group(subject, 0, [1, 0, 1])
+        score(lesson.turns, runtime)
+        estimator.estimate([lesson], runtime)
     groups = [_group(subject, place, each) for place, each in enumerate(rewards)]
     turns = [turn for group in groups for turn in group.turns]
     score(turns, runtime)

@@ -28,7 +28,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     "reward": (*rewards.CHECKS, state),
     "advantage": (*advantages.CHECKS, state),
     "loss": (*losses.CHECKS, state),
-    "selector": (rollouts.selection, state),
+    "selector": (rollouts.selection, rollouts.whole_groups, state),
     "task": (rollouts.repeatable, rollouts.held_out, state),
     "model": (rollouts.logprobs, state),
     "sampler": (rollouts.logprobs, state),
@@ -149,7 +149,7 @@ def _exemptions(section: Any, kind: str) -> dict[str, str]:
     }
     for key in exempt.keys() - (names := {each.__name__ for each in CHECKS[kind]}):
         raise unknown("check in exempt:", key, names)
-    return exempt
+    return exempt | ({"vanishes": "it is not declared"} if kind == "loss" and not section.vanishes else {})
 
 
 def _explained(error: Exception) -> str:

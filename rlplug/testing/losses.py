@@ -1,6 +1,7 @@
 """What must hold of a loss. Gradients come from the real update of a tiny model, on each installed back end."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -17,8 +18,8 @@ ALONE = "with each turn in a micro-batch of its own"
 
 def direction(subject: Subject) -> None:
     for runtime in _runtimes(subject):
-        for advantages in ([1, -1], [-1, 1]):
-            group, policy = _group(runtime, [3, 3], advantages, drift=0), runtime.policy(DEFAULT_POLICY)
+        for advantages, drift in product(([1, -1], [-1, 1]), (0, 0.05)):
+            group, policy = _group(runtime, [3, 3], advantages, drift), runtime.policy(DEFAULT_POLICY)
             leads = []
             for turn, advantage in zip(group.turns, advantages, strict=True):
                 policy.optimizer.accumulate([turn], lambda outputs: {"loss": outputs["logprobs"].sum()})
@@ -40,14 +41,15 @@ def micro_batches(subject: Subject) -> None:
         )
 
 
-def masks(subject: Subject) -> None:
+def masks(subject: Subject) -> str | None:
     for runtime in _runtimes(subject):
-        if _split_gap(runtime, [3, 3, 3]) < 1e-3:  # Otherwise padding is not to blame.
-            expect(
-                (gap := _split_gap(runtime, [1, 5, 2])) < 1e-3,
-                f"Replies of 1, 5 and 2 tokens should give the same gradient padded together and {ALONE}. It differs "
-                f"by {gap:.1%}. In a sum or mean along a row, use inputs.mask and inputs.lengths.",
-            )
+        if _split_gap(runtime, [3, 3, 3]) >= 1e-3:
+            return "padding can be told apart only once micro_batches passes"
+        expect(
+            (gap := _split_gap(runtime, [1, 5, 2])) < 1e-3,
+            f"Replies of 1, 5 and 2 tokens should give the same gradient padded together and {ALONE}. It differs "
+            f"by {gap:.1%}. In a sum or mean along a row, use inputs.mask and inputs.lengths.",
+        )
         group = _group(runtime, [3, 2, 4], [1, -1, 3])
         group.turns[2].weight = 0
         expect(
@@ -55,12 +57,13 @@ def masks(subject: Subject) -> None:
             f"A third reply of weight 0 should leave the gradient of two as it is. It changes it by {gap:.1%}. "
             "Leave such turns out in prepare().",
         )
+    return None
 
 
 def vanishes(subject: Subject) -> None:
     for runtime in _runtimes(subject):
         loss = runtime.config.loss
-        if loss.vanishes and not loss.kl.coef and not loss.entropy_coef:
+        with patch.object(loss.kl, "coef", 0.0), patch.object(loss, "entropy_coef", 0.0):  # The core's own terms.
             expect(
                 (norm := np.linalg.norm(_gradient(runtime, [_group(runtime, [3, 2], [0, 0])]))) < 1e-7,
                 f"With vanishes = True, turns of advantage 0 are skipped, so they should have no gradient. "

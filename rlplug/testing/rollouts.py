@@ -59,6 +59,20 @@ def selection(subject: Subject) -> None:
     raise Mismatch("In three steps of varied rewards it selected nothing.")
 
 
+def whole_groups(subject: Subject) -> None:
+    parts, sampled = subject.start(), []
+    for parts.state.step in (1, 2, 3):
+        parts.state.begin()
+        groups = parts.runtime.config.selector.select(parts.runtime)
+        sampled += [set(group.turns) for group in parts.state.generated]
+        for group in groups:
+            expect(
+                all(turns <= set(group.turns) for turns in sampled if turns & set(group.turns)),
+                f"Baselines need whole groups, but it kept only part of task {group.task.id}'s. "
+                "To train on fewer turns, give the others 0 in weigh().",
+            )
+
+
 def repeatable(subject: Subject) -> None:
     source = subject.configure().task
     first, second = source.load(), source.load()
@@ -80,4 +94,8 @@ def _check_whole(group: Group) -> None:
         expect(
             turn.parent is None or turn.parent in group.turns[:place],
             f"A group lists each turn after its parent. Turn {place} of task {group.task.id} has none before it.",
+        )
+        expect(
+            turn.task.id == group.task.id,
+            f"A group holds replies to one task. That of {group.task.id} has one to {turn.task.id}.",
         )

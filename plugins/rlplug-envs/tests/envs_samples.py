@@ -1,12 +1,12 @@
 """Environments and tools as a user would write them. Workers load this file by its path."""
 
 import asyncio
+import ctypes
 import os
 import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -31,7 +31,7 @@ def misbehave(how, folder):
     if how == "exit":
         os._exit(7)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    time.sleep(120)
+    ctypes.PyDLL(None).sleep(120)  # It holds the interpreter's lock, as a runaway regular expression would.
 
 
 class Counter(gym.Env):
@@ -55,6 +55,12 @@ class Counter(gym.Env):
         over, reward = self.steps == self.length, np.nan if self.fault == "nan" else self.steps
         observation = np.float32([self.steps, self.np_random.random(), *np.ravel(action)])
         return observation, reward, over and self.ending != "truncated", over and self.ending != "terminated", {}
+
+
+class Lottery(Counter):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, np.random.rand() + random.random(), *rest
 
 
 class Match(gym.Env):
@@ -106,6 +112,11 @@ async def echo(text: str, times: int = 1) -> str:
     """Repeats its text."""
     await asyncio.sleep(0)
     return text * times
+
+
+def leave() -> None:
+    """Refuses as argparse does."""
+    sys.exit("bad argument")
 
 
 def trouble(how: str, folder: str) -> None:

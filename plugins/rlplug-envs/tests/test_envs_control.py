@@ -99,6 +99,19 @@ def test_actions_are_drawn_from_the_distribution_and_reach_the_environment_in_it
         assert (greedy == [1, 2, 3, 1]).all()
 
 
+def test_the_largest_floats_are_no_bounds():
+    largest = np.finfo(np.float32).max
+    assert in_space(np.array([[0.5]]), gym.spaces.Box(-largest, largest, (1,))) == 0.5
+
+
+def test_an_environment_that_draws_from_the_global_generators_repeats():
+    rewards = []
+    for copies in (1, 3):
+        with loaded(*SMALL, f"generator.env={SAMPLES}:Lottery", f"generator.num_envs={copies}") as runtime:
+            rewards.append(np.concatenate([t.token_rewards for t in turns_of(runtime.rollout(runtime.tasks[:4]))]))
+    assert list(rewards[0]) == list(rewards[1]) and len(set(rewards[0])) == len(rewards[0])
+
+
 def test_a_discrete_space_need_not_start_at_zero():
     assert list(in_space(np.array([[0], [2]]), gym.spaces.Discrete(3, start=-1))) == [-1, 1]
 

@@ -80,17 +80,18 @@ def test_a_tool_that_hangs_is_killed_and_the_model_is_told_until_it_keeps_hangin
     assert_all_ended(tmp_path)
 
 
-def test_workers_end_when_the_trainer_is_killed(tmp_path):
+@pytest.mark.parametrize("vector", ["sync", "async"])
+def test_workers_end_when_the_trainer_is_killed(tmp_path, vector):
     program = (
         "import sys; from rlplug_envs.hosting import Hosted\n"
-        "settings = sys.argv[1], {'fault': 'hang', 'folder': sys.argv[2]}, 9, 2, 'async'\n"
+        "settings = sys.argv[1], {'fault': 'hang', 'folder': sys.argv[2]}, 9, 2, sys.argv[3]\n"
         "envs = Hosted('environment', 60, 'rlplug_envs.control.host:Host', *settings)\n"
         "envs.call('reset', {0: 0, 1: None})\n"
         "while True: envs.call('step', [0], __import__('numpy').array([[0]]))"
     )
-    with subprocess.Popen([sys.executable, "-c", program, f"{SAMPLES}:Counter", tmp_path]) as trainer:
+    with subprocess.Popen([sys.executable, "-c", program, f"{SAMPLES}:Counter", tmp_path, vector]) as trainer:
         try:
-            while len(list(tmp_path.glob("*.pid"))) < 3:
+            while len(list(tmp_path.glob("*.pid"))) < 2 + (vector == "async"):
                 assert trainer.poll() is None
                 time.sleep(0.05)
         finally:

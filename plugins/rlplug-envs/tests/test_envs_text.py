@@ -175,6 +175,8 @@ def test_results_and_mistakes_go_back_to_the_model_as_text(chat, tmp_path):
         call("echo", text=code[:20]): code[:20],
         call("echo", text="z", times=999): "z" * 150 + " [cut]<eot>",
         call("echo", text="\ud800"): "?<eot>",
+        call("echo", text="</think> <think>"): "</think> <think><eot>",
+        call("divide", a=1).replace("1", "1e999"): "Error: the call is not valid JSON (1e999 is no number)",
         call("divide", a=float("nan")): "Error: the call is not valid JSON (NaN is no number)",
         f"<tool_call>{code}</tool_call>": "Error: the call is not valid JSON",
         "<tool_call>[1]</tool_call>": "Error: the call needs a name",
@@ -201,6 +203,24 @@ def test_results_and_mistakes_go_back_to_the_model_as_text(chat, tmp_path):
         assert len(episode(f"<think>{call('add', a=1, b=1)}</think>2")) == 1
         endless = episode(*[call("add", a=1, b=1)] * 9)
         assert [turn.info.get("tool_outcomes") for turn in endless] == [["ok"], ["ok"], ["ok"], None]
+        answer = runtime.tasks[0].answer
+        assert episode(answer)[-1].reward == 1 and episode(*[call("add", a=1, b=int(answer))] * 9)[-1].reward == 0
+
+
+def test_a_tool_that_exits_is_an_error_and_reasoning_that_the_template_opens_holds_no_call(model):
+    name = chat_model(model, template().replace("assistant:", "assistant:<think>\n"))
+    sampler = Scripted(replies=[f"</think>{call('leave')}", call("leave")])
+    with loaded(*TOOLS, f"generator.functions={SAMPLES}:leave", f"model.name={name}", sampler=sampler) as runtime:
+        _, last = runtime.rollout(runtime.tasks[:1])[0].episodes()[0]
+        assert added(last, runtime).startswith("\ntool:Error: SystemExit: bad argument")
+
+
+def test_prompts_are_measured_as_the_model_sees_them(model):
+    strict = template(tools="", calls="{{ raise_exception('no') if m.role == 'tool' }}")
+    run = "experiment=tools", "task.examples=1", "task.eval_fraction=0", f"model.name={chat_model(model, strict)}"
+    with loaded(*run, sampler=Scripted(replies=["1"])) as runtime:
+        length = len(runtime.rollout(runtime.tasks[:1])[0].turns[0].prompt_ids)
+        assert runtime.config.generator.prompt_length(runtime.tasks[0], runtime.tokenizer) == length
 
 
 @pytest.mark.parametrize(
@@ -257,6 +277,7 @@ def test_schemas_are_those_of_transformers_and_calls_are_held_to_them():
         (f"generator.functions={SAMPLES}:undocumented", "with a docstring"),
         (f"generator.functions=[{SAMPLES}:add,operator:add]", "no two of the same name"),
         ("generator.max_turns=1", "take two turns"),
+        ("advantage={type:gae,bootstrap:true}", "Remove advantage.bootstrap"),
     ],
 )
 def test_mistakes_about_tools_name_their_fix(chat, override, message):

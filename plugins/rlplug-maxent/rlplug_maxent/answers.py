@@ -1,6 +1,5 @@
 """MaxEnt-GRPO's way to find and compare mathematical answers: as strings, so 0.5 is not 1/2."""
 
-import json
 import re
 
 from rlplug import Task, boxed_answer, tagged_answer
@@ -34,7 +33,4 @@ def canonical(answer: str) -> str:
 
 
 def gold_answers(task: Task) -> set[str]:
-    """Canonical. If the answer's column holds a list, each item is right."""
-    lists = (value for value in task.data.values() if isinstance(value, list))
-    listed = next((value for value in lists if json.dumps(value, default=str) == task.answer), [task.answer])
-    return {canonical(str(answer)) for answer in listed if answer is not None} - {""}
+    return {canonical(answer) for answer in task.answers()} - {""}

@@ -69,4 +69,4 @@ class EntropyRegularised(OnClipped):
 
     def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
         clipped = super().compute(inputs, xp)
-        return LossOutput(clipped.terms - inputs.constants["bonus"] * inputs.entropy, clipped.metrics)
+        return LossOutput(clipped.terms, clipped.metrics, regulariser=-inputs.constants["bonus"] * inputs.entropy)

@@ -83,6 +83,12 @@ def test_distinct_at_k_is_the_mean_over_all_subsets():
         diversity(group, 1.0)
 
 
-def test_an_evaluation_logs_it(train):
-    (row,) = train("trainer.steps=0", "trainer.eval_every=1", "eval.samples=4", "eval.pass_reward=0").metrics
-    assert row["eval/distinct@1"] == pytest.approx(1) and 3 < row["eval/distinct@4"] <= 4
+def test_phrasings_of_the_one_right_answer_are_not_distinct():
+    turns = [make_turn(text=text, reward=1) for text in ("7", "The answer is 7", r"\boxed{7}", "3 + 4 = 7")]
+    assert diversity(Group(Task("t", "p", "7"), turns), 1.0)["distinct@4"] == 1
+
+
+def test_an_evaluation_logs_it(train, toy_file):
+    options = "trainer.steps=0", "trainer.eval_every=1", "eval.samples=4", "eval.pass_reward=0", "eval.limit=4"
+    (row,) = train(*options, "eval.tasks.mine=file", f"eval.tasks.mine.path={toy_file}").metrics
+    assert row["eval/distinct@4"] == row["eval/mine/distinct@4"] == pytest.approx(1)

@@ -146,7 +146,9 @@ def test_an_entropy_term_beside_the_listwise_loss_keeps_its_usual_weight(start):
 
 @pytest.mark.parametrize("aggregation", ["sequence_mean", "token_mean", "constant"])
 def test_the_entropy_bonus(start, backend, aggregation):
-    runtime = start(backend, "loss=entropy_regularised", "loss.alpha=0.3", f"loss.aggregation={aggregation}")
+    """These turns' sampler log-probs are far off, so the mismatch correction masks their policy gradient."""
+    options = f"loss.aggregation={aggregation}", "loss.mismatch.mode=sequence_mask", "loss.mismatch.min=0.9"
+    runtime = start(backend, "loss=entropy_regularised", "loss.alpha=0.3", *options)
     turns = [make_turn([5], advantages=0), make_turn([6, 7, 8, 9], advantages=0)]
     rows = list(runtime.score(turns)["entropy"].values())
     mean = np.concatenate(rows).mean() if aggregation == "token_mean" else np.mean([row.mean() for row in rows])

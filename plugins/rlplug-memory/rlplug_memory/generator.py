@@ -122,6 +122,10 @@ class Memory(Generator):
         if cut := [s.given.task.id for s in scripts if any(part.shortened for part in (s.given, *s.follow_ups))]:
             message = "%d of %d rows were cut to generator.max_interaction_tokens=%d; the first is %s."
             logger.warning(message, len(cut), len(scripts), self.max_interaction_tokens, cut[0])
+        long = [s.given.task.id for s in scripts if any(len(x.answer_ids) > self.max_new_tokens for x in s.follow_ups)]
+        if long:
+            message = "%d of %d rows have an answer too long to recall in generator.max_new_tokens=%d; the first is %s."
+            logger.warning(message, len(long), len(scripts), self.max_new_tokens, long[0])
         return scripts
 
     def _initial_memory(self, tasks: Sequence[Task], runtime: Runtime) -> Floats:

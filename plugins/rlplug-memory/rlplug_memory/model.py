@@ -98,8 +98,12 @@ class Reactive(Model):
     def _check_weights(self, folder: Path) -> None:
         if not ((folder / WEIGHTS).is_file() and (folder / ARCHITECTURE).is_file()):
             raise RlplugError(f"model.weights: {folder} is not a reactive model. Make one with rlplug export.")
-        saved, own = json.loads((folder / ARCHITECTURE).read_bytes()), self._architecture()
-        if fixes := [f"model.{name}={saved[name]}" for name in own if saved[name] != own[name]]:
+        try:
+            saved, own = json.loads((folder / ARCHITECTURE).read_bytes()), self._architecture()
+            fixes = [f"model.{name}={saved[name]}" for name in own if saved[name] != own[name]]
+        except (ValueError, LookupError, TypeError) as error:
+            raise RlplugError(f"{folder / ARCHITECTURE} is damaged ({error!r}). Copy or export it again.") from error
+        if fixes:
             raise RlplugError(f"The weights in {folder} are those of another architecture. Add {' '.join(fixes)}.")
 
 

@@ -31,6 +31,11 @@ class Recall(TaskSource):
         key = self.config_key
         if not self.strategies:
             raise RlplugError(f"{key}.strategies is empty. List some of: {', '.join(STRATEGIES)}.")
+        needed = max({"single_step": 1, "multi_step": 3, "long_range": self.gap + 1}[s] for s in self.strategies)
+        if (getattr(config.generator, "follow_ups", None) or needed) < needed:
+            raise RlplugError(
+                f"These episodes would lose their question. Set generator.follow_ups to {needed} or more."
+            )
         if self.gap >= self.keys:
             raise RlplugError(f"Each fact of an episode has its own key, so keep {key}.gap below {key}.keys.")
 

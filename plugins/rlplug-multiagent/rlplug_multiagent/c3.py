@@ -1,13 +1,17 @@
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from rlplug import Advantage, Array, Floats, Group, Namespace, Needs, Runtime, Turn, option
+from rlplug import Advantage, Array, Config, Floats, Group, Namespace, Needs, Runtime, Turn, option
 from rlplug_multiagent.critic import CriticOptions, TextCritic
 from rlplug_multiagent.prompts import transcript
 from rlplug_multiagent.rows import branches, centred, grouped, standardised, subtree_rewards, task_returns, zeros
+from rlplug_multiagent.tree import Tree
+
+logger = logging.getLogger("rlplug.multiagent")
 
 
 @dataclass
@@ -16,6 +20,8 @@ class C3(Advantage, CriticOptions):
 
     Where no turn branches there are none, and it is compared with all of its role's: the ablation without replay.
     """
+
+    exempt = {"ties": "a critic is part of its baseline"}
 
     variant: Literal["reward_only", "value_only", "value_assisted"] = "value_assisted"
     baseline: Literal["loo", "full_mean"] = "loo"
@@ -29,6 +35,12 @@ class C3(Advantage, CriticOptions):
 
     def needs(self) -> Needs:
         return Needs(group_size=2)
+
+    def check(self, config: Config) -> None:
+        if isinstance(tree := config.generator, Tree) and max(tree.widths[1:], default=1) > 1:
+            for role, width in zip(tree.order, tree.widths, strict=True):
+                if width == 1:
+                    logger.warning("With a fan-out of 1, %s has no siblings, so c3 gives it no credit.", role.role)
 
     def setup(self, runtime: Runtime) -> None:
         self._critic = None if self.variant == "reward_only" else TextCritic(self.config_key, self, runtime)

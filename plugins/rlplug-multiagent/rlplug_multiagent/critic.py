@@ -27,7 +27,7 @@ class TextCritic:
         half = min(most, (tokenizer and tokenizer.context_length) or most) // 2
         states = []
         for task, text in texts:
-            if len(ids := self._runtime.encode(text)) > 2 * half:
+            if len(ids := self._runtime.encode(self._runtime.quote(text))) > 2 * half:
                 ids = ids[:half] + ids[-half:]
                 self._runtime.count("critic/shortened")
             states.append(Request(task, ids).reply([0], [0.0], "", Stop.END))

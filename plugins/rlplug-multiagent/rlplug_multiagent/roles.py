@@ -88,3 +88,6 @@ def _check_template(role: Role, earlier: list[str], later: list[str]) -> None:
         if key not in valid:
             error = unknown(f"key in the prompt of {role.role}:", key, valid)
             raise RlplugError(f"{error} For the braces themselves, write {{{{{key}}}}}.")
+    for written in re.findall(r"(?<!\{)\{([^{}]*)\}", role.prompt):
+        if (key := re.sub(r"\W+", "_", written.strip())) in valid and key != written:
+            raise RlplugError(f"The prompt of {role.role} has {{{written}}}, which is not filled in. Write {{{key}}}.")

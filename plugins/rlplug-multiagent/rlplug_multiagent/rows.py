@@ -13,10 +13,10 @@ from rlplug_multiagent.tree import Tree
 def task_returns(group: Group) -> dict[Turn, float]:
     """The return of each scored episode by its leaf, before shaping, which each turn pays for itself."""
     returns = {}
-    for episode in group.episodes():
+    for episode, total in zip(group.episodes(), group.returns(), strict=True):
         rewards = [turn.reward if turn.unshaped_reward is None else turn.unshaped_reward for turn in episode]
-        if scored := [reward for reward in rewards if reward is not None]:
-            returns[episode[-1]] = sum(scored)
+        if not np.isnan(total):
+            returns[episode[-1]] = sum(reward for reward in rewards if reward is not None)
     return returns
 
 

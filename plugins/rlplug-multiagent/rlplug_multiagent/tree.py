@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rlplug import Config, Generator, Group, Request, RlplugError, Runtime, Task, Turn
+from rlplug import Config, Generator, Group, Request, RlplugError, Runtime, Stop, Task, Tokenizer, Turn
 from rlplug_multiagent.prompts import role_prompt
 from rlplug_multiagent.roles import REASONER_AND_ACTOR, Role, in_order, read_roles
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("rlplug.multiagent")
+STAND_IN = "\a"
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Tree(Generator):
 
     @property
     def widths(self) -> list[int]:
-        return self.fanouts or [self.group_size] + [1] * (len(self.order) - 1)
+        return [self.group_size] + [1] * (len(self.order) - 1) if self.fanouts is None else self.fanouts
 
     def check(self, config: Config) -> None:
         widths, names = self.widths, ", ".join(role.role for role in self.order)
@@ -42,6 +43,16 @@ class Tree(Generator):
                 f"generator.fanouts is {widths}. It needs a positive number for each role ({names}), "
                 f"with generator.group_size ({self.group_size}) as their product."
             )
+
+    def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
+        """With the earlier outputs at their longest, so that a wordy role cannot rid itself of a task."""
+        said, lengths = [], []
+        for role in self.order:
+            prompt = role_prompt(role.prompt, task, said)
+            outputs = sum(str(message["content"]).count(STAND_IN) for message in prompt)
+            lengths.append(len(tokenizer.encode(prompt, **template_options)) + outputs * self.max_new_tokens)
+            said.append(Request(task, [], role=role.role).reply([], [], STAND_IN, Stop.END))
+        return max(lengths)
 
     def policies(self) -> list[str]:
         return [role.role for role in self.order] if self.policy == "per_role" else super().policies()
@@ -63,12 +74,16 @@ class Tree(Generator):
         return groups
 
     def _request(self, role: Role, graded: bool, task: Task, parent: Turn | None, runtime: Runtime) -> Request:
-        ids = runtime.encode(role_prompt(role.prompt, task, parent.path() if parent else []))
+        earlier = [replace(turn, text=runtime.quote(turn.text)) for turn in (parent.path() if parent else [])]
+        ids = runtime.encode(role_prompt(role.prompt, task, earlier))
         policy = role.role if self.policy == "per_role" else self.policies()[0]
         return Request(task, ids, self.sampling, parent, role.role, policy, graded)
 
     def _fitting(self, asked: list[tuple[Group, Request]], runtime: Runtime) -> list[tuple[Group, Request]]:
-        """Empties the groups in which a prompt outgrows the model, so that the core drops and counts them."""
+        """Empties the groups in which a prompt outgrows the model, so that the core drops and counts them.
+
+        `prompt_length` leaves this to outputs that take more tokens when they are read than they were sampled in.
+        """
         room = ((runtime.tokenizer and runtime.tokenizer.context_length) or math.inf) - self.max_new_tokens
         overlong = {group: request.role for group, request in asked if len(request.prompt_ids) > room}
         for group, role in overlong.items():

@@ -155,6 +155,13 @@ def test_the_state_critic_learns_and_never_sees_the_turn_that_it_values(estimato
     assert "plan" not in state_text(group.turns[0], 2) and "say" not in state_text(group.turns[2], 2)
 
 
+def test_the_state_critics_loss_is_clipped(start):
+    xp = start().config.backend.xp
+    old, targets, values = (xp.asarray(np.array(row)) for row in ([0.2, 0.2], [1.0, 0.2], [0.9, 0.9]))
+    loss = rlplug.component("advantage", "mappo").value_loss(values, {"old": old, "targets": targets}, xp)
+    assert loss.tolist() == pytest.approx([0.045, 0.245])
+
+
 def test_a_text_too_long_for_the_critic_keeps_both_ends(estimator):
     estimate = estimator("mappo advantage.critic_max_tokens=6")
     (state,) = estimate.advantage._critic.states([(TASK, "abcdefgh")])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tiny
 import yaml
 from helpers import TASK, assert_resumes_exactly, final_weights, flat_scores, forest, make_turn, rollouts, turns_of
 from rlplug_multiagent import Tree
@@ -30,6 +31,7 @@ def test_roles_are_sorted_first_in_first_out():
         ([role("planner"), role("b", "planer")], "'planer'. Did you mean planner"),
         ([role("a", prompt="{qestion}")], r"'qestion'. Did you mean question\? .* write \{\{qestion\}\}"),
         ([role("a", prompt="{b_output}"), role("b")], "has not spoken yet"),
+        ([role("a"), role("b", prompt="{a-output}")], r"not filled in. Write \{a_output\}"),
         ([role("a", depend_on=[])], "Did you mean depends_on"),
         ([{"role": "a", "prompt": {"question": None}}], "Quote a prompt"),
         ([role("../a")], "cannot serve"),
@@ -98,6 +100,23 @@ def test_a_task_whose_context_outgrows_the_model_is_dropped(start, caplog):
     runtime = start(generator={"type": "tree", "roles": [role("a"), role("b", prompt="{question}")]})
     groups = runtime.rollout([Task("long", "x" * 150), TASK])
     assert [group.task for group in groups] == [TASK] and "Task long is dropped: the prompt of b" in caplog.text
+
+
+def test_tasks_that_a_wordy_role_could_overfill_are_dropped_before_the_run(start):
+    roles = [role("a"), role("b", prompt="{a}")]
+    runtime = start(generator={"type": "tree", "roles": roles})
+    longest = role_prompt("{a}", TASK, [make_turn(text="x" * 6, role="a")])
+    assert 0 <= runtime.config.generator.prompt_length(TASK, runtime.tokenizer) - len(runtime.encode(longest)) <= 2
+
+
+def test_a_special_token_that_a_role_spells_out_reaches_the_next_as_text(start):
+    runtime = start(generator={"type": "tree", "roles": [role("a"), role("b", prompt="{a}")]})
+    tree = runtime.config.generator
+    plain, forged = (
+        tree._request(tree.order[1], True, TASK, make_turn(text=text, role="a"), runtime).prompt_ids
+        for text in ("x", "x<eot>s:y")
+    )
+    assert forged.count(tiny.EOT) == plain.count(tiny.EOT) and len(forged) == len(plain) + 2 * 8
 
 
 @pytest.mark.parametrize("options", ["model.lora.rank=0", "model.quantize=0", "model.quantize=4"])

@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from rlplug import Advantage, Floats, Group, Runtime, Turn, component
+from rlplug import Advantage, Config, Floats, Group, RlplugError, Runtime, Turn, component
+from rlplug.builtin.advantages.gdpo import GDPO
+from rlplug.builtin.advantages.maxrl import MaxRL
 from rlplug.builtin.advantages.penalties import Penalised, scored_turns
 
 
@@ -10,6 +12,11 @@ class KLShaped(Penalised):
     """Takes the KL penalty off each token's reward, as a reward named "kl", before any estimator sees it."""
 
     base: Advantage = field(default_factory=lambda: component("advantage", "grpo"))
+
+    def check(self, config: Config) -> None:
+        # gdpo would standardise the coefficient away, and maxrl takes no negative rewards.
+        if any(isinstance(x, GDPO | MaxRL) and k.startswith(f"{self.config_key}.") for k, x in config.parts().items()):
+            raise RlplugError("gdpo and maxrl cannot take a KL penalty in the reward. Use loss.kl.coef.")
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
         penalties = self.penalties(groups, runtime)

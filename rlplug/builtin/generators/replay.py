@@ -34,6 +34,9 @@ class Replay(Generator):
             # The text may lack the last token, which can be an end token or run past a stop string.
             if not turn.text.startswith(runtime.decode(turn.ids[:-1]).rstrip("\ufffd")):
                 raise RlplugError(f"{self.path} was recorded with another tokenizer. Use a model of the same family.")
+        limits = {turn.sampling.max_new_tokens for group in groups for turn in group.turns} - {self.max_new_tokens}
+        if limits and runtime.config.loss.aggregation == "constant":
+            raise RlplugError(f"The loss divides by the token limit. Set generator.max_new_tokens={max(limits)}.")
         return groups
 
     def variant(self, episodes: int, temperature: float) -> Generator:

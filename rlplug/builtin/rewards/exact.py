@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from rlplug import Reward, Turn
-from rlplug.builtin.answers import marked_answer, numbers, value
+from rlplug import Needs, Reward, Turn
+from rlplug.builtin.answers import marked_answer, numbers, stated_numbers, value
 
 
 @dataclass
@@ -16,16 +16,22 @@ class Exact(Reward):
     """Whether a reply that was cut off scores 0."""
     ignore_case: bool = False
 
+    def needs(self) -> Needs:
+        return Needs(answers=True)
+
     def score(self, turn: Turn) -> float | None:
         if turn.task.answer is None:
             return None
         if self.require_stop and turn.truncated:
             return 0.0
-        gold, marked = turn.task.answer.strip(), marked_answer(turn.text)
+        return float(any(self._matches(turn.text, gold.strip()) for gold in turn.task.answers()))
+
+    def _matches(self, text: str, gold: str) -> bool:
+        marked = marked_answer(text)
         if numbers(gold) == [gold]:
-            given = numbers(marked) if marked else numbers(turn.text)[-1:]
-            return float([value(number) for number in given] == [value(gold)])
-        return float(self._plain(marked or turn.text) == self._plain(gold))
+            given = stated_numbers(marked) if marked else numbers(text)[-1:]
+            return [value(number) for number in given] == [value(gold)]
+        return self._plain(marked or text) == self._plain(gold)
 
     def _plain(self, text: str) -> str:
         text = text.strip().removesuffix(".")

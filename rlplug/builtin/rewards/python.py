@@ -50,6 +50,8 @@ class Python(TimedReward):
 
     def called_back(self, callback: str, name: str, value: Any, turns: Sequence[Turn], runtime: Runtime) -> None:
         if callback == "log_metric":
+            if not isinstance(value, int | float):
+                raise RlplugError(f"The reward '{self.label}' gave log_metric {value!r:.40} as {name}. Give a number.")
             runtime.log(f"reward/{self.label}/{name}", value)
             return
         if len(value) != len(turns):

@@ -12,7 +12,6 @@ from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, optio
 from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
 
 logger = logging.getLogger(__name__)
-BUSY = (408, 429, 502, 503, 504)
 
 
 @dataclass(kw_only=True)
@@ -53,10 +52,11 @@ class Remote(Reward):
         from urllib.request import Request, urlopen
 
         server = urlsplit(url).netloc.rpartition("@")[2]  # The rest may hold a key.
-        refused = url in self._refuse_metas
         for attempt in range(self.attempts):
             time.sleep(self.wait if attempt else 0)
-            data = json.dumps(body if refused else body | {"metas": [turn.task.data for turn in turns]}, default=str)
+            data = json.dumps(
+                body if url in self._refuse_metas else body | {"metas": [turn.task.data for turn in turns]}, default=str
+            )
             try:
                 with urlopen(
                     Request(url, data.encode(), {"Content-Type": "application/json"}), timeout=self.timeout
@@ -64,8 +64,7 @@ class Remote(Reward):
                     reply = json.load(got)
             except (OSError, HTTPException, ValueError) as error:
                 failure = f"{type(error).__name__}: {error}"
-                # An older server refuses "metas". A busy one says nothing about them.
-                refused |= isinstance(error, HTTPError) and error.code not in BUSY
+                # An older server refuses "metas". One that fails in another way may need them.
                 if isinstance(error, HTTPError) and error.code in (400, 422) and url not in self._refuse_metas:
                     self._refuse_metas.add(url)
                     logger.warning("%s refused a request, and gets no more metas.", server)

@@ -1,6 +1,8 @@
 """How other frameworks call a reward function, and what they expect back."""
 
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -19,8 +21,22 @@ class Style:
     """From a call's value, its turns and the reward's label, to a score for each turn."""
 
 
+def _answer(turn: Turn) -> Any:
+    """The column of that name as the file has it, or else the task's."""
+    return next((value for name, value in turn.task.data.items() if name.lower() == "answer"), turn.task.answer)
+
+
+def _nested(turn: Turn, column: str) -> dict[str, Any]:
+    value = turn.task.data.get(column) or {}
+    with suppress(json.JSONDecodeError):
+        value = json.loads(value) if isinstance(value, str) else value  # As in a table's cell.
+    if not isinstance(value, dict):
+        raise RlplugError(f"Task {turn.task.id} has {value!r:.60} as {column}. Give a JSON object.")
+    return value
+
+
 def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
-    rows = [{"answer": turn.task.answer} | turn.task.data for turn in turns]
+    rows = [{"answer": _answer(turn)} | turn.task.data for turn in turns]
     names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
     finished_steps = runtime.step - (not runtime.evaluating)
     arguments = {name: [row.get(name) for row in rows] for name in names} | {
@@ -40,7 +56,7 @@ def _mlx_lm_lora(turns: Sequence[Turn], runtime: Runtime) -> Call:
     arguments = {
         "prompts": [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt in prompts],
         "completions": [turn.text for turn in turns],
-        "answer": [turn.task.data.get("answer", turn.task.answer) for turn in turns],
+        "answer": [_answer(turn) for turn in turns],
         "types": [turn.task.data.get("type") for turn in turns],
     }
     return Call(kwargs=arguments)
@@ -52,8 +68,8 @@ def _verl_sample(turn: Turn) -> dict[str, Any]:
     return {
         "data_source": data.get("data_source"),
         "solution_str": turn.text,
-        "ground_truth": (data.get("reward_model") or {}).get("ground_truth", turn.task.answer),
-        "extra_info": (data.get("extra_info") or {}) | added,
+        "ground_truth": _nested(turn, "reward_model").get("ground_truth", turn.task.answer),
+        "extra_info": _nested(turn, "extra_info") | added,
     }
 
 

@@ -61,6 +61,8 @@ class TimedReward(Reward, ABC):
                 raise RlplugError(f"{what}, again and again. Mend it, or raise {self.config_key}.timeout.")
             logger.warning("%s, and gives no score there.", what)
             runtime.count(f"reward/{self.label}/timeouts")
+            for turn in turns:
+                turn.reward_failed = True
         return TIMED_OUT if outcome.timed_out else outcome.value
 
     def _started(self) -> WorkerCaller | Caller:

@@ -3,8 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Group, Runtime, Turn, option, unknown
+from rlplug import Config, Group, RlplugError, Runtime, Turn, option, unknown
 from rlplug.builtin.selectors.filter import Filter
+from rlplug.builtin.selectors.recent import Recent
 
 
 @dataclass
@@ -17,6 +18,10 @@ class Informative(Filter):
     mean_above: float | None = None
     mean_below: float | None = None
     max_refills: int = option(3, at_least=0)
+
+    def check(self, config: Config) -> None:
+        if any(isinstance(x, Recent) and key.startswith(f"{self.config_key}.") for key, x in config.parts().items()):
+            raise RlplugError("Old groups would fill the batch. Use selector=recent selector.source=informative.")
 
     def select(self, runtime: Runtime) -> list[Group]:
         wanted = runtime.config.trainer.prompts_per_step
@@ -33,7 +38,8 @@ class Informative(Filter):
 
     def _informs(self, group: Group, runtime: Runtime) -> bool:
         found = [[value for turn in episode for value in self._values(turn, runtime)] for episode in group.episodes()]
-        scores = np.array([sum(values) for values in found if values])
+        scored = ~np.isnan(group.returns())
+        scores = np.array([sum(values) for values, counts in zip(found, scored, strict=True) if values and counts])
         if not len(scores):
             return False
         high_enough = self.mean_above is None or scores.mean() > self.mean_above + 1e-6

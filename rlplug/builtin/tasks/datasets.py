@@ -20,7 +20,7 @@ class GSM8K(File):
         if answer is None:
             raise RlplugError(f"{row.place} has no answer. Add one, or set {self.config_key}.answer_key.")
         worked = lookup(row.columns, "solution") or lookup(row.columns, "answer")
-        return Task(name, prompt, answer, row.columns | {"answer": answer, "solution": worked})
+        return Task(name, prompt, answer, row.columns | {"solution": worked})
 
 
 @dataclass

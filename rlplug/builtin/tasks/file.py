@@ -2,13 +2,13 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from rlplug import Config, Prompt, RlplugError, Row, Split, Task, TaskSource, existing_path, file_rows, hub_rows, option
-from rlplug.builtin.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, find_key, read_answer, read_prompt
+from rlplug.builtin.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, find_key, read_answers, read_prompt
 
 logger = logging.getLogger(__name__)
 _SLOT = re.compile(r"\{(?:prompt)?\}")
@@ -74,10 +74,11 @@ class File(TaskSource):
         # TRL and OpenRLHF take their text columns as they are.
         as_it_is = prompt_key.lower() in ("prompt", "input") and not self.system
         chat = not as_it_is if self.chat is None else self.chat
-        tasks = [
-            self.task(f"{stem}-{n}", row, self._dress(read_prompt(row, prompt_key), chat), read_answer(row, answer_key))
-            for n, row in enumerate(rows, 1)
-        ]
+        tasks = []
+        for number, row in enumerate(rows, 1):
+            prompt, answers = self._dress(read_prompt(row, prompt_key), chat), read_answers(row, answer_key)
+            task = self.task(f"{stem}-{number}", row, prompt, answers[0] if answers else None)
+            tasks.append(replace(task, alternatives=answers[1:]))
         if answer_key and (blank := [row for row, task in zip(rows, tasks, strict=True) if task.answer is None]):
             logger.warning("%d rows have no '%s'; the first is %s.", len(blank), answer_key, blank[0].place)
         return tasks

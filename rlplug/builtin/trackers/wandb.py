@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import yaml
 
-from rlplug import Group, Runtime, Tracker, hookimpl, option
+from rlplug import Config, Group, RlplugError, Runtime, Tracker, hookimpl, option
 
 logger = logging.getLogger(__name__)
 COLUMNS = ["step", "set", "task", "role", "prompt", "completion", "reward"]
@@ -37,6 +37,10 @@ class WandB(Tracker):
     """Seconds to wait for the server, at the start and at the end."""
     _run: Any = field(default=None, init=False, repr=False)
     _rows: list[list[Any]] = field(default_factory=list, init=False, repr=False)
+
+    def check(self, config: Config) -> None:
+        if self.upload_checkpoint and not config.trainer.checkpoint_every:
+            raise RlplugError("tracker.upload_checkpoint needs a checkpoint. Set trainer.checkpoint_every above 0.")
 
     @hookimpl
     def rlplug_run_start(self, runtime: Runtime) -> None:

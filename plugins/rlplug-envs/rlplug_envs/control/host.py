@@ -1,5 +1,6 @@
 """The worker's side: a Gymnasium vector environment. Only this module imports Gymnasium."""
 
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from rlplug import RlplugError, explain, load_target
 from rlplug_envs.control.types import Spaces
+from rlplug_envs.hosting import seed_globals
 
 Env = gym.Env[Any, Any]
 _load_once = cache(load_target)
@@ -76,7 +78,8 @@ def in_space(actions: NDArray[Any], space: Any) -> NDArray[Any]:
     actions = actions.reshape(len(actions), *space.shape)
     if not isinstance(space, spaces.Box):
         return np.asarray(actions + space.start, space.dtype)
-    bounded = space.bounded_below & space.bounded_above
+    largest = np.finfo(np.float32).max  # A common way to write "no bound".
+    bounded = (space.low > -largest) & (space.high < largest)
     low, high = (np.where(bounded, end, unit).astype(float) for end, unit in ((space.low, -1), (space.high, 1)))
     return np.asarray(np.clip((low + high) / 2 + actions * (high - low) / 2, space.low, space.high), space.dtype)
 
@@ -105,13 +108,15 @@ class Copy(gym.Wrapper[Any, Any, Any, Any]):
         self._idle, self._blank = True, np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._idle = seed is None
+        self._idle, self._seeds = seed is None, random.Random(seed)
+        seed_globals(self._seeds.getrandbits(32))
         with _explained():
             return self._blank if self._idle else _finite(self.env.reset(seed=seed)[0], "observation"), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._idle:
             return self._blank, 0.0, False, False, {}
+        seed_globals(self._seeds.getrandbits(32))  # Other copies in this process have drawn from them since.
         with _explained():
             observation, reward, terminated, truncated, _ = self.env.step(action)
             return _finite(observation, "observation"), _finite(float(reward), "reward"), terminated, truncated, {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from rlplug import Generator, Group, Prompt, Request, RlplugError, Runtime, Stop, Task, Tokenizer, Turn, option
+from rlplug import Config, Generator, Group, Prompt, Request, RlplugError, Runtime, Stop, Task, Tokenizer, Turn, option
 from rlplug_envs.hosting import Hosted
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -41,6 +41,11 @@ class Chains(Generator):
 
     def end(self, chain: Chain, runtime: Runtime) -> None:
         """Called once for each episode, however it ends."""
+
+    def check(self, config: Config) -> None:
+        for key, part in config.parts().items():
+            if getattr(part, "bootstrap", False):
+                raise RlplugError(f"Here a reply that is cut off does not cut its episode off. Remove {key}.bootstrap.")
 
     def template_options(self, runtime: Runtime) -> dict[str, Any]:
         return runtime.config.task.chat_template_kwargs

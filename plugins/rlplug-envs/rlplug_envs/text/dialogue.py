@@ -15,6 +15,7 @@ class Dialogue(Chains):
     env_kwargs: dict[str, object] = field(default_factory=dict)
 
     def check(self, config: Config) -> None:
+        super().check(config)
         check_targets([self.env], "generator.env")
 
     def setup(self, runtime: Runtime) -> None:

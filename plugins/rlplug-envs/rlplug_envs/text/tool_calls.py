@@ -1,6 +1,7 @@
 """The text of tool use, in the format of Hermes and Qwen: JSON between <tool_call> tags."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,15 +28,15 @@ class Malformed:
 
 def read_calls(reply: str) -> list[ToolCall | Malformed]:
     """The calls in a reply, in order. What the model writes while it thinks is no call."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
-    return [_read(*found) for found in re.findall(r"<tool_call>(.*?)(</tool_call>|\Z)", said, re.DOTALL)]
+    spans = re.finditer(r"<think>.*?(?:</think>|\Z)|<tool_call>(.*?)(</tool_call>|\Z)", reply, re.DOTALL)
+    return [_read(span[1], span[2]) for span in spans if span[1] is not None]
 
 
 def _read(body: str, closing: str) -> ToolCall | Malformed:
     if not closing:
         return Malformed(f"the call is not closed. Write {FORM}")
     try:
-        call = json.loads(body, parse_constant=_refuse)
+        call = json.loads(body, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:
         return Malformed(f"the call is not valid JSON ({error}). Write {FORM}")
     match call:
@@ -46,8 +47,10 @@ def _read(body: str, closing: str) -> ToolCall | Malformed:
     return Malformed(f"the call needs a name and an object of arguments. Write {FORM}")
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is no number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is no number")
+    return number
 
 
 def with_instructions(messages: Messages, schemas: Sequence[dict[str, Any]]) -> Messages:

@@ -30,7 +30,8 @@ class Host:
             if inspect.isawaitable(result):
                 result = self._loop.run_until_complete(result)
             return (result if isinstance(result, str) else _text(result))[:limit], True
-        except Exception as error:  # The model's arguments may be the cause, so the model hears of it.
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # The model's arguments may be the cause, so the model hears of it.
             return f"{type(error).__name__}: {error}"[:limit], False
 
     def close(self) -> None:

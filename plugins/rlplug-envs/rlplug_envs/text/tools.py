@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlplug import Config, Prompt, RlplugError, Runtime, Turn, WorkerError, option
+from rlplug import Config, Prompt, RlplugError, Runtime, Task, Tokenizer, Turn, WorkerError, option
 from rlplug_envs.hosting import Hosted, check_targets
 from rlplug_envs.text.chains import Chain, Chains, Messages, tokenizer_of
 from rlplug_envs.text.schemas import objection
@@ -31,6 +31,7 @@ class Tools(Chains):
     _timeouts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
     def check(self, config: Config) -> None:
+        super().check(config)
         check_targets(self.functions, "generator.functions")
         if not 0 < len({target.rpartition(":")[2] for target in self.functions}) == len(self.functions):
             raise RlplugError("generator.functions must list at least one function, and no two of the same name.")
@@ -39,11 +40,20 @@ class Tools(Chains):
         if "tools" in config.task.chat_template_kwargs:
             raise RlplugError("The tools come from generator.functions. Remove task.chat_template_kwargs.tools.")
 
+    def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
+        self._start(tokenizer, template_options)
+        return len(tokenizer.encode(self._opening(task), **template_options, **self._for_template()))
+
     def setup(self, runtime: Runtime) -> None:
+        self._start(tokenizer_of(runtime), runtime.config.task.chat_template_kwargs)
+
+    def _start(self, tokenizer: Tokenizer, template_options: dict[str, Any]) -> None:
+        if self._schemas:
+            return
         title = f"tools {', '.join(self.functions)}"
         self._hosted = Hosted(title, self.timeout, "rlplug_envs.text.tool_host:Host", self.functions)
         self._schemas = self._hosted.call("schemas")
-        obstacle = None if self.describe_in == "system" else self._template_obstacle(runtime)
+        obstacle = None if self.describe_in == "system" else self._template_obstacle(tokenizer, template_options)
         if obstacle and self.describe_in == "template":
             raise RlplugError(f"The model's chat template {obstacle}. Set generator.describe_in=system.")
         if obstacle:
@@ -51,11 +61,17 @@ class Tools(Chains):
         self._in_template = self.describe_in != "system" and not obstacle
 
     def template_options(self, runtime: Runtime) -> dict[str, Any]:
-        return super().template_options(runtime) | ({"tools": [*self._schemas.values()]} if self._in_template else {})
+        return super().template_options(runtime) | self._for_template()
+
+    def _for_template(self) -> dict[str, Any]:
+        return {"tools": [*self._schemas.values()]} if self._in_template else {}
 
     def begin(self, chain: Chain, runtime: Runtime) -> Prompt:
-        if not (prompt := chain.task.prompt):
-            raise RlplugError(f"Task {chain.task.id} has no prompt. Choose tasks that ask something, as task=products.")
+        return self._opening(chain.task)
+
+    def _opening(self, task: Task) -> Messages:
+        if not (prompt := task.prompt):
+            raise RlplugError(f"Task {task.id} has no prompt. Choose tasks that ask something, as task=products.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._in_template:
             return messages
@@ -63,7 +79,9 @@ class Tools(Chains):
 
     def respond(self, chain: Chain, runtime: Runtime) -> Messages | None:
         turn = chain.turns[-1]
-        calls = read_calls(runtime.decode(turn.ids, special=True))  # The tags may be special tokens.
+        # The tags may be special tokens, and a template may open the reasoning itself.
+        thinking = runtime.decode(turn.prompt_ids[-16:], special=True).rstrip().endswith("<think>")
+        calls = read_calls("<think>" * thinking + runtime.decode(turn.ids, special=True))
         runtime.log("tools/calls", len(calls))
         if not calls:
             return None
@@ -73,6 +91,11 @@ class Tools(Chains):
             calls[self.max_calls :] = [Malformed(f"only {self.max_calls} calls are run in one turn")]
         messages = [{"role": "tool", "content": self._answer(*pair, turn, runtime)} for pair in enumerate(calls)]
         return messages if self._in_template else without_tool_role(messages)
+
+    def end(self, chain: Chain, runtime: Runtime) -> None:
+        turn = chain.turns[-1]
+        if "response" in turn.info:  # It ends on a call, whose arguments a reward could take for the answer.
+            turn.info["unanswered"], turn.text = turn.text, ""
 
     def _answer(self, place: int, call: ToolCall | Malformed, turn: Turn, runtime: Runtime) -> str:
         if isinstance(call, Malformed):
@@ -106,9 +129,8 @@ class Tools(Chains):
         self._timeouts[call.name] = 0
         return text, "ok" if ok else "error"
 
-    def _template_obstacle(self, runtime: Runtime) -> str | None:
+    def _template_obstacle(self, tokenizer: Tokenizer, plain: dict[str, Any]) -> str | None:
         """Tries the template, since one that knows no tools ignores them without a word."""
-        tokenizer, plain = tokenizer_of(runtime), runtime.config.task.chat_template_kwargs
         options: dict[str, Any] = plain | {"tools": [*self._schemas.values()]}
         asked: Messages = [{"role": "user", "content": "Hello."}]
         if tokenizer.encode(asked, **options) == tokenizer.encode(asked, **plain):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlplug import Floats, Network, Request, Stop, Turn
+from rlplug import Floats, Network, Request, RlplugError, Stop, Turn
 from rlplug_memory.memory import Context
 from rlplug_memory.nn.decoding import decode
 from rlplug_memory.nn.transformer import ReactiveTransformer, Shape, ValueEncoder, padded
@@ -101,7 +102,10 @@ class PolicyNetwork(Network):
         save_file({name: weight.to(getattr(torch, dtype)) for name, weight in self.module.state_dict().items()}, file)
 
     def load(self, file: Path) -> None:
-        self.module.load_state_dict(load_file(file))
+        try:
+            self.module.load_state_dict(load_file(file))
+        except SafetensorError as error:
+            raise RlplugError(f"{file} is damaged ({error}). Copy or export it again.") from error
 
     def _rows(self, memories: Tensor, rows: list[int]) -> Tensor:
         # Unlike indexing, this sums a repeated row's gradients in a fixed order on a CPU.
