@@ -90,7 +90,7 @@ def _table(path: Path) -> Iterator[Row]:
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 raise RlplugError(
                     f"{place}: {len(cells)} cells, but the header has {width} ({first[:60]!r}). "
-                    f"Put the header on the first line, and quote cells that hold {delimiter!r}, with no space before the quote."
+                    f"Put the header first. Quote cells that hold {delimiter!r}, with no space before the quote."
                 )
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as error:

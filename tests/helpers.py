@@ -172,7 +172,7 @@ def borrowing_environment(folder):
 
 
 def wandb_runs(run_dir):
-    """What W&B itself reads back from each offline start of a run: its last record of each type, and all its history."""
+    """What W&B itself reads back from each offline start: its last record of each type, and all its history."""
     runs = []
     for file in sorted(run_dir.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime):
         records = list(

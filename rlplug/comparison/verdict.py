@@ -94,7 +94,7 @@ class Comparison:
                 continue
             seeds = len(method.finals.keys() | self.methods[0].finals.keys())
             if difference.paired and difference.seeds < seeds:
-                yield f"{method.label} shares {difference.seeds} of {seeds} seeds with the baseline; only they are tested."
+                yield f"{method.label} shares {difference.seeds} of {seeds} seeds with the baseline. Only they count."
             elif not difference.paired and difference.interval:
                 yield f"{method.label} shares too few seeds with the baseline to pair them, so Welch's test is used."
         if self.left_out:

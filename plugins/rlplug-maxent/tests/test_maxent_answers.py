@@ -62,11 +62,11 @@ def test_the_shaped_reward(text, score, correct):
 
 
 def test_the_boxed_reward_and_gold_alternatives():
-    def score(text, answer, **data):
-        return BoxedAccuracy().score(make_turn(text=text, task=Task("t", "p", answer, data)))
+    def score(text, answer, **more):
+        return BoxedAccuracy().score(make_turn(text=text, task=Task("t", "p", answer, **more)))
 
     assert [score(text, "42") for text in (r"\boxed{1} \fbox{42}", "42", "<answer>42</answer>")] == [1, 0, 0]
-    assert score(r"\boxed{2}", "[1, 2]", answer_column=[1, 2]) == 1
+    assert score(r"\boxed{2}", "1", alternatives=["2"]) == 1
     assert (score(r"\boxed{2}", "[1, 2]"), score(r"\boxed{[1,2]}", "[1, 2]")) == (0, 1)
     assert score(r"\boxed{2}", None) is None
 

@@ -33,9 +33,7 @@ class Recall(TaskSource):
             raise RlplugError(f"{key}.strategies is empty. List some of: {', '.join(STRATEGIES)}.")
         needed = max({"single_step": 1, "multi_step": 3, "long_range": self.gap + 1}[s] for s in self.strategies)
         if (getattr(config.generator, "follow_ups", None) or needed) < needed:
-            raise RlplugError(
-                f"These episodes would lose their question. Set generator.follow_ups to {needed} or more."
-            )
+            raise RlplugError(f"Episodes would lose their question. Raise generator.follow_ups to {needed}.")
         if self.gap >= self.keys:
             raise RlplugError(f"Each fact of an episode has its own key, so keep {key}.gap below {key}.keys.")
 
