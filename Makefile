@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,--editable %,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow lint bench
 
 run: .venv/installed
 	$(BIN)/rlplug train $(ARGS)
@@ -13,6 +13,10 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+bench: .venv/installed-dev
+	$(INSTALL) --quiet mlx-lm-lora
+	$(BIN)/python experiments/speed/bench.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -174,6 +174,10 @@ def test_each_node_of_a_tree_sees_exactly_its_own_sequence(rows, size):
         assert all(seen[node] == path[: place + 1].tolist() for place, node in enumerate(path))
 
 
+def test_batches_are_filled_evenly():
+    assert [len(batch) for batch in pack([[n] * 10 for n in range(12)], 100)] == [6, 6]
+
+
 @given(sequences, st.integers(1, 20))
 def test_packing_keeps_each_sequence_once_and_within_the_budget(rows, budget):
     batches = pack(rows, budget)

@@ -46,6 +46,22 @@ def test_tokens_follow_the_requested_distribution(start, backend, temperature, t
     )
 
 
+def test_drawing_by_blocks_inverts_the_distribution_and_never_takes_a_token_without_mass():
+    import torch
+
+    from rlplug.backends.torch.choice import _draw
+
+    rng = np.random.default_rng(0)
+    for size in (7, 96, 1024):
+        masses = rng.integers(0, 3, (500, size)) * (np.arange(size) % 512 < 200)
+        masses[:, 1] = 1
+        uniforms = np.append(rng.random(498, np.float32), np.float32([0, 1]))[:, None]
+        drawn = _draw(torch.tensor(masses, dtype=torch.float32), torch.tensor(uniforms))[:, 0].numpy()
+        cumulative = masses.cumsum(1).astype(np.float32)
+        assert (drawn[:-1] == (cumulative <= uniforms * cumulative[:, -1:]).sum(1)[:-1]).all()
+        assert masses[np.arange(500), drawn].all()
+
+
 def test_greedy_takes_the_likeliest_token_and_scores_it_at_temperature_one(start, backend):
     runtime = start(backend)
     full = first_token_distribution(runtime, 1.0)

@@ -1,5 +1,6 @@
 """The prefix tree: sequences packed into one row, in which a shared prefix appears once."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,16 +63,25 @@ def targets(turns: Sequence[Turn]) -> Ints:
 
 
 def pack(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
-    """The sequences' indices, in batches whose trees stay within the budget."""
-    batches: list[list[int]] = []
-    size = 0
-    for index, shared in _depth_first(sequences):
-        size += len(sequences[index]) - shared
-        if not batches or size > max_tokens:
-            batches.append([])
-            size = len(sequences[index])
-        batches[-1].append(index)
-    return batches
+    """The sequences' indices, in as few batches as keep each tree within the budget.
+
+    They are filled evenly, since the fullest one sets the peak of memory.
+    """
+    order = list(_depth_first(sequences))
+
+    def fill(budget: int) -> list[list[int]]:
+        batches: list[list[int]] = []
+        size = 0
+        for index, shared in order:
+            size += len(sequences[index]) - shared
+            if not batches or size > budget:
+                batches.append([])
+                size = len(sequences[index])
+            batches[-1].append(index)
+        return batches
+
+    fewest = len(fill(max_tokens))
+    return fill(bisect_left(range(max_tokens), True, key=lambda budget: len(fill(budget)) <= fewest))
 
 
 def by_temperature(turns: Sequence[Turn]) -> list[list[Turn]]:

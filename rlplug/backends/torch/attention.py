@@ -62,18 +62,21 @@ class TreeLayout:
         self._masks: dict[int | None, list[Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        # The heads that share a key go in as further queries, so that no key is repeated.
+        group = query.shape[1]
         if window not in self._masks:
-            masks = (self._tree.mask(*block, window) for block in self._blocks)
+            masks = (self._tree.mask(queries.repeat(group), keys, window) for queries, keys in self._blocks)
             self._masks[window] = [additive(torch.as_tensor(mask, device=self._device), self._dtype) for mask in masks]
         # One gather and a split, because each slice would get a zero-filled gradient of the whole.
-        sizes, group = [len(keys) for _, keys in self._blocks], (-1, query.shape[1], -1, -1)
-        keys, values = (x.to(self._dtype).index_select(1, self._keys)[:, None].split(sizes, 2) for x in (key, value))
-        queries = query.to(self._dtype).split([len(queries) for queries, _ in self._blocks], 2)
+        sizes = [len(keys) for _, keys in self._blocks]
+        keys, values = (x.to(self._dtype).index_select(1, self._keys)[None].split(sizes, 2) for x in (key, value))
+        rows = query.to(self._dtype).transpose(1, 2).flatten(1, 2)[None]
+        queries = rows.split([group * len(queries) for queries, _ in self._blocks], 2)
         outputs = [
-            F.scaled_dot_product_attention(q, k.expand(group), v.expand(group), mask, scale=scale)
-            for q, k, v, mask in zip(queries, keys, values, self._masks[window], strict=True)
+            F.scaled_dot_product_attention(*block, scale=scale)
+            for block in zip(queries, keys, values, self._masks[window], strict=True)
         ]
-        return torch.cat(outputs, 2)
+        return torch.cat(outputs, 2).squeeze(0).unflatten(1, (-1, group)).transpose(1, 2)
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,7 +91,7 @@ def _attention(
     output = kwargs["rlplug_layout"].attend(
         module.layer_idx, grouped, key.squeeze(0), value.squeeze(0), scale, kwargs.get("sliding_window")
     )
-    return output.flatten(0, 1).transpose(0, 1).contiguous()[None], None
+    return output.permute(2, 0, 1, 3).contiguous().flatten(1, 2)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -9,18 +9,27 @@ from torch import Tensor
 
 
 @contextmanager
-def few_rows(model: torch.nn.Module) -> Iterator[None]:
-    """Puts the weight first in each linear layer's product. For a few dozen rows, MKL is then up to twice as fast."""
+def packed_weights(model: torch.nn.Module, rows: int, dtype: torch.dtype) -> Iterator[None]:
+    """Lays each linear layer's weight out for oneDNN once, as `torch.compile` does for inference. No gradient passes.
+
+    Otherwise every product does that again, which for a few dozen rows is much of its time. It holds a copy.
+    """
+    onednn = torch.ops.mkldnn
+    usable = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # So on x86.
+    if not usable or (dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported()):
+        yield
+        return
     layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear and "forward" not in vars(layer)]
-    for layer in layers:
-        vars(layer)["forward"] = partial(_weight_first, layer.weight, layer.bias)
     try:
+        for layer in layers:
+            weight = onednn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
+            vars(layer)["forward"] = partial(_product, weight, None if layer.bias is None else layer.bias.to(dtype))
         yield
     finally:
         for layer in layers:
-            del vars(layer)["forward"]
+            vars(layer).pop("forward", None)
 
 
-def _weight_first(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    product = torch.mm(weight, x.reshape(-1, x.shape[-1]).t()).t().contiguous().view(*x.shape[:-1], -1)
-    return product if bias is None else product.add_(bias)
+def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
+    return product

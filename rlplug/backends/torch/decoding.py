@@ -12,7 +12,7 @@ from rlplug import Request
 from rlplug.backends.replies import Replies
 from rlplug.backends.torch.attention import TreeLayout, additive, hidden_states
 from rlplug.backends.torch.choice import choose
-from rlplug.backends.torch.cpu import few_rows
+from rlplug.backends.torch.cpu import packed_weights
 from rlplug.backends.torch.head import Head
 from rlplug.backends.tree import Tree, pack
 
@@ -25,7 +25,7 @@ def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies
     prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
     hidden = prompts.fill(model)[owners]
     cache = ReplyCache(prompts, owners, replies.sampling.max_new_tokens)
-    with few_rows(model) if model.device.type == "cpu" and dtype == torch.float32 else nullcontext():
+    with packed_weights(model, len(requests), dtype) if model.device.type == "cpu" else nullcontext():
         while True:
             tokens, kept = choose(head.logits(hidden), replies)
             if not kept:
@@ -64,7 +64,7 @@ class PromptCache:
 
 
 class ReplyCache:
-    """The unfinished replies' own keys and values, [2, kv heads, replies, tokens, size], and attention over both parts.
+    """The unfinished replies' own keys and values, [2, replies, kv heads, tokens, size], and attention over both parts.
 
     For the prompt's part, queries are seated in a [prompts, seats] grid, so that it is one batched product.
     """
@@ -78,12 +78,16 @@ class ReplyCache:
         """Drops finished replies, and makes room for the others' next token."""
         if len(kept) < len(self._owners):
             self._owners = self._owners[kept]
+            first = next((place for place, row in enumerate(kept) if place != row), len(kept))
             for cache in self._layers.values():
-                cache[:, :, : len(kept), : self._length] = cache[:, :, kept, : self._length]
+                cache[:, first : len(kept), :, : self._length] = cache[:, kept[first:], :, : self._length]
         self._length += 1
         seats = np.tril(self._owners == self._owners[:, None], -1).sum(1)
         self._seats = int(seats.max()) + 1
         self._places = torch.as_tensor(self._owners * self._seats + seats, device=self._prompts.lengths.device)
+        # Empty seats repeat the first reply, and their products are never read.
+        self._sitters = self._places.new_zeros(len(self._prompts.lengths) * self._seats)
+        self._sitters[self._places] = torch.arange(len(seats), device=self._places.device)
         self._starts = self._prompts.lengths[self._places // self._seats]
         self._masks: dict[int | None, Tensor] = {}
 
@@ -92,30 +96,33 @@ class ReplyCache:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         shared = self._prompts.layers[layer]
-        own = self._store(layer, torch.stack([key, value]), shared.dtype)
-        query = query.mul(scale).transpose(1, 2).to(shared.dtype)  # [kv heads, replies, group, size]
+        own = self._store(layer, key.transpose(0, 1), value.transpose(0, 1), shared.dtype)
+        query = query.permute(2, 0, 1, 3).mul(scale).to(shared.dtype)  # [replies, kv heads, group, size]
         scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
         weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
         on_prompt, on_own = weights.split([self._prompts.longest, self._length], -1)
-        return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).transpose(1, 2)
+        return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).permute(1, 2, 0, 3)
 
-    def _store(self, layer: int, new: Tensor, dtype: torch.dtype) -> Tensor:
+    def _store(self, layer: int, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         """Room doubles as it runs out, so a generous token limit costs nothing until it is used."""
-        cache, replies, at = self._layers.get(layer), new.shape[2], self._length - 1
+        cache, replies, at = self._layers.get(layer), len(key), self._length - 1
         if cache is None or at == cache.shape[3]:
-            grown = new.new_empty((*new.shape[:3], min(max(2 * at, 64), self._max_tokens), new.shape[3]), dtype=dtype)
+            grown = key.new_empty(
+                (2, *key.shape[:2], min(max(2 * at, 64), self._max_tokens), key.shape[2]), dtype=dtype
+            )
             if cache is not None:
-                grown[:, :, :, :at] = cache[:, :, :replies]
+                grown[:, :, :, :at] = cache[:, :replies]
             cache = self._layers[layer] = grown
-        cache[:, :, :replies, at] = new
-        return cache[:, :, :replies, : self._length]
+        own = cache[:, :replies, :, : self._length]
+        own[0, :, :, at], own[1, :, :, at] = key, value
+        return own
 
     def _with_prompts(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's rows times its prompt's matrix."""
-        (heads, _, group, size), prompts = rows.shape, matrices.shape[1]
-        grid = rows.new_zeros(heads, prompts * self._seats, group, size).index_copy_(1, self._places, rows)
+        (_, heads, group, size), prompts = rows.shape, matrices.shape[1]
+        grid = rows.transpose(0, 1).index_select(1, self._sitters)
         products = grid.view(heads, prompts, -1, size) @ matrices
-        return products.view(heads, prompts * self._seats, group, -1).index_select(1, self._places)
+        return products.view(heads, prompts * self._seats, group, -1).transpose(0, 1).index_select(0, self._places)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -125,5 +132,5 @@ class ReplyCache:
             if window is not None:
                 positions = torch.where(columns < longest, columns, columns - longest + starts)
                 seen &= self.positions()[:, None] - positions < window
-            self._masks[window] = additive(seen, torch.float32)[:, None]
+            self._masks[window] = additive(seen, torch.float32)[:, None, None]
         return self._masks[window]
