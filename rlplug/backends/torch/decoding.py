@@ -107,9 +107,8 @@ class ReplyCache:
         """Room doubles as it runs out, so a generous token limit costs nothing until it is used."""
         cache, replies, at = self._layers.get(layer), len(key), self._length - 1
         if cache is None or at == cache.shape[3]:
-            grown = key.new_empty(
-                (2, *key.shape[:2], min(max(2 * at, 64), self._max_tokens), key.shape[2]), dtype=dtype
-            )
+            room = min(max(2 * at, 64), self._max_tokens)
+            grown = key.new_empty((2, *key.shape[:2], room, key.shape[2]), dtype=dtype)
             if cache is not None:
                 grown[:, :, :, :at] = cache[:, :replies]
             cache = self._layers[layer] = grown
