@@ -1,8 +1,12 @@
-# A reasoner and an actor on the default task, scaled down for a CPU.
+# A reasoner and an actor on sums of digits, scaled down for a CPU.
 model:
   lora: {rank: 8, layers: 4}
+task:
+  largest: 9
 generator:
-  max_new_tokens: 12
+  max_new_tokens: 10
+reward:
+  exact: {require_stop: false}  # Under the roles' prompts the model seldom stops, so nothing would score.
 advantage:
   kl: {coef: 0}
   critic_epochs: 2
@@ -17,4 +21,4 @@ trainer:
   eval_every: 100
   checkpoint_every: 0
 eval:
-  limit: 64
+  samples: 2
