@@ -40,7 +40,8 @@ def test_it_records_a_run_and_keeps_it_on_resuming(train):
 @pytest.mark.parametrize("trouble", ["no key", "a silent server"])
 def test_training_goes_on_offline(toy, tmp_path, trouble):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
+        ours = "WANDB_MODE", "WANDB_API_KEY", "WANDB_SERVICE"
+        environment = {name: value for name, value in os.environ.items() if name not in ours}
         environment |= {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "HOME": str(tmp_path)}
         environment |= {} if trouble == "no key" else {"WANDB_API_KEY": "f" * 40}
         done = command(

@@ -13,7 +13,8 @@ SHOWN = {"reward/mean": "reward", "length/mean": "length", "grad_norm": "gradien
 
 
 class Display:
-    def __init__(self, first_step: int, steps: int) -> None:
+    def __init__(self, first_step: int, steps: int, token_budget: int | None) -> None:
+        self._token_budget = token_budget
         self._first, self._steps, self._start = first_step, steps, time.perf_counter()
         self._live = console.is_interactive or console.is_jupyter
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -31,7 +32,10 @@ class Display:
     def step(self, row: Mapping[str, float]) -> None:
         step = int(row["step"])
         if step > self._first:
-            left = (time.perf_counter() - self._start) / (step - self._first) * (self._steps - step)
+            remaining: float = self._steps - step
+            if self._token_budget and (spent := row.get("tokens/total")):
+                remaining = min(remaining, max(self._token_budget - spent, 0) * step / spent)
+            left = (time.perf_counter() - self._start) / (step - self._first) * remaining
             parts = [f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row]
             text = "  ".join([*parts, *["skipped"] * ("skipped" in row), f"{timedelta(seconds=round(left))} left"])
             self._bar.update(self._task, completed=step, description=text, refresh=True)

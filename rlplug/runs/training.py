@@ -67,7 +67,7 @@ def _train(parts: Assembly, folder: RunFolder) -> None:
     status = "failed"
     try:
         parts.hooks.rlplug_run_start(runtime=runtime)
-        with Display(state.step, trainer.steps) as display:
+        with Display(state.step, trainer.steps, trainer.token_budget) as display:
             if state.step == 0:
                 _report(parts, folder, display, [])
             while not _over(parts):

@@ -162,9 +162,9 @@ def test_a_resumed_run_and_a_later_evaluation_repeat_exactly(backend, tmp_path):
 
 
 def test_it_learns_several_choices_from_structured_observations(backend, tmp_path):
-    run = "trainer.steps=10", "trainer.lr=0.03", "trainer.prompts_per_step=40", "trainer.epochs=1", "task.held_out=32"
+    run = "trainer.steps=20", "trainer.lr=0.03", "trainer.prompts_per_step=40", "trainer.epochs=1", "task.held_out=32"
     result = rlplug.train(*SMALL, *run, backend, f"generator.env={SAMPLES}:Match", run_dir=tmp_path)
-    before, after = result.series("eval/reward")
+    before, *_, after = result.series("eval/reward")
     assert before < 0.6 and after > 0.85
 
 

@@ -1,3 +1,4 @@
+import logging
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -5,6 +6,7 @@ import numpy as np
 from rlplug import Config, RlplugError, Split, Task, TaskSource, option
 from rlplug_memory.rows import STRATEGIES, Conversation, Interaction, Strategy
 
+logger = logging.getLogger("rlplug.memory")
 KEYS = tuple(f"key{number}" for number in range(24))
 VALUES = tuple(f"value{number}" for number in range(33))
 WORDS = ("remember", "what", "is", *KEYS, *VALUES)
@@ -33,7 +35,7 @@ class Recall(TaskSource):
             raise RlplugError(f"{key}.strategies is empty. List some of: {', '.join(STRATEGIES)}.")
         needed = max({"single_step": 1, "multi_step": 3, "long_range": self.gap + 1}[s] for s in self.strategies)
         if (getattr(config.generator, "follow_ups", None) or needed) < needed:
-            raise RlplugError(f"Episodes would lose their question. Raise generator.follow_ups to {needed}.")
+            logger.warning("With generator.follow_ups below %d, episodes lose their last question.", needed)
         if self.gap >= self.keys:
             raise RlplugError(f"Each fact of an episode has its own key, so keep {key}.gap below {key}.keys.")
 

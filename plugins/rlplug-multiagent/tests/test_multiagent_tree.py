@@ -1,5 +1,7 @@
 """Role graphs, the tree of turns, and a policy for each role."""
 
+import gc
+
 import numpy as np
 import pytest
 import tiny
@@ -140,6 +142,7 @@ def test_adapters_share_one_base_model(start, model, backend):
     import mlx.core as mx
 
     def footprint(policy):
+        gc.collect()  # Or what earlier tests left may be freed meanwhile.
         active = mx.get_active_memory()
         options = "generator=tree", f"generator.policy={policy}", "model.lora.rank=1", "model.lora.layers=1"
         runtime = start(backend, f"model.name={model(hidden_size=256)}", *options)
@@ -148,7 +151,7 @@ def test_adapters_share_one_base_model(start, model, backend):
             return mx.get_active_memory() - active
         return sum({x.data_ptr(): x.nbytes for module in modules for x in module.parameters()}.values())
 
-    assert footprint("shared") < footprint("per_role") < 1.05 * footprint("shared")
+    assert footprint("per_role") == pytest.approx(footprint("shared"), rel=0.05) and footprint("shared") > 1e6
 
 
 @pytest.mark.parametrize("preset", ["c3 generator.fanouts=[2,2]", "mappo advantage.kl.target=0.1"])

@@ -49,6 +49,9 @@ class WandB(Tracker):
             self._run = self._start(runtime.run_dir, self.mode)
         if self._run is None:
             with _surviving("start offline", "so only the run folder is written"):
+                import wandb
+
+                wandb.teardown()  # Its service would hand a run of the same id to the start that is stuck.
                 self._run = self._start(runtime.run_dir, "offline")
 
     @hookimpl

@@ -17,7 +17,7 @@ def multiply(a: int, b: int) -> int:
 class Products(TaskSource):
     """Products of two numbers of two digits, for generator=tools: "What is 37 times 48?"."""
 
-    examples: int = option(3, at_least=0, at_most=8)
+    examples: int = option(2, at_least=0, at_most=8)
     """Worked calls before the question. A model that was never trained on tools needs them to find the format."""
     eval_fraction: float = option(0.1, at_least=0, below=1)
 
