@@ -33,7 +33,7 @@ def test_every_architecture_declared_exact_is_tested():
 @pytest.mark.parametrize("architecture", SAME_AS_TORCH + OTHERS)
 def test_the_fast_path_equals_the_plain_path(start, model, architecture, monkeypatch):
     """Faults 5 and 9 too."""
-    monkeypatch.setattr(attention, "BLOCK", 13)
+    monkeypatch.setattr(attention, "BLOCK", {"cpu": 13})
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     options = "backend=mlx", f"model.name={model(architecture)}", "loss.entropy_coef=0.3"
     fast, plain = start(*options, "backend.head_chunk_mb=0.004"), start(*options, "backend.fast=false")

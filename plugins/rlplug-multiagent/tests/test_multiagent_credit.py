@@ -225,4 +225,5 @@ def test_c3s_mean_estimate_is_the_true_credit(start, fanouts, replays):
 @pytest.mark.parametrize("preset", ["magrpo", "mappo", "c3"])
 @pytest.mark.slow
 def test_every_preset_learns(gain, backend, preset, seed):
-    assert gain(backend, f"algorithm={preset}", f"seed={seed}", "trainer.steps=60") >= 0.2
+    steps = 80 if preset == "mappo" else 60  # Its baseline has to be learned first.
+    assert gain(backend, f"algorithm={preset}", f"seed={seed}", f"trainer.steps={steps}") >= 0.2

@@ -8,7 +8,8 @@ from mlx import nn
 
 from rlplug.backends.tree import Ints, Tree
 
-BLOCK = 128
+BLOCK = {"cpu": 32, "gpu": 128}
+"""Queries that share their keys. Fewer waste less on masked pairs, and more suit a GPU."""
 EXACT = {"cohere", "gemma", "gemma3_text", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"}
 """Architectures whose tokens meet only in attention. The tests hold each equal to the model's own forward pass."""
 
@@ -45,7 +46,7 @@ class TreeCache:
     """Each of the tree's blocks is a row, whose keys are gathered from its ancestors and itself. It keeps no state."""
 
     def __init__(self, tree: Tree) -> None:
-        self._tree, self._blocks = tree, tree.blocks(BLOCK)
+        self._tree, self._blocks = tree, tree.blocks(BLOCK["cpu" if mx.default_device() == mx.cpu else "gpu"])
         self._queries, self._keys = (stacked([block[part] for block in self._blocks]) for part in (0, 1))
         width = self._queries.shape[1]
         self.slots = np.concatenate([row * width + np.arange(len(run)) for row, (run, _) in enumerate(self._blocks)])

@@ -10,13 +10,12 @@ from rlplug.backends.replies import Replies
 def choose(logits: mx.array, replies: Replies) -> tuple[mx.array, list[int]]:
     """Extends each unfinished reply. Returns the tokens, and the places of the replies that go on."""
     sampling = replies.sampling
-    logits = logits.astype(mx.float32) / sampling.logprob_temperature
-    logprobs = logits - mx.logsumexp(logits, -1, keepdims=True)
+    probabilities = mx.softmax(logits.astype(mx.float32) / sampling.logprob_temperature, -1)
     if sampling.temperature == 0:
-        tokens = logprobs.argmax(-1, keepdims=True)
+        tokens = logits.argmax(-1, keepdims=True)
     else:
-        tokens = _draw(mx.exp(logprobs), mx.array(replies.uniforms())[:, None], sampling.top_k, sampling.top_p)
-    chosen: Any = tokens[:, 0], mx.take_along_axis(logprobs, tokens, -1)[:, 0]
+        tokens = _draw(probabilities, mx.array(replies.uniforms())[:, None], sampling.top_k, sampling.top_p)
+    chosen: Any = tokens[:, 0], mx.log(mx.take_along_axis(probabilities, tokens, -1)[:, 0])
     mx.eval(chosen)
     return chosen[0], replies.extend(chosen[0].tolist(), chosen[1].tolist())
 
