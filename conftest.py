@@ -49,7 +49,7 @@ def backend(request):
     return f"backend={request.param}"
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def toy(model, toy_file):
     """The overrides of a quick float32 run on the toy task."""
     return [

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from rlplug.errors import RlplugError
 from rlplug.options import Component, option, title
-from rlplug.types import Array, Floats, Prompt, Request, Turn
+from rlplug.types import Array, Floats, Prompt, Request, Sampling, Stop, Turn
 
 if TYPE_CHECKING:
     from rlplug.arrays import Namespace
@@ -20,8 +22,14 @@ Objective: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 """From a network's outputs to named scalars, of which "loss" is differentiated."""
 
 
+def several_processes() -> bool:
+    """Whether torchrun has started this as one of several."""
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 class Tokenizer(ABC):
     context_length: int | None = None
+    end_ids: frozenset[int] = frozenset()
 
     @abstractmethod
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
@@ -29,6 +37,23 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
+
+    def stop(self, ids: Sequence[int], sampling: Sampling) -> Stop | None:
+        """Why a reply ends at the last of these tokens, if it does."""
+        if ids[-1] in self.end_ids:
+            return Stop.END
+        if sampling.stop:
+            # A token holds at least one byte. One more keeps a leading space that decoding would strip.
+            tail = self.decode(ids[-max(len(stop.encode()) for stop in sampling.stop) - 1 :], special=True)
+            if any(stop in tail for stop in sampling.stop):
+                return Stop.STRING
+        return Stop.LENGTH if len(ids) >= sampling.max_new_tokens else None
+
+    def reply(self, request: Request, ids: list[int], logprobs: Sequence[float], stop: Stop) -> Turn:
+        """The turn. Its text lacks the end token, and runs to the end of a stop string."""
+        text = self.decode(ids[: -1 if stop is Stop.END else None])
+        end = min((text.index(each) + len(each) for each in request.sampling.stop if each in text), default=None)
+        return request.reply(ids, logprobs, text[:end], stop)
 
     def quote(self, text: str) -> str:
         """For a model's words within a prompt: `encode` then keeps a special token that they spell out as text."""
@@ -98,7 +123,7 @@ class Model(Component, ABC):
         raise RlplugError(f"The {title(self)} has no critic. Choose an advantage that needs none.")
 
     def export(self, network: Network, folder: Path, adapter: bool, dtype: str) -> None:
-        """Writes a trained policy for use elsewhere."""
+        """Writes a trained policy for use elsewhere. It may go on training, unless an adapter was merged into it."""
         raise RlplugError(f"The {title(self)} has no export. Its weights are in the run's checkpoints.")
 
 
@@ -109,6 +134,8 @@ class Sampler(Component, ABC):
     kind = "sampler"
     logprobs: ClassVar[Literal["processed", "raw"]] = "raw"
     """Whether its log-probs include the temperature. Raw ones are accepted only at temperature 1."""
+    own_weights: ClassVar[bool] = False
+    """Whether it samples from a copy of the weights, which an update leaves alone. `trainer.overlap` needs that."""
 
     retries: int = option(3, at_least=0)
     """How often a request that got no reply is sent again."""
@@ -116,6 +143,9 @@ class Sampler(Component, ABC):
     @abstractmethod
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> Sequence[Turn | None]:
         """A reply to each request, or None where it failed. They share a policy and sampling settings."""
+
+    def refresh(self, runtime: Runtime) -> None:
+        """Brings its own weights up to each policy's `version`. The core calls it whenever that may have changed."""
 
 
 @dataclass(kw_only=True)
@@ -195,6 +225,12 @@ class Backend(Component, ABC):
     @abstractmethod
     def hardware(self) -> dict[str, Any]:
         """The device and precision in use. Raises `RlplugError` if what was asked for is missing."""
+
+    def processes(self) -> AbstractContextManager[bool]:
+        """Entered for a run. Gives False, once the run is over, in a process that has only computed for another."""
+        if several_processes():
+            raise RlplugError(f"backend={self.framework} runs in one process. Start it without torchrun.")
+        return nullcontext(True)
 
     def metrics(self) -> dict[str, float]:
         """Logged after each step."""

@@ -7,16 +7,17 @@ import numpy as np
 from rlplug.errors import RlplugError
 from rlplug.metrics import Metrics
 from rlplug.options import Component, blame, title
+from rlplug.overlap import Overlap
 from rlplug.runtime import Runtime
 from rlplug.types import Floats, Group, PerTurn, Turn
 from rlplug.update import update
 
 
-def step(runtime: Runtime, metrics: Metrics) -> list[Group]:
+def step(runtime: Runtime, metrics: Metrics, overlap: Overlap) -> list[Group]:
     """Select, score, estimate, filter, update. Returns the selected groups."""
     config = runtime.config
-    with blame(config.selector):
-        groups = config.selector.select(runtime)
+    if (groups := overlap.take()) is None:
+        groups = select(runtime)
     turns = [turn for group in groups for turn in group.turns]
     if len(set(turns)) < len(turns):
         raise RlplugError(f"The {title(config.selector)} chose a turn twice. To count it more, weigh it.")
@@ -36,16 +37,25 @@ def step(runtime: Runtime, metrics: Metrics) -> list[Group]:
     for turn in turns:
         turn.weight = checked_weight(weights.get(turn, 1.0), turn, config.selector)
 
-    with metrics.timer("update"):
+    with overlap.selecting(select), metrics.timer("update"):
         update(groups, runtime, metrics)
     return groups
+
+
+def select(runtime: Runtime) -> list[Group]:
+    with blame(runtime.config.selector):
+        return runtime.config.selector.select(runtime)
 
 
 def score(turns: Sequence[Turn], runtime: Runtime) -> None:
     """Computes the log-probs that were asked for, and no others."""
     needs, trainer = runtime.config.needs(), runtime.config.trainer
-    for turn in turns:
-        if turn.old_logprobs is None and turn.version != runtime.policy(turn.policy).version:
+    for turn in (turn for turn in turns if turn.old_logprobs is None):
+        behind = runtime.policy(turn.policy).version - turn.version
+        if trainer.overlap and turn.advantages is None and turn.version >= 0:
+            turn.lag = behind  # The mismatch weight spans it, so that every loss is corrected, with a ratio or not.
+            runtime.log("policy_lag", behind)
+        elif behind:
             turn.old_logprobs = turn.sampler_logprobs  # The weights that sampled it are gone.
     # When one update follows, "old" is the training pass's own result.
     wants_old = needs.old_logprobs or trainer.epochs * trainer.minibatches > 1

@@ -21,7 +21,7 @@ from rlplug.seeding import derive, epoch_order
 from rlplug.types import Floats, Group, Prompt, Request, Stop, Task, Turn
 
 if TYPE_CHECKING:
-    from rlplug.config.schema import Config
+    from rlplug.config.schema import Config, Trainer
 
 
 @dataclass
@@ -41,6 +41,11 @@ class RunState:
     samples: Counter[str] = field(default_factory=Counter)
     """How many were drawn for each task in this phase."""
     generated: list[Group] = field(default_factory=list)
+    ahead: bool = False
+    """Whether this is the next step's state, while an update changes the weights."""
+
+    def is_over(self, trainer: Trainer) -> bool:
+        return self.stopped or self.step >= trainer.steps or self.tokens >= (trainer.token_budget or np.inf)
 
     def begin(self, evaluating: str | None = None) -> None:
         """Starts a phase: a step's training, or one evaluation set."""
@@ -124,6 +129,9 @@ class Runtime:
             batches[request.policy, request.sampling].append(request)
         turns: dict[Request, Turn] = {}
         sampler = self.config.sampler
+        if sampler.own_weights and not self._state.ahead:
+            with blame(sampler), self._state.metrics.timer("refresh"):
+                sampler.refresh(self)
         for pending in batches.values():
             for _ in range(1 + sampler.retries):
                 with blame(sampler), self._state.metrics.timer("sample"):
@@ -140,6 +148,8 @@ class Runtime:
 
     def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
         """The "logprobs" and "entropy" of any turns' `ids`, under their policies as they are now."""
+        if self._state.ahead:
+            raise RlplugError("A component scores turns while it selects them. Set trainer.overlap=false.")
         scores: dict[str, dict[Turn, Floats]] = {"logprobs": {}, "entropy": {}}
         for name in dict.fromkeys(turn.policy for turn in turns):
             policy = self.policy(name)

@@ -96,6 +96,8 @@ class Turn(Request):
     stop: Stop
     version: int = 0
     """How many updates its policy had taken when it was sampled."""
+    lag: int = 0
+    """Under `trainer.overlap`, how many more it had taken when the turn first trained."""
     info: dict[str, Any] = field(default_factory=dict)
     """Components' notes, written to the rollout file."""
 

@@ -1,13 +1,15 @@
 """The back ends as components. Each hands the work to its framework's `engine` module, imported on first use."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
-from rlplug import AdamW, Backend, Floats, Namespace, Network, Optimizer, RlplugError, Turn, option
+from rlplug import AdamW, Backend, Config, Floats, Namespace, Network, Optimizer, RlplugError, Turn, option
+from rlplug.engine import several_processes
 
 
 @dataclass(kw_only=True)
@@ -64,6 +66,19 @@ class Torch(Framework):
     framework = "torch"
     requires = ("torch",)
     bits = (4,)  # bitsandbytes' 8 bits treat outliers by batch, so a log-prob would depend on its neighbours.
+
+    shard: bool = False
+    """Under torchrun, gives each process a part of the weights, gradients and moments (FSDP2), and not a copy."""
+
+    def check(self, config: Config) -> None:
+        if self.shard and getattr(config.model, "quantize", 0):
+            raise RlplugError("Quantised weights cannot be sharded. Set backend.shard=false.")
+
+    def processes(self) -> AbstractContextManager[bool]:
+        if not several_processes():
+            return super().processes()
+        joined: AbstractContextManager[bool] = import_module("rlplug.backends.torch.spread").processes(self)
+        return joined
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlplug import Array, Network, Turn
 from rlplug.backends import tree
@@ -31,7 +31,7 @@ class LanguageNetwork(Network):
         split = tree.pack_turns if self.shares_prefixes else super().split
         return [batch for alike in tree.by_temperature(turns) for batch in split(alike, max_tokens)]
 
-    def twin(self) -> "LanguageNetwork":
+    def twin(self) -> Self:
         """A copy with trained weights of its own. So several adapters cost one base model."""
         return copy.deepcopy(self, {id(shared): shared for shared in (self.tokenizer, self.options, *self.constants())})
 
@@ -53,7 +53,7 @@ class LanguageNetwork(Network):
 
     @abstractmethod
     def save_merged(self, folder: Path, dtype: str) -> None:
-        """Writes safetensors that are dequantised and have the adapter added in. The network is of no use after."""
+        """Writes safetensors that are dequantised and have the adapter added in. That uses the adapter up."""
 
 
 class Snapshot(Network):

@@ -19,8 +19,6 @@ class Replies:
         self._ids: list[list[int]] = [[] for _ in requests]
         self._logprobs: list[list[float]] = [[] for _ in requests]
         self._stops: dict[int, Stop] = {}
-        # A token holds at least one byte. One more keeps a leading space that decoding would strip.
-        self._tail = max((len(stop.encode()) for stop in self.sampling.stop), default=0) + 1
 
     def uniforms(self) -> Floats:
         """The next number in [0, 1) of each unfinished reply."""
@@ -31,7 +29,7 @@ class Replies:
         for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
             self._ids[row].append(token)
             self._logprobs[row].append(logprob)
-            if stop := self._stop(self._ids[row]):
+            if stop := self._tokenizer.stop(self._ids[row], self.sampling):
                 self._stops[row] = stop
         kept = [place for place, row in enumerate(self.alive) if row not in self._stops]
         self.alive = [self.alive[place] for place in kept]
@@ -39,20 +37,6 @@ class Replies:
 
     def turns(self) -> list[Turn]:
         return [
-            request.reply(self._ids[row], self._logprobs[row], self._text(row), self._stops[row])
+            self._tokenizer.reply(request, self._ids[row], self._logprobs[row], self._stops[row])
             for row, request in enumerate(self._requests)
         ]
-
-    def _stop(self, ids: list[int]) -> Stop | None:
-        if ids[-1] in self._tokenizer.end_ids:
-            return Stop.END
-        if self.sampling.stop:
-            tail = self._tokenizer.decode(ids[-self._tail :], special=True)
-            if any(stop in tail for stop in self.sampling.stop):
-                return Stop.STRING
-        return Stop.LENGTH if len(ids) >= self.sampling.max_new_tokens else None
-
-    def _text(self, row: int) -> str:
-        """Without the end token, and up to the end of a stop string."""
-        text = self._tokenizer.decode(self._ids[row][: -1 if self._stops[row] is Stop.END else None])
-        return text[: min((text.index(stop) + len(stop) for stop in self.sampling.stop if stop in text), default=None)]

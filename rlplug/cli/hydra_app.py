@@ -24,6 +24,7 @@ from rlplug.cli.sweep import Sweep, run_job
 from rlplug.config.compose import compose, escaped, read_yaml, rebuild
 from rlplug.config.overrides import parse, settings
 from rlplug.config.values import TYPE, describe
+from rlplug.engine import several_processes
 from rlplug.errors import RlplugError
 from rlplug.registry import registry
 from rlplug.runs.data import load_data
@@ -89,6 +90,8 @@ def launch(options: argparse.Namespace) -> None:
 
 
 def _sweep(app: Hydra, loader: Loader, overrides: Sequence[Override]) -> None:
+    if several_processes():
+        raise RlplugError("A sweep starts its own processes. Run it without torchrun, or start torchrun for each job.")
     lines = [str(override.input_line) for override in overrides]
     fixed = [override for override in overrides if not (override.is_sweep_override() or override.is_hydra_override())]
     given = settings(fixed)

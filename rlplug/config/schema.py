@@ -29,6 +29,8 @@ class Trainer(AdamW):
     """Updates in a pass."""
     max_tokens: int = option(2048, at_least=1)
     """A micro-batch's budget. It changes memory and speed, never the gradient."""
+    overlap: bool = False
+    """Samples the next step during this one's update, with a sampler that has weights of its own."""
     warmup_steps: int = option(0, at_least=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
@@ -107,6 +109,10 @@ class Config:
             raise RlplugError("trainer.lr must be finite.")
         if self.loss.mismatch.min >= self.loss.mismatch.max:
             raise RlplugError("Keep loss.mismatch.min below loss.mismatch.max.")
+        if training and trainer.overlap and not self.sampler.own_weights:
+            raise RlplugError("trainer.overlap needs a sampler with weights of its own, such as sampler=vllm.")
+        if training and trainer.overlap and self.loss.mismatch.mode == "none":
+            raise RlplugError("trainer.overlap trains on older samples. Set loss.mismatch.mode=token_truncate.")
         for name, source in self.eval.tasks.items():
             if source.chat_template_kwargs not in ({}, self.task.chat_template_kwargs):
                 raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")

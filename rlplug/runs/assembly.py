@@ -11,6 +11,7 @@ import pluggy
 from rlplug.config.schema import Config
 from rlplug.learners import Policy
 from rlplug.options import blame
+from rlplug.overlap import Overlap
 from rlplug.registry import plugin_manager, registry
 from rlplug.runs.data import Data, drop_long_prompts, load_data
 from rlplug.runtime import RunState, Runtime
@@ -25,6 +26,7 @@ class Assembly:
     state: RunState
     data: Data
     hooks: pluggy.HookRelay
+    overlap: Overlap
 
 
 @contextmanager
@@ -51,7 +53,7 @@ def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[A
         for part in parts:
             with blame(part):
                 part.setup(runtime)
-        yield Assembly(runtime, state, data, hooks)
+        yield Assembly(runtime, state, data, hooks, Overlap(runtime, state))
 
 
 def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:

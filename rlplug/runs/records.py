@@ -37,7 +37,7 @@ def rollout_lines(groups: Iterable[Group], step: int) -> Iterator[str]:
                 "weight": turn.weight,
                 "task": vars(turn.task),
                 "sampling": asdict(turn.sampling),
-                **{name: getattr(turn, name) for name in (*_REPLAYED, "stop", "version", "info")},
+                **{name: getattr(turn, name) for name in (*_REPLAYED, "stop", "version", "lag", "info")},
             }
             yield json.dumps(record, default=_plain) + "\n"
 

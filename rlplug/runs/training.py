@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rlplug import loop
@@ -27,6 +28,11 @@ logger = logging.getLogger(__name__)
 
 def run(config: Config, wait: bool = False) -> Result:
     """With `wait`, a folder that another run holds is waited for."""
+    with config.backend.processes() as leads:
+        return _lead(config, wait) if leads else Result(config.run_dir or Path(), [])
+
+
+def _lead(config: Config, wait: bool) -> Result:
     config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
     described = describe(config) | {"resume": False}
     if config.resume and not wait and not config.run_dir.exists():
@@ -70,7 +76,7 @@ def _train(parts: Assembly, folder: RunFolder) -> None:
         with Display(state.step, trainer.steps, trainer.token_budget) as display:
             if state.step == 0:
                 _report(parts, folder, display, [])
-            while not _over(parts):
+            while not state.is_over(trainer):
                 groups = take_step(parts, folder)
                 _report(parts, folder, display, groups)
                 if _due(parts, trainer.checkpoint_every):
@@ -91,7 +97,7 @@ def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
     state.begin()
     config.backend.seed(derive(config.seed, "step", state.step))
     with metrics.timer("step"):
-        groups = loop.step(parts.runtime, metrics)
+        groups = loop.step(parts.runtime, metrics, parts.overlap)
         folder.write_rollouts(state.step, state.generated)
         # Rewards are those of all that was generated: a selector's choice would flatter or hide them.
         measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
@@ -125,9 +131,4 @@ def _report(parts: Assembly, folder: RunFolder, display: Display, groups: list[G
 
 
 def _due(parts: Assembly, every: int) -> bool:
-    return every > 0 and (parts.state.step % every == 0 or _over(parts))
-
-
-def _over(parts: Assembly) -> bool:
-    state, trainer = parts.state, parts.runtime.config.trainer
-    return state.stopped or state.step >= trainer.steps or state.tokens >= (trainer.token_budget or math.inf)
+    return every > 0 and (parts.state.step % every == 0 or parts.state.is_over(parts.runtime.config.trainer))

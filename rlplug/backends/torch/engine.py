@@ -1,5 +1,6 @@
 """Devices, precision and arrays on torch."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
-from rlplug import AdamW, Floats, Namespace, Network, RlplugError, Turn
+from rlplug import AdamW, Floats, Namespace, Network, Optimizer, RlplugError, Turn
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.torch.loading import load_model
-from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork
+from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
 
 
@@ -43,7 +44,7 @@ class Engine:
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def load(self, model: CausalLM, critic: bool) -> Network:
+    def load(self, model: CausalLM, critic: bool) -> Transformer:
         loaded = load_model(model, self.options, self.device, self.dtype)
         return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.device, self.dtype)
 
@@ -54,7 +55,7 @@ class Engine:
         with torch.no_grad():
             return {name: values.cpu().numpy() for name, values in network.forward(turns).items()}
 
-    def optimizer(self, network: Network, settings: AdamW) -> TorchOptimizer:
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
         return TorchOptimizer(network, settings)
 
     def hardware(self) -> dict[str, Any]:
@@ -70,11 +71,12 @@ class Engine:
 def find_device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # torchrun numbers the processes of each machine.
+    chosen = {"auto": own if "cuda:0" in present else present[0], "cuda": own}.get(name, name)
     if chosen not in present:
         needs = {"cuda": " CUDA needs an NVIDIA driver and a CUDA build of torch.", "mps": " MPS needs Apple silicon."}
         raise RlplugError(
-            f"The device {name} is not available; torch {torch.__version__} has: {', '.join(present)}."
+            f"The device {chosen} is not available; torch {torch.__version__} has: {', '.join(present)}."
             + needs.get(name.partition(":")[0], "")
         )
     return torch.device(chosen)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlplug.backends.lora import Adapter, Shapes
+from rlplug.backends.torch.sharding import whole
 
 
 class Adapted(nn.Module):
@@ -37,7 +38,7 @@ def attach(model: Any, adapter: Adapter) -> None:
 def adapter_of(model: nn.Module) -> Adapter | None:
     """A copy."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    pairs = {name: (x.lora_A.numpy(force=True).copy(), x.lora_B.numpy(force=True).copy()) for name, x in layers.items()}
+    pairs = {name: (whole(x.lora_A).numpy().copy(), whole(x.lora_B).numpy().copy()) for name, x in layers.items()}
     return Adapter(next(iter(layers.values())).scale, pairs) if layers else None
 
 

@@ -19,6 +19,7 @@ from rlplug.backends.tokenizer import ChatTokenizer
 from rlplug.backends.torch import attention, decoding, lora, plain
 from rlplug.backends.torch.head import Head
 from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
+from rlplug.backends.torch.sharding import whole, writes
 
 
 class Transformer(LanguageNetwork):
@@ -47,21 +48,23 @@ class Transformer(LanguageNetwork):
 
     @contextmanager
     def using(self, weights: dict[Tensor, Tensor]) -> Iterator[None]:
-        current = {weight: weight.data for weight in weights}
+        current = self.trained_weights()
         try:
-            for weight, data in weights.items():
-                weight.data = data
+            _assign(weights)
             yield
         finally:
-            for weight, data in current.items():
-                weight.data = data
+            _assign(current)
 
     def save_merged(self, folder: Path, dtype: str) -> None:
         lora.merge(self.model)
         # mlx-lm reads GPT-2 only as it was first published, without the prefix on its names.
         model = self.model.base_model if self.model.config.model_type == "gpt2" else self.model
         model.hf_quantizer = None
-        torch.nn.Module.to(model, getattr(torch, dtype)).save_pretrained(folder)
+        weights, copies = model.state_dict(keep_vars=True), {}
+        for weight in {id(weight): weight for weight in weights.values()}.values():  # Tied weights stay one.
+            copies[id(weight)] = whole(weight).to(getattr(torch, dtype) if weight.is_floating_point() else None)
+        if writes(next(model.parameters())):
+            model.save_pretrained(folder, state_dict={name: copies[id(weight)] for name, weight in weights.items()})
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
@@ -119,3 +122,9 @@ class CriticNetwork(Transformer):
     def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
         hidden, rows = self.hidden(turns)
         return {"values": self.module.value_head(hidden.float())[rows, 0]}
+
+
+@torch.no_grad()
+def _assign(weights: dict[Tensor, Tensor]) -> None:
+    for weight, values in weights.items():
+        weight.copy_(values)

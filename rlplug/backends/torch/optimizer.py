@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
+from rlplug.backends.torch.sharding import is_shard, local, placed_like, whole, writes
 
 MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 
@@ -36,14 +37,18 @@ class TorchOptimizer(Optimizer):
 
     def gradient_norm(self) -> float:
         # A float32 norm over a whole embedding loses digits on a CPU; norms of rows do not.
-        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients().values()]
-        return float(torch.cat(rows).cpu().double().norm())
+        gradients = list(self.accumulated().values())
+        rows = torch.cat([torch.linalg.vector_norm(local(gradient), dim=-1).flatten() for gradient in gradients])
+        squares = rows.cpu().double().square().sum()
+        if is_shard(gradients[0]):
+            torch.distributed.all_reduce(squares := squares.to(rows.device))
+        return float(squares.sqrt())
 
     def gradients(self) -> dict[str, Floats]:
-        return {name: gradient.cpu().numpy().copy() for name, gradient in self._gradients().items()}
+        return {name: whole(gradient).numpy().copy() for name, gradient in self.accumulated().items()}
 
     def step(self, lr: float, gradient_scale: float) -> None:
-        gradients = list(self._gradients().values())
+        gradients = [local(gradient) for gradient in self.accumulated().values()]
         if gradient_scale != 1:
             torch._foreach_mul_(gradients, gradient_scale)
         self._adamw.param_groups[0]["lr"] = lr
@@ -54,18 +59,21 @@ class TorchOptimizer(Optimizer):
         self._adamw.zero_grad()
 
     def save(self, folder: Path) -> None:
-        weights = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
+        self._write({name: whole(weight) for name, weight in self._weights.items()}, folder / "weights.safetensors")
         moments = {
-            f"{name}.{suffix}": state[moment].contiguous()
+            f"{name}.{suffix}": whole(state[moment])
             for name, weight in self._weights.items()
             if (state := self._adamw.state.get(weight))
             for moment, suffix in MOMENTS.items()
         }
-        save_file(weights, folder / "weights.safetensors")
         # A weight that was frozen for a time has taken fewer steps, which its bias correction counts.
         taken = {name: int(self._adamw.state.get(weight, {}).get("step", 0)) for name, weight in self._weights.items()}
         behind = {name: steps for name, steps in taken.items() if steps != self._steps}
-        save_file(moments, folder / "optimizer.safetensors", {"steps": str(self._steps), "behind": json.dumps(behind)})
+        self._write(moments, folder / "optimizer.safetensors", steps=str(self._steps), behind=json.dumps(behind))
+
+    def _write(self, tensors: dict[str, torch.Tensor], file: Path, **metadata: str) -> None:
+        if writes(next(iter(self._weights.values()))):
+            save_file(tensors, file, metadata or None)
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
@@ -73,7 +81,7 @@ class TorchOptimizer(Optimizer):
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
             self.check_shapes(folder, shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
             for name, weight in self._weights.items():
-                weight.copy_(file.get_tensor(name))
+                weight.copy_(placed_like(weight, file.get_tensor(name)))
 
     def load_moments(self, folder: Path) -> None:
         with safe_open(folder / "optimizer.safetensors", "pt") as file:
@@ -81,10 +89,10 @@ class TorchOptimizer(Optimizer):
             behind = json.loads(file.metadata().get("behind", "{}"))
             for name, weight in self._weights.items():
                 if steps := behind.get(name, self._steps):
-                    state = {m: file.get_tensor(f"{name}.{s}").to(weight.device, copy=True) for m, s in MOMENTS.items()}
+                    state = {m: placed_like(weight, file.get_tensor(f"{name}.{s}")) for m, s in MOMENTS.items()}
                     self._adamw.state[weight] = state | {"step": torch.tensor(float(steps), device=weight.device)}
 
-    def _gradients(self) -> dict[str, torch.Tensor]:
+    def accumulated(self) -> dict[str, torch.Tensor]:
         """Zeros for weights that no turn reached, which AdamW would otherwise pass over, momentum and all."""
         for weight in self._weights.values():
             if weight.grad is None and weight.requires_grad:

@@ -1,0 +1,59 @@
+"""Samples the next step's groups in a thread, while this step's update runs."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rlplug.metrics import Metrics
+from rlplug.options import blame
+from rlplug.runtime import RunState, Runtime
+from rlplug.types import Group
+
+
+class Overlap:
+    """The sampler keeps the weights from before the update throughout, so the lag is one step and runs repeat."""
+
+    def __init__(self, runtime: Runtime, state: RunState) -> None:
+        self._runtime, self._state = runtime, state
+        self._ready: tuple[list[Group], RunState] | None = None
+
+    def take(self) -> list[Group] | None:
+        """This step's groups, if they were selected during the last."""
+        if self._ready is None:
+            return None
+        (groups, ahead), state, self._ready = self._ready, self._state, None
+        state.drawn, state.tokens = ahead.drawn, ahead.tokens
+        state.samples, state.generated = ahead.samples, ahead.generated
+        for name, value in ahead.metrics.take().items():
+            state.metrics.mean(name, value)
+        return groups
+
+    @contextmanager
+    def selecting(self, select: Callable[[Runtime], list[Group]]) -> Iterator[None]:
+        runtime, state, trainer = self._runtime, self._state, self._runtime.config.trainer
+        # Nothing is under way across a checkpoint, so it need not hold half a step.
+        saving = trainer.checkpoint_every and state.step % trainer.checkpoint_every == 0
+        if not trainer.overlap or saving or state.is_over(trainer):
+            yield
+            return
+        with blame(runtime.config.sampler), state.metrics.timer("refresh"):
+            runtime.config.sampler.refresh(runtime)
+        policies = {name: copy.copy(policy) for name, policy in state.policies.items()}  # At their present versions.
+        ahead = replace(state, step=state.step + 1, policies=policies, metrics=Metrics(), ahead=True)
+        ahead.begin()
+        early = Runtime(runtime.config, runtime.run_dir, runtime.tokenizer, runtime.tasks, ahead)
+        selected: Future[list[Group]] = Future()
+
+        def work() -> None:
+            try:
+                selected.set_result(select(early))
+            except BaseException as error:
+                selected.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()  # A failed update does not wait for it.
+        yield
+        with state.metrics.timer("wait"):
+            self._ready = selected.result(), ahead

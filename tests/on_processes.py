@@ -1,0 +1,79 @@
+"""Runs that test_distributed.py takes in one process, and under torchrun: `on_processes.py FOLDER OVERRIDES...`."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from helpers import Echo
+
+import rlplug
+from rlplug.builtin.generators.sample import Sample
+
+REPLAY = "generator=replay generator.path={folder}/recorded"
+SCENARIOS = {
+    # The reward ties in some steps for all groups but one, which then fill one process, or not even that.
+    "uneven_and_tied": f"{REPLAY} loss.aggregation=token_mean trainer.max_tokens=24",
+    "one_turn": f"{REPLAY} reward=exact trainer.minibatches=4 advantage=reinforce",
+    "critic": f"{REPLAY} algorithm=ppo advantage.critic.eps=1e-3 advantage.kl.target=0.001 loss.entropy_coef=0.1",
+    "controller": f"{REPLAY} model.lora.rank=2 model.lora.layers=1 loss.kl.coef=0.5 loss.kl.target=1e-6 trainer.epochs=2",
+    "refill": "selector=informative trainer.eval_every=3 backend.gradient_checkpointing=true",
+    "roles": "algorithm=magrpo generator.policy=per_role model.lora.rank=2 backend.fast=false",
+}
+
+
+@dataclass
+class Uneven(Sample):
+    def generate(self, tasks, runtime):
+        groups = super().generate(tasks, runtime)
+        return [rlplug.Group(group.task, group.turns[: 2 + place]) for place, group in enumerate(groups)]
+
+
+class OftenTied(Echo):
+    def score(self, turn):
+        return super().score(turn) if int(turn.task.prompt[:-1]) % 3 else 0.5
+
+
+@dataclass
+class Gradients(rlplug.Tracker):
+    """Saves every learner's unclipped gradient before each update, and its weights at the start."""
+
+    seen: dict = field(default_factory=dict, init=False)
+
+    @rlplug.hookimpl
+    def rlplug_run_start(self, runtime):
+        for name, learner in (runtime._state.policies | runtime._state.critics).items():
+            (start := runtime.run_dir / f"start-{runtime.step}" / name).mkdir(parents=True)
+            learner.optimizer.save(start)
+            learner.optimizer.step = self._recording(name, learner, learner.optimizer.step)
+
+    def _recording(self, name, learner, step):
+        def record(*arguments):
+            gradients = learner.optimizer.gradients()
+            self.seen |= {f"{name}/{learner.version}/{weight}": value for weight, value in gradients.items()}
+            step(*arguments)
+
+        return record
+
+    @rlplug.hookimpl
+    def rlplug_run_end(self, runtime):
+        np.savez(runtime.run_dir / "gradients.npz", **self.seen)
+
+
+def train(folder, name, run_dir, *overrides):
+    own = SCENARIOS[name].format(folder=folder).split()
+    # With AdamW's usual epsilon, a gradient that is zero but for rounding would move its weight by a full step.
+    shared = "trainer.steps=3", "trainer.eps=1e-3", "trainer.lr=0.01", "trainer.checkpoint_every=2"
+    reward = {} if "reward=exact" in own else {"reward": OftenTied(noise=0.5)}
+    first, later = [x for x in overrides if not x.startswith("+")], [x[1:] for x in overrides if x.startswith("+")]
+    return rlplug.train(*first, *shared, *own, *later, tracker=Gradients(), run_dir=Path(folder, run_dir), **reward)
+
+
+if __name__ == "__main__":
+    folder, *toy = sys.argv[1:]
+    for shard in ("false", "true"):
+        for scenario in SCENARIOS:
+            train(folder, scenario, f"{scenario}-{shard}", *toy, f"backend.shard={shard}")
+        train(folder, "critic", f"from-one-{shard}", *toy, f"backend.shard={shard}", "resume=true")
+        train(folder, "critic", f"for-one-{shard}", *toy, f"backend.shard={shard}", "+trainer.steps=2")
+    train(folder, "controller", "bf16", *toy, "backend.shard=true", "backend.precision=bf16")
