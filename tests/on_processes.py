@@ -16,7 +16,8 @@ SCENARIOS = {
     "uneven_and_tied": f"{REPLAY} loss.aggregation=token_mean trainer.max_tokens=24",
     "one_turn": f"{REPLAY} reward=exact trainer.minibatches=4 advantage=reinforce",
     "critic": f"{REPLAY} algorithm=ppo advantage.critic.eps=1e-3 advantage.kl.target=0.001 loss.entropy_coef=0.1",
-    "controller": f"{REPLAY} model.lora.rank=2 model.lora.layers=1 loss.kl.coef=0.5 loss.kl.target=1e-6 trainer.epochs=2",
+    "controller": f"{REPLAY} model.lora.rank=2 model.lora.layers=1 loss.kl.coef=0.5 loss.kl.target=1e-6 "
+    "trainer.epochs=2",
     "refill": "selector=informative trainer.eval_every=3 backend.gradient_checkpointing=true",
     "roles": "algorithm=magrpo generator.policy=per_role model.lora.rank=2 backend.fast=false",
 }
@@ -70,6 +71,8 @@ def train(folder, name, run_dir, *overrides):
 
 
 if __name__ == "__main__":
+    from on_processes import train  # A resumed run knows its components by their module's name.
+
     folder, *toy = sys.argv[1:]
     for shard in ("false", "true"):
         for scenario in SCENARIOS:

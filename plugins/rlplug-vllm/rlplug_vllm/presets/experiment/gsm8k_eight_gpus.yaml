@@ -1,0 +1,24 @@
+# Qwen2.5-1.5B on GSM8K on eight GPUs: four serve vLLM, and four train sharded weights. It has not been run.
+model:
+  name: Qwen/Qwen2.5-1.5B-Instruct
+backend:
+  type: torch
+  shard: true
+task: gsm8k
+reward: math
+sampler:
+  type: vllm
+  url: [http://127.0.0.1:8000, http://127.0.0.1:8001, http://127.0.0.1:8002, http://127.0.0.1:8003]
+generator:
+  max_new_tokens: 512
+trainer:
+  steps: 230  # Four epochs.
+  prompts_per_step: 128
+  lr: 1e-6
+  max_tokens: 16384
+  overlap: true
+  eval_every: 25
+  checkpoint_every: 25
+eval:
+  temperature: 0
+  limit: 0

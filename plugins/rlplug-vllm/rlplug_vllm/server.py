@@ -1,0 +1,97 @@
+"""One vLLM server, over its HTTP interface."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from http.client import HTTPException
+from typing import Any
+
+from rlplug import RlplugError, Sampling
+from rlplug_vllm.weights import Weights
+
+FLAGS = {
+    "/collective_rpc": "VLLM_SERVER_DEV_MODE=1",
+    "/reset_prefix_cache": "VLLM_SERVER_DEV_MODE=1",
+    "/v1/load_lora_adapter": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+}
+
+
+class Unavailable(Exception):
+    """The server did not answer, or failed in a way that may pass."""
+
+
+class Server:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self._timeout = url.rstrip("/"), timeout
+        self.held: dict[str, Weights] = {}
+        """What it is known to have for each policy. A server that has failed may have started anew."""
+        self._adapters: dict[str, str] = {}
+
+    @cached_property
+    def processed(self) -> bool:
+        """Whether its log-probs come after the temperature and the filters. If so, a top-1 token is certain."""
+        return self.complete(self._base, [5, 9, 7], Sampling(1, top_k=1), 0, [])[1][0] == 0
+
+    @cached_property
+    def _base(self) -> str:
+        return str(next(model["id"] for model in self._ask("/v1/models")["data"] if not model.get("parent")))
+
+    def name(self, policy: str) -> str:
+        return self._adapters.get(policy, self._base)
+
+    def load(self, policy: str, weights: Weights) -> None:
+        if self.held.get(policy) is weights:
+            return
+        if weights.adapter:
+            # The prefix cache goes by an adapter's name, so a new name never meets an old entry.
+            self.unload(policy)
+            self._adapters[policy] = name = f"rlplug-{os.urandom(8).hex()}"
+            self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(weights.folder)})
+        else:
+            self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}})
+            if not self._ask("/reset_prefix_cache", {})["success"]:
+                raise Unavailable(f"{self.url}: other requests hold its prefix cache")
+        self.held[policy] = weights
+
+    def unload(self, policy: str) -> None:
+        if name := self._adapters.pop(policy, None):
+            with suppress(RlplugError):  # A server that has started anew has lost it already.
+                self._ask("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def complete(
+        self, name: str, prompt: list[int], sampling: Sampling, seed: int, end_ids: Sequence[int]
+    ) -> tuple[list[int], list[float]]:
+        """The sampled ids, with the one that ended the reply, and their log-probs."""
+        asked = {"model": name, "prompt": prompt, "seed": seed, "max_tokens": sampling.max_new_tokens}
+        # What a request leaves out, the server fills in from the model's generation_config.
+        shaping = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k, "min_p": 0}
+        penalties = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "watermarking": False}
+        stopping = {"stop": sampling.stop, "stop_token_ids": end_ids, "ignore_eos": True, "skip_special_tokens": False}
+        wanted = {"logprobs": 0, "return_token_ids": True}
+        (choice,) = self._ask("/v1/completions", asked | shaping | penalties | stopping | wanted)["choices"]
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise Unavailable(f"{self.url}: a request ended with '{choice['finish_reason']}'")
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        from urllib.error import HTTPError
+        from urllib.request import Request, urlopen
+
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("VLLM_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+        request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
+        try:
+            with urlopen(request, timeout=self._timeout) as reply:
+                return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
+        except HTTPError as error:
+            said = f"{self.url}{path} answered {error.code}: {error.read().decode(errors='replace'):.300}"
+            # A completion that is not found names an adapter which the server has lost.
+            if error.code >= 500 or error.code == 429 or (error.code, path) == (404, "/v1/completions"):
+                raise Unavailable(said) from error
+            fix = f" Start vLLM with {FLAGS[path]}, where it can read sampler.weights_dir." if path in FLAGS else ""
+            raise RlplugError(said + (" Set VLLM_API_KEY." if error.code == 401 else fix)) from error
+        except (OSError, HTTPException, ValueError) as error:
+            raise Unavailable(f"{self.url}: {type(error).__name__}: {error}") from error

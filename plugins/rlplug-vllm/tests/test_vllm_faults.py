@@ -1,0 +1,121 @@
+"""Faults, injected by a stand-in for vLLM that gives one token. test_vllm_server.py has the real one."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from rlplug import RlplugError, configure
+
+REPLY = {"choices": [{"finish_reason": "stop", "token_ids": [2], "logprobs": {"token_logprobs": [-4.0]}}]}
+ANSWERS = {"/v1/models": {"data": [{"id": "base"}]}, "/v1/completions": REPLY, "/reset_prefix_cache": {"success": True}}
+
+
+@pytest.fixture
+def serve():
+    """`serve(fault)` starts one. `fault(path, body)` may give a status or a reply in place of the usual."""
+    servers = []
+
+    def begin(fault=lambda path, body: None):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+                server.asked.append((self.path, body, self.headers["Authorization"]))
+                reply = fault(self.path, body) or ANSWERS.get(self.path, {})
+                with suppress(ConnectionError):  # The client has given up.
+                    self.send_response(reply if isinstance(reply, int) else 200)
+                    self.send_header("Content-Type", "application/json")
+                    self.end_headers()
+                    self.wfile.write(json.dumps(reply).encode())
+
+            do_GET = do_POST
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return server
+
+    yield begin
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def vllm(*urls):
+    quick = "sampler.wait=0", "sampler.max_gap=99", "sampler.max_requests=1", "trainer.steps=1"
+    return "sampler=vllm", f"sampler.url=[{','.join(urls)}]", *quick
+
+
+def training(body):
+    return body.get("max_tokens") == 6
+
+
+def test_a_busy_slow_or_forgetful_server_gets_the_weights_and_the_request_again(train, serve):
+    faults = [503, lambda: time.sleep(1), 404]
+
+    def fault(path, body):
+        next_fault = (
+            faults.pop(0) if faults and training(body) and body["seed"] == wanted.setdefault(0, body["seed"]) else None
+        )
+        return next_fault() if callable(next_fault) else next_fault
+
+    wanted, server = {}, serve(fault)
+    result = train(*vllm(server.url), "sampler.timeout=0.5")
+    assert result.series("sampler/retries") == [3] and result.series("tokens/generated") == [16]
+    assert [path for path, *_ in server.asked].count("/collective_rpc") == 4
+
+
+def test_a_prefix_cache_that_was_not_reset_is_never_sampled_from(train, serve):
+    server = serve(lambda path, body: {"success": False} if "prefix" in path else None)
+    with pytest.raises(RlplugError, match=r"failed 4 times .* hold its prefix cache"):
+        train(*vllm(server.url))
+    assert "/v1/completions" not in [path for path, *_ in server.asked]
+
+
+def test_one_dead_server_among_several_ends_the_run(train, serve):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    with pytest.raises(RlplugError, match=f"failed 4 times .*{dead}.*refused"):
+        train(*vllm(serve().url, dead))
+
+
+def test_servers_share_the_prompts_and_a_key_reaches_only_them(train, serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret-key")
+    servers = serve(), serve()
+    folder = train(*vllm(*(server.url for server in servers))).run_dir
+    prompts = [[tuple(body["prompt"]) for _, body, _ in server.asked if training(body)] for server in servers]
+    assert [(len(each), len(set(each))) for each in prompts] == [(8, 2)] * 2 and not {*prompts[0]} & {*prompts[1]}
+    assert {key for server in servers for *_, key in server.asked} == {"Bearer secret-key"}
+    assert not any(b"secret-key" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
+
+
+def test_a_missing_endpoint_names_the_servers_setting(train, serve):
+    server = serve(lambda path, body: 404 if "rpc" in path else None)
+    with pytest.raises(RlplugError, match="Start vLLM with VLLM_SERVER_DEV_MODE=1"):
+        train(*vllm(server.url))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("sampler.url=localhost:8000", "addresses like"),
+        ("sampler.url=http://localhost:8000/v1", "without /v1"),
+        ("sampler.url='http://me:key@localhost'", "VLLM_API_KEY"),
+        ("algorithm=c3 generator.policy=per_role", "set model.lora.rank"),
+    ],
+)
+def test_impossible_settings_are_refused(overrides, message):
+    with pytest.raises(RlplugError, match=message):
+        configure("sampler=vllm", *overrides.split())
+
+
+@pytest.mark.parametrize("choice", ["algorithm=grpo", "algorithm=dapo", "loss=gspo"])
+def test_mismatch_correction_is_on(choice):
+    assert configure("sampler=vllm", choice).loss.mismatch.mode == "token_truncate"
