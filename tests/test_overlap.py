@@ -55,7 +55,7 @@ def test_sampling_and_the_update_run_at_the_same_time(train):
     assert met
 
 
-def test_a_loss_without_a_ratio_is_corrected_for_the_lag(train, start, monkeypatch):
+def test_a_loss_without_a_ratio_is_corrected_for_the_lag(train):
     """Weighted by p / sampler's p, REINFORCE has the gradient of the ratio to the sampler's log-probs."""
     options = "trainer.eps=1e-3", "loss.aggregation=token_mean", "trainer.lr=0.01"
     lagged = train(*OVERLAP, *options, "loss=reinforce", "loss.mismatch.max=1e9", sampler=Copied())
@@ -78,9 +78,9 @@ def test_errors_reach_the_run(train):
         def score_batch(self, turns, runtime):
             return [row.sum() for row in runtime.score(turns)["logprobs"].values()]
 
-    with pytest.raises(RlplugError, match="Set trainer.overlap=false"):
+    with pytest.raises(RlplugError, match=r"Set trainer.overlap=false"):
         train(*OVERLAP, sampler=Copied(), reward=Scoring())
     with pytest.raises(RlplugError, match="weights of its own"):
         train(*OVERLAP)
-    with pytest.raises(RlplugError, match="Set loss.mismatch.mode"):
+    with pytest.raises(RlplugError, match=r"Set loss.mismatch.mode"):
         train("trainer.overlap=true", sampler=Copied())

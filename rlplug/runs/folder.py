@@ -23,7 +23,7 @@ from rlplug.types import Group
 FORMAT = 1
 MAY_CHANGE = re.compile(
     r"run_dir|resume|task\.(eval_)?path|trainer\.(steps|max_tokens|eval_every|checkpoint_every|keep_checkpoints)"
-    r"|backend\.(device|shard|gradient_checkpointing|head_chunk_mb|cache_limit_mb)|sampler\.(batch_size|url|retries|weights_dir|max_requests)|tracker\..*|.*\.timeout"
+    r"|backend\.(device|shard|gradient_checkpointing|head_chunk_mb|cache_limit_mb)|sampler\.(batch_size|url|retries|weights_dir|max_requests|wait|max_gap)|tracker\..*|.*\.timeout"
 )
 """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported.
 

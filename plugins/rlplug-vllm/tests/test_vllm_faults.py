@@ -58,13 +58,11 @@ def training(body):
 
 
 def test_a_busy_slow_or_forgetful_server_gets_the_weights_and_the_request_again(train, serve):
-    faults = [503, lambda: time.sleep(1), 404]
+    faults = [lambda: 503, lambda: time.sleep(1), lambda: 404]
 
     def fault(path, body):
-        next_fault = (
-            faults.pop(0) if faults and training(body) and body["seed"] == wanted.setdefault(0, body["seed"]) else None
-        )
-        return next_fault() if callable(next_fault) else next_fault
+        if faults and training(body) and body["seed"] == wanted.setdefault("seed", body["seed"]):
+            return faults.pop(0)()
 
     wanted, server = {}, serve(fault)
     result = train(*vllm(server.url), "sampler.timeout=0.5")
