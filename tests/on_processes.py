@@ -14,7 +14,7 @@ REPLAY = "generator=replay generator.path={folder}/recorded"
 SCENARIOS = {
     # The reward ties in some steps for all groups but one, which then fill one process, or not even that.
     "uneven_and_tied": f"{REPLAY} loss.aggregation=token_mean trainer.max_tokens=24",
-    "one_turn": f"{REPLAY} reward=exact trainer.minibatches=4 advantage=reinforce",
+    "one_turn": f"{REPLAY} advantage=reinforce",
     "critic": f"{REPLAY} algorithm=ppo advantage.critic.eps=1e-3 advantage.kl.target=0.001 loss.entropy_coef=0.1",
     "controller": f"{REPLAY} model.lora.rank=2 model.lora.layers=1 loss.kl.coef=0.5 loss.kl.target=1e-6 "
     "trainer.epochs=2",
@@ -33,6 +33,11 @@ class Uneven(Sample):
 class OftenTied(Echo):
     def score(self, turn):
         return super().score(turn) if int(turn.task.prompt[:-1]) % 3 else 0.5
+
+
+class OneTurn(rlplug.Selector):
+    def weigh(self, groups, runtime):
+        return {turn: turn is groups[0].turns[0] for group in groups for turn in group.turns}
 
 
 @dataclass
@@ -65,9 +70,9 @@ def train(folder, name, run_dir, *overrides):
     own = SCENARIOS[name].format(folder=folder).split()
     # With AdamW's usual epsilon, a gradient that is zero but for rounding would move its weight by a full step.
     shared = "trainer.steps=3", "trainer.eps=1e-3", "trainer.lr=0.01", "trainer.checkpoint_every=2"
-    reward = {} if "reward=exact" in own else {"reward": OftenTied(noise=0.5)}
+    parts = {"reward": OftenTied(noise=0.5)} | ({"selector": OneTurn()} if name == "one_turn" else {})
     first, later = [x for x in overrides if not x.startswith("+")], [x[1:] for x in overrides if x.startswith("+")]
-    return rlplug.train(*first, *shared, *own, *later, tracker=Gradients(), run_dir=Path(folder, run_dir), **reward)
+    return rlplug.train(*first, *shared, *own, *later, tracker=Gradients(), run_dir=Path(folder, run_dir), **parts)
 
 
 if __name__ == "__main__":

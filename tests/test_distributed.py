@@ -84,7 +84,7 @@ def test_two_processes_train_as_one_does(runs, scenario, shard):
 
 def test_the_scenarios_meet_their_conditions(runs):
     assert 0 < np.mean(runs("uneven_and_tied").series("groups/tied")) < 1
-    assert min(runs("one_turn").series("tokens/trained")) <= 4 * 6, "so a process has no turn in an update"
+    assert max(runs("one_turn").series("tokens/trained")) <= 6, "so a process has no turn in an update"
     assert len(set(runs("controller").series("kl_coef"))) == 3 and max(runs("critic").series("advantage/kl_coef")) > 0
     assert max(runs("refill").series("groups/uninformative")) > 0
     assert runs("bf16").series("grad_norm") == pytest.approx(runs("controller").series("grad_norm"), rel=0.2)
