@@ -56,7 +56,8 @@ def serving(folder, port, *flags):
                     time.sleep(0.5)
             yield server
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")
@@ -180,5 +181,5 @@ def test_a_dead_server_ends_the_run_and_it_resumes_on_a_new_one(train, vllm, ser
         assert result.series("step") == [1, 2, 3, 4] and max(result.series("logprob_gap")) < 1e-3
         with pytest.raises(RlplugError, match="leave the temperature out"):
             train(*vllm, "generator.temperature=0.6")
-        with pytest.raises(RlplugError, match="Start vLLM with --enable-lora"):
+        with pytest.raises(RlplugError, match="Use --enable-lora"):
             train(*vllm, "model.lora.rank=4", "sampler.retries=0")
