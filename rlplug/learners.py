@@ -10,6 +10,7 @@ import numpy as np
 from rlplug.arrays import Namespace, Padding
 from rlplug.engine import AdamW, Backend, Network, Objective, Optimizer
 from rlplug.errors import RlplugError
+from rlplug.interrupts import poll
 from rlplug.types import Array, Floats, PerTurn, Turn
 
 
@@ -31,6 +32,7 @@ class Learner:
         """Each output of `network` for each turn, without gradients."""
         outputs: dict[str, dict[Turn, Floats]] = {}
         for batch in network.split(turns, self.max_tokens):
+            poll()
             cuts = np.cumsum([len(turn.ids) for turn in batch])[:-1]
             for name, flat in self.backend.score(network, batch).items():
                 outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
@@ -43,6 +45,7 @@ class Learner:
         sums: Counter[str] = Counter()
         try:
             for batch in self.network.split(turns, self.max_tokens):
+                poll()
                 sums.update(self.optimizer.accumulate(batch, objective(batch)))
             norm, limit = self.optimizer.gradient_norm(), self.settings.max_grad_norm
             if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):

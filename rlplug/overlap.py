@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
+from rlplug.interrupts import pending
 from rlplug.metrics import Metrics
 from rlplug.options import blame
 from rlplug.runtime import RunState, Runtime
@@ -19,6 +20,11 @@ class Overlap:
     def __init__(self, runtime: Runtime, state: RunState) -> None:
         self._runtime, self._state = runtime, state
         self._ready: tuple[list[Group], RunState] | None = None
+
+    @property
+    def idle(self) -> bool:
+        """Whether the components' state is that of the last step, as a checkpoint needs it."""
+        return self._ready is None
 
     def take(self) -> list[Group] | None:
         """This step's groups, if they were selected during the last."""
@@ -36,7 +42,7 @@ class Overlap:
         runtime, state, trainer = self._runtime, self._state, self._runtime.config.trainer
         # Nothing is under way across a checkpoint, so it need not hold half a step.
         saving = trainer.checkpoint_every and state.step % trainer.checkpoint_every == 0
-        if not trainer.overlap or saving or state.is_over(trainer):
+        if not trainer.overlap or saving or state.is_over(trainer) or pending():
             yield
             return
         with blame(runtime.config.sampler), state.metrics.timer("refresh"):

@@ -11,6 +11,8 @@ from typing import Any
 
 from rlplug.errors import RlplugError
 
+MAX_ROW_CHARACTERS = 4_000_000
+
 
 @dataclass(frozen=True)
 class Row:
@@ -32,6 +34,14 @@ def file_rows(path: Path) -> list[Row]:
         raise RlplugError(f"Cannot read {path}: {error}") from error
     if not rows:
         raise RlplugError(f"{path} has no rows.")
+    return _within_limit(rows)
+
+
+def _within_limit(rows: list[Row]) -> list[Row]:
+    """A runaway row, such as a file within an unclosed quote, would take minutes to tokenise."""
+    for row in rows:
+        if (size := len(repr(row.columns))) > MAX_ROW_CHARACTERS:
+            raise RlplugError(f"{row.place} has {size:,} characters, over {MAX_ROW_CHARACTERS:,}. Shorten or drop it.")
     return rows
 
 
@@ -45,7 +55,7 @@ def hub_rows(name: str, subset: str | None, split: str) -> list[Row]:
             f"Cannot load the split '{split}' of the data set {name} ({type(error).__name__}: {error!s:.160}). "
             "Check its name and the network, or give a local file as task.path."
         ) from error
-    return [Row(f"{name}, {split} row {number}", row) for number, row in enumerate(data, 1)]
+    return _within_limit([Row(f"{name}, {split} row {number}", row) for number, row in enumerate(data, 1)])
 
 
 def _json(path: Path) -> Iterator[Row]:

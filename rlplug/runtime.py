@@ -13,7 +13,8 @@ import numpy as np
 from rlplug.components import Generator, Reward
 from rlplug.engine import AdamW, Tokenizer
 from rlplug.errors import RlplugError, unknown
-from rlplug.learners import Critic, Policy
+from rlplug.interrupts import poll
+from rlplug.learners import Critic, Learner, Policy
 from rlplug.metrics import Metrics
 from rlplug.options import blame, title
 from rlplug.rewarding import reward_turns
@@ -43,6 +44,14 @@ class RunState:
     generated: list[Group] = field(default_factory=list)
     ahead: bool = False
     """Whether this is the next step's state, while an update changes the weights."""
+
+    def learners(self) -> dict[str, Learner]:
+        """By their folders in a checkpoint."""
+        policies: dict[str, Learner] = {f"policies/{name}": policy for name, policy in self.policies.items()}
+        return policies | {f"critics/{name}": critic for name, critic in self.critics.items()}
+
+    def versions(self) -> dict[str, int]:
+        return {name: learner.version for name, learner in self.learners().items()}
 
     def is_over(self, trainer: Trainer) -> bool:
         return self.stopped or self.step >= trainer.steps or self.tokens >= (trainer.token_budget or np.inf)
@@ -134,6 +143,7 @@ class Runtime:
                 sampler.refresh(self)
         for pending in batches.values():
             for _ in range(1 + sampler.retries):
+                poll()
                 with blame(sampler), self._state.metrics.timer("sample"):
                     replies = zip(pending, sampler.sample(pending, self), strict=True)
                     turns |= {request: turn for request, turn in replies if turn is not None}

@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from rlplug.errors import RlplugError, unknown
+from rlplug.interrupts import poll
 
 
 class WorkerError(RlplugError):
@@ -81,6 +82,7 @@ class Worker:
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not self._connection.poll(min(max(deadline - time.monotonic(), 0), 0.5)):
+            poll()
             if self._process.poll() is not None:  # A child that it forked holds the pipe open.
                 raise EOFError
             if time.monotonic() >= deadline:

@@ -27,7 +27,7 @@ def record(tmp_path):
         config = describe(rlplug.configure(*overrides, run_dir=folder, **settings))
         (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         (folder / "run.json").write_text(
-            json.dumps({"format": 1, "status": status, "data": {"hash": "h"}, "plugins": {}})
+            json.dumps({"format": 1, "status": status, "data": {"hashes": {}}, "plugins": {}})
         )
         costs = {"tokens/generated": 100, "time/step": 30}
         rows = [{"step": n, "eval/reward": x, "tokens/total": 100 * n} | costs for n, x in enumerate(curve)]

@@ -25,7 +25,7 @@ def serve():
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-                reply = answer(body)
+                server.key, reply = self.headers["Authorization"], answer(body)
                 with suppress(ConnectionError):  # The client has given up.
                     self.send_response(reply if isinstance(reply, int) else 200)
                     self.end_headers()
@@ -94,6 +94,7 @@ def test_a_server_that_refuses_metas_gets_them_once(train, serve):
     ("answer", "requests", "message"),
     [
         (500, 5, r"'remote' got no answer from 127.0.0.1:\d+ for tasks row-1.* in 5 attempts .*500"),
+        pytest.param(b" " * 17_000_000, 1, "answered with over 16,000,000 bytes", id="huge"),
         ({"rewards": [1.0]}, 1, r"'remote' returned 1 scores for 16 completions \(tasks row-1"),
         ({"error": "no model"}, 1, "'remote' returned {'error': 'no model'}"),
         ({"rewards": [float("inf")] * 16}, 1, "'remote' gave inf on task row-1"),
@@ -104,6 +105,12 @@ def test_a_failing_server_ends_the_run_with_the_cause(train, serve, answer, requ
     with pytest.raises(RlplugError, match=message):
         train(*remote(server))
     assert len(server.bodies) == requests
+
+
+def test_a_key_goes_from_the_environment_to_the_server_alone(train, serve, monkeypatch):
+    monkeypatch.setenv("JUDGE", "the-key")
+    folder = train(*remote(server := serve()), "reward.remote.key_variable=JUDGE").run_dir
+    assert server.key == "Bearer the-key" and b"the-key" not in (folder / "config.yaml").read_bytes()
 
 
 def test_an_address_needs_its_scheme():

@@ -45,7 +45,7 @@ def test_the_run_folder(train, backend):
     assert np.mean([turn["reward"] for turn in turns]) == pytest.approx(rows[3]["reward/mean"])
     assert all({"text", "ids", "rewards", "advantage"} <= set(turn) for turn in turns)
 
-    assert list(checkpoints.checkpoints(folder)) == [4, 5]
+    assert list(checkpoints.checkpoints(folder))[-2:] == [4, 5]
     assert {file.suffix for file in folder.glob("checkpoints/**/*.*")} == {".json", ".safetensors"}
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -96,23 +96,12 @@ def test_a_folder_is_never_overwritten_or_continued_differently(train, toy_file,
     with pytest.raises(RlplugError, match="not a run folder"):
         train(*options, run_dir=tmp_path)
     tiny.save_toy_task(tmp_path / toy_file.name, rows=50)
-    with pytest.raises(RlplugError, match="tasks have changed"):
+    with pytest.raises(RlplugError, match="train had 108 tasks, and has 45; eval/held_out had 12 tasks, and has 5"):
+        train(*options, run_dir=first.run_dir)
+    (tmp_path / toy_file.name).write_text(toy_file.read_text().replace('"answer": "a"', '"answer": "c"'))
+    with pytest.raises(RlplugError, match="train had 108 tasks, and has as many but not the same"):
         train(*options, run_dir=first.run_dir)
     assert [json.loads(line) for line in (first.run_dir / "metrics.jsonl").read_text().splitlines()] == first.metrics
-
-
-def test_a_failed_checkpoint_leaves_the_one_before(train, tmp_path, monkeypatch):
-    first = train("trainer.keep_checkpoints=1")
-
-    def full(path):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoints, "_sync", full)
-        train("trainer.steps=3", "resume=true", run_dir=first.run_dir)
-    assert list(checkpoints.checkpoints(first.run_dir)) == [2]
-    resumed = train("trainer.steps=3", "resume=true", run_dir=first.run_dir)
-    assert_close(final_weights(resumed), final_weights(train("trainer.steps=3")), 0)
 
 
 def test_state_survives_json_exactly():

@@ -6,6 +6,8 @@ import numpy as np
 
 from rlplug import Floats, Request, Stop, Turn
 from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.engine import several_processes
+from rlplug.interrupts import poll
 
 
 class Replies:
@@ -26,6 +28,8 @@ class Replies:
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list[int]:
         """Adds a token to each unfinished reply. Returns the places, among those, of the ones that go on."""
+        if not several_processes():  # Those must finish a call together.
+            poll()
         for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
             self._ids[row].append(token)
             self._logprobs[row].append(logprob)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from rlplug.errors import RlplugError, unknown
+from rlplug.interrupts import Interrupted
 from rlplug.terminal import say, show_log
 
 COMMANDS = {
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # A reader such as `head` has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         say("Interrupted. With its run_dir and resume=true, a run continues from its last checkpoint.")
-        return 130
+        return interrupt.status if isinstance(interrupt, Interrupted) else 130
     return 0

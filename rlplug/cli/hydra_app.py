@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from rlplug.cli.sweep import Sweep, run_job
 from rlplug.config.compose import compose, escaped, read_yaml, rebuild
 from rlplug.config.overrides import parse, settings
+from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import TYPE, describe
 from rlplug.engine import several_processes
 from rlplug.errors import RlplugError
@@ -94,7 +95,7 @@ def _sweep(app: Hydra, loader: Loader, overrides: Sequence[Override]) -> None:
         raise RlplugError("A sweep starts its own processes. Run it without torchrun, or start torchrun for each job.")
     lines = [str(override.input_line) for override in overrides]
     fixed = [override for override in overrides if not (override.is_sweep_override() or override.is_hydra_override())]
-    given = settings(fixed)
+    refuse_secrets(given := settings(fixed))  # Hydra stores the overrides before it checks any job.
     if given.get("resume") is True and "run_dir" not in given:
         raise RlplugError("resume=true needs the folder of the sweep to continue: add run_dir=FOLDER.")
     root = Path(str(given["run_dir"])).expanduser() if given.get("run_dir") else fresh_path()

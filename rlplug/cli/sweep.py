@@ -3,10 +3,10 @@
 Each job runs in a process of its own. So its memory is freed for the next, and not even a crash ends the others.
 """
 
-import _thread
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -123,5 +123,5 @@ def serve(in_parallel: bool) -> None:
 
 def _end_with_sweep(ending: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
-    if not ending.wait(3):  # Ctrl-C reaches both processes, and a second interruption would cut the first short.
-        _thread.interrupt_main()
+    if not ending.wait(3):  # Ctrl-C has reached both processes, and the job is ending by itself.
+        os.kill(os.getpid(), signal.SIGTERM)

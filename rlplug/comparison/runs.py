@@ -28,6 +28,11 @@ class Run:
     def seed(self) -> int:
         return int(self.config["seed"])
 
+    @property
+    def data(self) -> str:
+        """Equal for runs with the same tasks."""
+        return json.dumps(self.info["data"]["hashes"])
+
     def series(self, metric: str) -> list[dict[str, float]]:
         return [row for row in self.metrics if metric in row]
 
@@ -69,7 +74,7 @@ def _load(path: Path, cause: str | None) -> Run | str:
         info = folder.info() if (path / "run.json").is_file() else {"status": "failed"}
         if info["status"] == "finished":
             return Run(path, info, flatten(folder.config()), folder.metrics())
-    except (RlplugError, OSError, ValueError, KeyError, TypeError) as error:
+    except (RlplugError, OSError, ValueError, KeyError) as error:
         return f"unreadable: {error}"
     return f"failed: {cause}" if cause else {"running": "running, or killed"}.get(info["status"], str(info["status"]))
 
@@ -77,7 +82,7 @@ def _load(path: Path, cause: str | None) -> Run | str:
 def settings_of(runs: Sequence[Run]) -> list[Settings]:
     """For each run, the keys that can change a result and that differ among the runs."""
     tied_seeds = all(run.config["task.seed"] == run.seed for run in runs)
-    hashes = {run.config.get("task.path"): run.info["data"]["hash"] for run in runs}
+    hashes = {run.config.get("task.path"): run.data for run in runs}
     own_data = len(set(hashes.values())) > 1
 
     def counts(key: str) -> bool:

@@ -79,7 +79,7 @@ class Comparison:
         if measuring := [key for key in settings[0] if key.startswith(("eval.", "reward."))]:
             yield f"The runs may not be measured alike: {typed(measuring[0])} differs."
         if any(
-            len({run.info["data"]["hash"] for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}
+            len({run.data for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}
         ):
             yield "The runs did not all have the same tasks."
         for package in dict.fromkeys(name for run in runs for name in run.info["plugins"]):

@@ -17,11 +17,13 @@ from omegaconf.errors import OmegaConfBaseException
 from rlplug.config.merge import Layer, Merger
 from rlplug.config.overrides import assign
 from rlplug.config.schema import Config
+from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import check_values, describe
 from rlplug.errors import RlplugError, first_line
 from rlplug.options import components
 from rlplug.paths import existing_path
 from rlplug.registry import registry
+from rlplug.stored import read_info
 
 
 def compose(
@@ -43,6 +45,7 @@ def compose(
     layers = [defaults, *suggestions, *layers]
     config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, layers, "")
     check_values(config)
+    refuse_secrets(describe(config))
     return config
 
 
@@ -104,4 +107,4 @@ def _stored(given: list[Layer]) -> list[Layer]:
     if (run_dir := _last(given, "run_dir")) is None:
         raise RlplugError("resume=true needs the folder of the run to continue: add run_dir=FOLDER.")
     file = Path(str(run_dir)).expanduser() / "config.yaml"
-    return [Layer(read_yaml(file))] if file.is_file() else []
+    return [Layer(read_yaml(file))] if file.is_file() and read_info(file.parent) else []

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rlplug.components import TaskSource
 from rlplug.config.schema import Config
@@ -27,11 +28,25 @@ class Data:
 
     def summary(self) -> dict[str, object]:
         sets = {"train": self.train} | {f"eval/{name}": tasks for name, tasks in self.evaluation.items()}
-        digest = hashlib.sha256()
-        for line in task_lines([task for tasks in sets.values() for task in tasks]):
-            digest.update(line.encode())
-        sizes = {name: len(tasks) for name, tasks in sets.items()}
-        return {"tasks": sizes, "dropped_too_long": self.dropped, "hash": digest.hexdigest()[:16]}
+        sizes, hashes = ({name: of(tasks) for name, tasks in sets.items()} for of in (len, _hash))
+        return {"tasks": sizes, "dropped_too_long": self.dropped, "hashes": hashes}
+
+
+def what_changed(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Between two summaries."""
+    changes = []
+    for name in was["hashes"] | now["hashes"]:
+        before, after = (summary["tasks"].get(name, 0) for summary in (was, now))
+        if was["hashes"].get(name) != now["hashes"].get(name):
+            changes.append(f"{name} had {before} tasks, and has {'as many but not the same' if after == before else after}")
+    return changes
+
+
+def _hash(tasks: Sequence[Task]) -> str:
+    digest = hashlib.sha256()
+    for line in task_lines(tasks):
+        digest.update(line.encode())
+    return digest.hexdigest()[:16]
 
 
 def load_data(config: Config) -> Data:

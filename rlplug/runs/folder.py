@@ -18,12 +18,12 @@ from rlplug.config.compose import read_yaml
 from rlplug.config.values import flatten
 from rlplug.errors import RlplugError
 from rlplug.runs.records import rollout_file, rollout_lines
+from rlplug.stored import FORMAT, read_info
 from rlplug.types import Group
 
-FORMAT = 1
 MAY_CHANGE = re.compile(
     r"run_dir|resume|task\.(eval_)?path|trainer\.(steps|max_tokens|eval_every|checkpoint_every|keep_checkpoints)"
-    r"|backend\.(device|shard|gradient_checkpointing|head_chunk_mb|cache_limit_mb)|sampler\.(batch_size|url|retries|weights_dir|max_requests|wait|max_gap)|tracker\..*|.*\.timeout"
+    r"|backend\.(device|shard|gradient_checkpointing|head_chunk_mb|cache_limit_mb)|sampler\.(batch_size|url|retries|weights_dir|max_requests|wait|max_gap)|tracker\..*|.*\.(timeout|key_variable)"
 )
 """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported.
 
@@ -37,15 +37,7 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         """The content of `run.json`."""
-        file = self.path / "run.json"
-        if not file.is_file():
-            raise RlplugError(f"{self.path} is not a run folder: it has no run.json.")
-        info: dict[str, Any] = json.loads(file.read_bytes())
-        if info["format"] > FORMAT:
-            raise RlplugError(
-                f"{self.path} has format {info['format']}, and this rlplug reads {FORMAT}. Upgrade rlplug."
-            )
-        return info
+        return read_info(self.path)
 
     def config(self) -> dict[str, Any]:
         return read_yaml(self.path / "config.yaml")

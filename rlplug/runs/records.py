@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlplug.errors import RlplugError
+from rlplug.stored import read_info
 from rlplug.types import Group, Sampling, Stop, Task, Turn
 
 TAG = "__rlplug__"
@@ -50,6 +51,7 @@ def read_rollouts(run_dir: str | Path, step: int) -> list[Group]:
 
     Their version is -1, so the sampler's log-probs count as "old".
     """
+    read_info(Path(run_dir))
     file = rollout_file(Path(run_dir), step)
     groups: dict[int, Group] = {}
     with file.open(encoding="utf-8") as lines:
@@ -126,7 +128,8 @@ def decode(value: Any) -> Any:
 
 
 def task_lines(tasks: Sequence[Task]) -> Iterator[str]:
-    return (json.dumps(vars(task), default=_plain) for task in tasks)
+    """Stored runs hold a hash of these, so the fields are named: a further one must not change it."""
+    return (json.dumps([x.id, x.prompt, x.answer, x.alternatives, x.data], default=_plain) for x in tasks)
 
 
 def _sampling(saved: dict[str, Any]) -> Sampling:

@@ -12,10 +12,12 @@ from rlplug.runs.assembly import assemble
 from rlplug.runs.checkpoints import step_of
 from rlplug.runs.evaluation import evaluate
 from rlplug.runs.progress import show_samples
+from rlplug.runs.shortages import naming_shortages
 
 logger = logging.getLogger(__name__)
 
 
+@naming_shortages()
 def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, float]:
     """With the run's own config, this repeats the evaluation at the checkpoint's step. It writes nothing."""
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False) as parts:
@@ -36,6 +38,7 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
         return {"step": parts.state.step} | dict(sorted(parts.state.metrics.take().items()))
 
 
+@naming_shortages()
 def export_checkpoint(
     config: Config, checkpoint: Path, out: Path, adapter: bool, policy: str | None, dtype: str
 ) -> Path:

@@ -10,15 +10,18 @@ from rlplug import loop
 from rlplug.config.schema import Config
 from rlplug.config.values import describe
 from rlplug.errors import RlplugError
+from rlplug.interrupts import Interrupted, poll, watching
 from rlplug.paths import nearest_paths
 from rlplug.runs import checkpoints
 from rlplug.runs.assembly import Assembly, assemble
 from rlplug.runs.curves import draw_curves
+from rlplug.runs.data import what_changed
 from rlplug.runs.evaluation import evaluate
 from rlplug.runs.folder import RunFolder, claim, fresh_path, is_used
 from rlplug.runs.progress import Display, show_samples
 from rlplug.runs.provenance import provenance
 from rlplug.runs.result import Result
+from rlplug.runs.shortages import naming_shortages
 from rlplug.runs.statistics import advantage_statistics, rollout_statistics
 from rlplug.seeding import derive
 from rlplug.types import Group
@@ -28,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 def run(config: Config, wait: bool = False) -> Result:
     """With `wait`, a folder that another run holds is waited for."""
-    with config.backend.processes() as leads:
+    with naming_shortages(), config.backend.processes() as leads:
         return _lead(config, wait) if leads else Result(config.run_dir or Path(), [])
 
 
@@ -54,12 +57,15 @@ def _lead(config: Config, wait: bool) -> Result:
 
 def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> None:
     config, state, data = parts.runtime.config, parts.state, parts.data.summary()
-    if earlier and earlier["data"]["hash"] != data["hash"]:
-        raise RlplugError(f"The tasks have changed since {folder.path} began. Restore the data, or use a new run_dir.")
-    if saved := checkpoints.checkpoints(folder.path):
-        if max(saved) > config.trainer.steps:
-            raise RlplugError(f"{folder.path} has taken {max(saved)} steps already. Raise trainer.steps.")
-        checkpoints.restore(saved[max(saved)], config, state)
+    if earlier and (changes := what_changed(earlier["data"], data)):
+        raise RlplugError(
+            f"The tasks have changed since {folder.path} began: {'; '.join(changes)}. "
+            "Restore the data, or use a new run_dir."
+        )
+    if saved := checkpoints.last_whole(folder.path, resuming=True):
+        if (taken := checkpoints.step_of(saved)) > config.trainer.steps:
+            raise RlplugError(f"{folder.path} has taken {taken} steps already. Raise trainer.steps.")
+        checkpoints.restore(saved, config, state)
         logger.info("Resuming after step %d.", state.step)
     elif earlier:
         logger.warning("%s has no checkpoint, so the run starts from the beginning.", folder.path)
@@ -69,26 +75,49 @@ def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], ear
 
 
 def _train(parts: Assembly, folder: RunFolder) -> None:
-    runtime, state, trainer = parts.runtime, parts.state, parts.runtime.config.trainer
     status = "failed"
     try:
-        parts.hooks.rlplug_run_start(runtime=runtime)
-        with Display(state.step, trainer.steps, trainer.token_budget) as display:
-            if state.step == 0:
-                _report(parts, folder, display, [])
-            while not state.is_over(trainer):
-                groups = take_step(parts, folder)
-                _report(parts, folder, display, groups)
-                if _due(parts, trainer.checkpoint_every):
-                    checkpoints.save(folder.path, runtime.config, state)
+        parts.hooks.rlplug_run_start(runtime=parts.runtime)
+        _take_steps(parts, folder)
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
         raise
     finally:
-        folder.update_info(status=status)
-        draw_curves(folder.metrics(), folder.path / "curves.png")
-        parts.hooks.rlplug_run_end(runtime=runtime, status=status)
+        try:
+            folder.update_info(status=status)
+            draw_curves(folder.metrics(), folder.path / "curves.png")
+        except OSError as error:  # Raising would hide why the run is ending.
+            logger.warning("Cannot record the run's end (%s).", error)
+        parts.hooks.rlplug_run_end(runtime=parts.runtime, status=status)
+
+
+def _take_steps(parts: Assembly, folder: RunFolder) -> None:
+    state, config, trainer = parts.state, parts.runtime.config, parts.runtime.config.trainer
+    captured: dict[str, Any] | None = checkpoints.capture(config, state)
+
+    def save() -> None:
+        if captured and captured["step"] not in (0, *checkpoints.checkpoints(folder.path)):
+            checkpoints.save(folder.path, captured, state)
+        checkpoints.prune(folder, trainer.keep_checkpoints)
+
+    # Until a step's first update, it can be dropped for the one before. After that it has to finish.
+    with (
+        watching(lambda: captured is not None and captured["versions"] == state.versions()),
+        Display(state.step, trainer.steps, trainer.token_budget) as display,
+    ):
+        try:
+            if state.step == 0:
+                _report(parts, folder, display, [])
+            while not state.is_over(trainer):
+                poll()
+                _report(parts, folder, display, take_step(parts, folder))
+                captured = checkpoints.capture(config, state) if parts.overlap.idle or state.stopped else None
+                if _due(parts, trainer.checkpoint_every):
+                    save()
+        except Interrupted:
+            save()
+            raise
 
 
 def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:

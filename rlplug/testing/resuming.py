@@ -45,7 +45,7 @@ def _steps(subject: Subject, path: Path, checkpoint: Path | None = None) -> dict
                 row = {"step": progress.step} | progress.metrics.take()
                 parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
                 if progress.step == SAVED:
-                    checkpoints.save(path, config, progress)
+                    checkpoints.save(path, checkpoints.capture(config, progress), progress)
         finally:
             parts.hooks.rlplug_run_end(runtime=runtime, status="finished" if progress.step == LAST else "failed")
     measured = {name: repr(value) for name, value in row.items() if "time/" not in name and "memory/" not in name}

@@ -105,7 +105,7 @@ def test_a_missing_endpoint_names_the_servers_setting(train, serve):
     [
         ("sampler.url=localhost:8000", "addresses like"),
         ("sampler.url=http://localhost:8000/v1", "without /v1"),
-        ("sampler.url='http://me:key@localhost'", "VLLM_API_KEY"),
+        ("sampler.url='http://me:key@localhost'", "seems to hold a secret"),
         ("algorithm=c3 generator.policy=per_role", "set model.lora.rank"),
     ],
 )

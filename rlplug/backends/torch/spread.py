@@ -4,6 +4,7 @@ The loss stays in the first process. The others send it their log-probs, and get
 """
 
 import logging
+import signal
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from rlplug.backends.lora import Adapter
 from rlplug.backends.torch.engine import Engine
 from rlplug.backends.torch.member import Member
 from rlplug.backends.torch.team import Team
+from rlplug.interrupts import handling
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,8 @@ def processes(options: Torch) -> Iterator[bool]:
     engine = Engine(options)
     team = Team(member := Member(engine, options.shard), engine.device)
     if not team.leads:
-        team.serve()
+        with handling(signal.SIG_IGN):  # The first process saves a checkpoint with their help, and then ends them.
+            team.serve()
         yield False
         return
     options.engine = SpreadEngine(options, team, member)

@@ -1,6 +1,7 @@
 import json
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, optio
 from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
 
 logger = logging.getLogger(__name__)
+MAX_REPLY_BYTES = 16_000_000
 
 
 @dataclass(kw_only=True)
@@ -23,6 +25,8 @@ class Remote(Reward):
     attempts: int = option(5, at_least=1)
     wait: float = option(1.0, at_least=0)
     """Seconds between attempts."""
+    key_variable: str | None = None
+    """The name of an environment variable, whose value is sent as a bearer token."""
     _refuse_metas: set[str] = field(default_factory=set, init=False, repr=False)
 
     def check(self, config: Config) -> None:
@@ -30,6 +34,8 @@ class Remote(Reward):
             raise RlplugError(
                 f"{self.config_key}.url must be one or more addresses that start with http:// or https://."
             )
+        if self.key_variable and not os.environ.get(self.key_variable):
+            raise RlplugError(f"{self.config_key}.key_variable must be the name of an environment variable that is set.")
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[Any]:
         size = math.ceil(len(turns) / len(self.url))
@@ -51,7 +57,9 @@ class Remote(Reward):
         from urllib.error import HTTPError
         from urllib.request import Request, urlopen
 
-        server = urlsplit(url).netloc.rpartition("@")[2]  # The rest may hold a key.
+        server, headers = urlsplit(url).netloc, {"Content-Type": "application/json"}
+        if self.key_variable:
+            headers["Authorization"] = f"Bearer {os.environ[self.key_variable]}"
         for attempt in range(self.attempts):
             time.sleep(self.wait if attempt else 0)
             data = json.dumps(
@@ -59,9 +67,11 @@ class Remote(Reward):
             )
             try:
                 with urlopen(
-                    Request(url, data.encode(), {"Content-Type": "application/json"}), timeout=self.timeout
+                    Request(url, data.encode(), headers), timeout=self.timeout
                 ) as got:
-                    reply = json.load(got)
+                    if len(content := got.read(MAX_REPLY_BYTES + 1)) > MAX_REPLY_BYTES:
+                        raise RlplugError(f"{server} answered with over {MAX_REPLY_BYTES:,} bytes. Check its address.")
+                    reply = json.loads(content)
             except (OSError, HTTPException, ValueError) as error:
                 failure = f"{type(error).__name__}: {error}"
                 # An older server refuses "metas". One that fails in another way may need them.

@@ -1,0 +1,28 @@
+"""A config is stored, tracked and shown, so one that holds a secret is refused before any of that."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rlplug.config.values import flatten
+from rlplug.errors import RlplugError
+
+_WORDS = r"api[_-]?key|(?:access|secret|private)[_-]key|(?:access|api|auth|hf|hub)[_-]token|secret|password|authorization"
+_OPTION = re.compile(rf"(?:^|[._-])(?:{_WORDS})$", re.IGNORECASE)
+_ADDRESS = re.compile(rf"\A\w+://(?:[^/\s]*@|\S*[?&](?:{_WORDS}|key|token|sig|signature)=)", re.IGNORECASE)
+_VARIABLE = re.compile(r"_(?:KEY|TOKEN|SECRET|PASSWORD)$")
+
+
+def refuse_secrets(described: Mapping[str, Any]) -> None:
+    """Knows them by an option's name, by their place in an address, or as the value of a variable such as HF_TOKEN."""
+    known = [value for name, value in os.environ.items() if _VARIABLE.search(name) and len(value) >= 16]
+    for key, value in flatten(described).items():
+        for text in value if isinstance(value, list) else [value]:
+            if not isinstance(text, str) or not text:
+                continue
+            if _OPTION.search(key) or _ADDRESS.search(text) or any(secret in text for secret in known):
+                raise RlplugError(
+                    f"{key} seems to hold a secret, which would be stored with the run. Put it in an environment "
+                    "variable, and read that in your code; reward=remote takes its name as key_variable."
+                )

@@ -1,0 +1,66 @@
+"""Ctrl-C and SIGTERM take effect only where the weights are whole, so that a checkpoint can still be saved."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+logger = logging.getLogger(__name__)
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+@dataclass
+class Watch:
+    can_stop: Callable[[], bool]
+    received: int | None = None
+
+    def handle(self, number: int, _: object) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = self.received or number
+        logger.info("Saving a checkpoint once the weights are at the end of a step. Ctrl-C again stops without one.")
+
+
+_watches: list[Watch] = []
+
+
+@contextmanager
+def watching(can_stop: Callable[[], bool]) -> Iterator[None]:
+    """Python delivers signals to the main thread alone, so a run in another is left as it is."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _watches.append(watch := Watch(can_stop))
+    with handling(watch.handle):
+        try:
+            yield
+        finally:
+            _watches.pop()
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def pending() -> bool:
+    return any(watch.received for watch in _watches)
+
+
+def poll() -> None:
+    """For loops that take long: raises `Interrupted` if a signal has come and the run can stop here."""
+    for watch in _watches if threading.current_thread() is threading.main_thread() else ():
+        if watch.received and watch.can_stop():
+            raise Interrupted(watch.received)

@@ -1,0 +1,87 @@
+"""Runs in real processes. They fork from a server that has imported the frameworks, which saves seconds each."""
+
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import rlplug
+from rlplug.cli import main
+
+CONTEXT = multiprocessing.get_context("forkserver")
+HEAVY = ["transformers.models.llama.modeling_llama", "transformers.tokenization_utils_tokenizers", "torch._dynamo"]
+HEAVY += ["matplotlib.figure", "matplotlib.backends.backend_agg", "mlx_lm", "rlplug.cli.hydra_app"]
+CONTEXT.set_forkserver_preload([*HEAVY, "rlplug.backends.torch.engine"])
+REWARD = "reward=python", f"reward.python.function={__name__}:varied", "reward.python.timeout=0"
+
+
+def varied(completion_ids):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+
+def start(log, *overrides, prepare=None):
+    """`rlplug train` in a new process, whose messages go to `log`. `prepare` is called there first."""
+    process = CONTEXT.Process(target=_command, args=(log, [*map(str, overrides)], prepare))
+    process.start()
+    return process
+
+
+def finish(process, seconds=240):
+    """Its exit status."""
+    process.join(seconds)
+    status = process.exitcode
+    process.kill()
+    return status
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.is_alive() or condition()
+        time.sleep(0.001)
+
+
+def _command(log, overrides, prepare):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    if prepare:
+        prepare()
+    sys.exit(main(["train", *overrides]))
+
+
+def _watch(hook):
+    """Adds event hooks to the runs of this process, as an installed package would."""
+    from rlplug.registry import Plugin, registry
+
+    vars(module := sys.modules[__name__]).update({hook.__name__: rlplug.hookimpl(hook)})
+    registry().plugins.append(Plugin("watcher", "0", module))
+
+
+@dataclass
+class Limit:
+    """After a step, lowers one of the system's limits on the process."""
+
+    step: int
+    name: str
+    size: int
+
+    def __call__(self):
+        def rlplug_step_end(runtime):
+            if runtime.step == self.step:
+                used = _size("vsz") * 1024 if self.name == "RLIMIT_AS" else 0
+                resource.setrlimit(getattr(resource, self.name), (used + self.size, -1))
+
+        _watch(rlplug_step_end)
+
+
+def log_footprint():
+    def rlplug_step_end(runtime):
+        if runtime.step % 50 == 49:
+            runtime.log("footprint_mb", _size("rss") / 1024)  # Not the peak, which a process inherits.
+
+    _watch(rlplug_step_end)
+
+
+def _size(kind):
+    return int(subprocess.check_output(["ps", "-o", f"{kind}=", "-p", str(os.getpid())]))
