@@ -1,7 +1,10 @@
-"""Reinforcement learning on language models, assembled from plugins. Only the names here are public."""
+"""Reinforcement learning on language models, assembled from plugins.
+
+The public names are those here, in `rlplug.toolkit` and in `rlplug.testing`.
+"""
 
 from rlplug.api import compare, configure, evaluate, export, train
-from rlplug.arrays import Namespace
+from rlplug.arrays import ArrayNamespace
 from rlplug.components import (
     Advantage,
     Aggregation,
@@ -15,19 +18,14 @@ from rlplug.components import (
 )
 from rlplug.config.schema import Config
 from rlplug.engine import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
-from rlplug.errors import RlplugError, unknown
-from rlplug.extraction import boxed_answer, tagged_answer
+from rlplug.errors import RlplugError
 from rlplug.hookspecs import hookimpl
 from rlplug.learners import Critic, Policy
 from rlplug.options import Component, option
-from rlplug.paths import existing_path
 from rlplug.registry import component
-from rlplug.rewarding import name_tasks
-from rlplug.rows import Row, file_rows, hub_rows
-from rlplug.runs.records import read_rollouts
 from rlplug.runs.result import Result
 from rlplug.runtime import Runtime
-from rlplug.terms import KL, KLTerm
+from rlplug.terms import KL
 from rlplug.types import (
     Array,
     Floats,
@@ -44,7 +42,6 @@ from rlplug.types import (
     Task,
     Turn,
 )
-from rlplug.worker import Worker, WorkerError, explain, load_target
 
 __all__ = [
     "KL",
@@ -52,6 +49,7 @@ __all__ = [
     "Advantage",
     "Aggregation",
     "Array",
+    "ArrayNamespace",
     "Backend",
     "Component",
     "Config",
@@ -59,12 +57,10 @@ __all__ = [
     "Floats",
     "Generator",
     "Group",
-    "KLTerm",
     "Loss",
     "LossInputs",
     "LossOutput",
     "Model",
-    "Namespace",
     "Needs",
     "Network",
     "Objective",
@@ -77,7 +73,6 @@ __all__ = [
     "Result",
     "Reward",
     "RlplugError",
-    "Row",
     "Runtime",
     "Sampler",
     "Sampling",
@@ -89,24 +84,12 @@ __all__ = [
     "Tokenizer",
     "Tracker",
     "Turn",
-    "Worker",
-    "WorkerError",
-    "boxed_answer",
     "compare",
     "component",
     "configure",
     "evaluate",
-    "existing_path",
-    "explain",
     "export",
-    "file_rows",
     "hookimpl",
-    "hub_rows",
-    "load_target",
-    "name_tasks",
     "option",
-    "read_rollouts",
-    "tagged_answer",
     "train",
-    "unknown",
 ]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rlplug.types import Array, Floats, Turn
 
 
-class Namespace(ABC):
+class ArrayNamespace(ABC):
     """`xp`: the same values and gradients on every back end. Arithmetic, comparisons and indexing are operators."""
 
     def __init__(self, library: Any) -> None:
@@ -68,7 +68,7 @@ class Namespace(ABC):
 class Padding:
     """Lays turns out as [turns, tokens]. The mask comes from lengths, never from a pad id."""
 
-    def __init__(self, turns: Sequence[Turn], xp: Namespace) -> None:
+    def __init__(self, turns: Sequence[Turn], xp: ArrayNamespace) -> None:
         lengths = np.array([len(turn.ids) for turn in turns])
         self._xp = xp
         self._real = np.arange(lengths.max()) < lengths[:, None]

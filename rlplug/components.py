@@ -26,7 +26,7 @@ from rlplug.types import (
 )
 
 if TYPE_CHECKING:
-    from rlplug.arrays import Namespace
+    from rlplug.arrays import ArrayNamespace
     from rlplug.engine import Tokenizer
     from rlplug.runtime import Runtime
 
@@ -77,8 +77,8 @@ class Reward(Component):
 
     weight: float = 1.0
     verifiers: dict[str, Reward] = field(default_factory=dict)
-    """Other rewards, used as checks. Where one scores below 1, `penalty` takes the place of this reward."""
-    penalty: float = 0.0
+    """Other rewards, used as checks. Where one scores below 1, `verifier_penalty` takes the place of this reward."""
+    verifier_penalty: float = 0.0
 
     @property
     def label(self) -> str:
@@ -138,7 +138,7 @@ class Loss(Component, ABC):
     mismatch: Mismatch = field(default_factory=Mismatch)
 
     @abstractmethod
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         """A pure function. Each row may depend only on itself, since micro-batches split groups."""
 
     def prepare(self, groups: Sequence[Group], runtime: Runtime) -> Prepared:

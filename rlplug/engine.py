@@ -15,7 +15,7 @@ from rlplug.options import Component, option, title
 from rlplug.types import Array, Floats, Prompt, Request, Sampling, Stop, Turn
 
 if TYPE_CHECKING:
-    from rlplug.arrays import Namespace
+    from rlplug.arrays import ArrayNamespace
     from rlplug.runtime import Runtime
 
 Objective: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -38,7 +38,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
-    def stop(self, ids: Sequence[int], sampling: Sampling) -> Stop | None:
+    def stop_reason(self, ids: Sequence[int], sampling: Sampling) -> Stop | None:
         """Why a reply ends at the last of these tokens, if it does."""
         if ids[-1] in self.end_ids:
             return Stop.END
@@ -103,6 +103,11 @@ class Model(Component, ABC):
 
     kind = "model"
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether only an adapter trains, which `export` can write alone."""
+        return False
+
     def tokenizer(self) -> Tokenizer | None:
         """None for a model that reads no text."""
         return None
@@ -132,10 +137,12 @@ class Sampler(Component, ABC):
     """The engine under any generator."""
 
     kind = "sampler"
-    logprobs: ClassVar[Literal["processed", "raw"]] = "raw"
+    logprobs_mode: ClassVar[Literal["processed", "raw"]] = "raw"
     """Whether its log-probs include the temperature. Raw ones are accepted only at temperature 1."""
     own_weights: ClassVar[bool] = False
     """Whether it samples from a copy of the weights, which an update leaves alone. `trainer.overlap` needs that."""
+
+    may_change = ("retries",)
 
     retries: int = option(3, at_least=0)
     """How often a request that got no reply is sent again."""
@@ -190,14 +197,6 @@ class Optimizer(ABC):
     @abstractmethod
     def load_moments(self, folder: Path) -> None: ...
 
-    @staticmethod
-    def check_shapes(folder: Path, saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
-        if differing := sorted(set(saved.items()) ^ set(wanted.items())):
-            raise RlplugError(
-                f"The weights in {folder} do not fit this model (see {differing[0][0]}). "
-                "Use the model, adapter settings and back end of the run that saved them."
-            )
-
 
 @dataclass(kw_only=True)
 class Backend(Component, ABC):
@@ -209,7 +208,7 @@ class Backend(Component, ABC):
 
     @property
     @abstractmethod
-    def xp(self) -> Namespace: ...
+    def xp(self) -> ArrayNamespace: ...
 
     @abstractmethod
     def seed(self, seed: int) -> None:

@@ -91,7 +91,7 @@ def rlplug_presets() -> Path:
 
 
 @hookspec(firstresult=True)
-def rlplug_example(kind: str, name: str, bench: Bench) -> Mapping[str, Any] | None:
+def rlplug_check_settings(kind: str, name: str, bench: Bench) -> Mapping[str, Any] | None:
     """For `rlplug check`: the keywords of `rlplug.train` that one of this package's components needs, if any."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlplug.arrays import Namespace, Padding
+from rlplug.arrays import ArrayNamespace, Padding
 from rlplug.engine import AdamW, Backend, Network, Objective, Optimizer
 from rlplug.errors import RlplugError
 from rlplug.interrupts import poll
@@ -64,6 +64,10 @@ class Learner:
 class Policy(Learner):
     reference: Network | None = None
 
+    def with_optimizer(self, settings: AdamW) -> "Policy":
+        """The same weights under a new optimiser at a constant rate, as for a warm start. It is not checkpointed."""
+        return replace(self, settings=settings, lr_factor=lambda: 1.0)
+
 
 @dataclass
 class Critic(Learner):
@@ -83,7 +87,7 @@ class Critic(Learner):
     def fit(
         self,
         turns: Sequence[Turn],
-        loss: Callable[[Array, Mapping[str, Array], Namespace], Array],
+        loss: Callable[[Array, Mapping[str, Array], ArrayNamespace], Array],
         **constants: PerTurn,
     ) -> dict[str, float]:
         """One step on the token mean of `loss(values, constants, xp)`, all shaped [turns, tokens]."""
@@ -95,3 +99,9 @@ class Critic(Learner):
             return lambda outputs: {"loss": padding.total(loss(padding.spread(outputs["values"]), padded, xp)) / tokens}
 
         return self.update(turns, objective, f"critic loss {getattr(loss, '__qualname__', loss)}")
+
+
+def clipped_value_loss(values: Array, old: Array, targets: Array, clip: float | None, xp: ArrayNamespace) -> Array:
+    """PPO's: half the squared error, or that of the value held within `clip` of the old one if that is larger."""
+    near = values if clip is None else xp.clip(values, old - clip, old + clip)
+    return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)

@@ -8,16 +8,15 @@ from contextlib import contextmanager
 
 class Metrics:
     def __init__(self) -> None:
-        self.prefix = ""
         self._sums: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
 
     def mean(self, name: str, value: float, weight: float = 1.0) -> None:
-        self._sums[self.prefix + name] += float(value) * weight
-        self._weights[self.prefix + name] += weight
+        self._sums[name] += float(value) * weight
+        self._weights[name] += weight
 
     def count(self, name: str, amount: float = 1) -> None:
-        self._sums[self.prefix + name] += float(amount)
+        self._sums[name] += float(amount)
 
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:

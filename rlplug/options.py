@@ -41,6 +41,8 @@ class Component:
     """Defaults for other parts of the config, below any preset: `{"generator": {"max_new_tokens": 16}}`."""
     exempt: ClassVar[Mapping[str, str]] = {}
     """The checks of `rlplug check` that do not apply to this method, each with the reason."""
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Its options that decide resources and not results. A resumed run may change them, and `compare` ignores them."""
 
     config_key: str = field(default="", init=False, repr=False, compare=False)
     """Where the config holds it, such as `reward.exact`. The core sets this."""

@@ -31,7 +31,7 @@ class Overlap:
         if self._ready is None:
             return None
         (groups, ahead), state, self._ready = self._ready, self._state, None
-        state.drawn, state.tokens = ahead.drawn, ahead.tokens
+        state.drawn, state.tokens, state.stopped = ahead.drawn, ahead.tokens, ahead.stopped
         state.samples, state.generated = ahead.samples, ahead.generated
         for name, value in ahead.metrics.take().items():
             state.metrics.mean(name, value)
@@ -59,7 +59,8 @@ class Overlap:
             except BaseException as error:
                 selected.set_exception(error)
 
-        threading.Thread(target=work, daemon=True).start()  # A failed update does not wait for it.
+        threading.Thread(target=work, daemon=True).start()
         yield
         with state.metrics.timer("wait"):
             self._ready = selected.result(), ahead
+        runtime.tasks = early.tasks

@@ -57,7 +57,7 @@ def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[flo
         failed = any(value is not None and np.sum(value) < 1 - 1e-6 for value in values)
         runtime.log(f"reward/{reward.label}/gated", failed)
         if failed and scores[place] is not None:
-            scores[place] = reward.penalty
+            scores[place] = reward.verifier_penalty
     return scores
 
 

@@ -212,7 +212,7 @@ class Runtime:
             groups = generator.generate(tasks, self)
         whole = [group for group in groups if group.turns and all(t.stop is not Stop.FAILED for t in group.turns)]
         if len(whole) < len(groups):
-            self.count("groups/short", len(groups) - len(whole))
+            self.count("groups/dropped", len(groups) - len(whole))
         if not self.evaluating:  # What a generator sampled and dropped was spent too; what it replays was once.
             kept = sum(len(turn.ids) for group in groups for turn in group.turns)
             self._state.tokens = max(self._state.tokens, spent + kept)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rlplug.arrays import Namespace
+from rlplug.arrays import ArrayNamespace
 from rlplug.errors import RlplugError
 from rlplug.options import Component, option
 from rlplug.types import Array, Floats, LossInputs, Needs, Turn
@@ -92,7 +92,7 @@ class Mismatch:
     min: float = option(0.0, at_least=0)
     max: float = option(3.0, above=0)
 
-    def weights(self, inputs: LossInputs, xp: Namespace) -> Array:
+    def weights(self, inputs: LossInputs, xp: ArrayNamespace) -> Array:
         gap = inputs.old_logprobs - inputs.sampler_logprobs
         ratio = xp.exp(xp.sum(gap, axis=1, keepdims=True) if self.mode.startswith("sequence") else gap)
         if self.mode.endswith("truncate"):

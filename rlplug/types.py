@@ -199,7 +199,7 @@ class LossOutput:
     """[turns, tokens], or [turns, 1] for the same term on each token. The core masks, weights and sums them."""
     metrics: dict[str, Array] = field(default_factory=dict)
     """Shaped like `terms`; logged as means over tokens."""
-    regulariser: Array = 0.0
+    regularizer: Array = 0.0
     """Further terms that are no policy gradient, so that the correction for sampler mismatch leaves them alone."""
 
 

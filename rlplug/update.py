@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from rlplug.arrays import Namespace, Padding
+from rlplug.arrays import ArrayNamespace, Padding
 from rlplug.components import Aggregation, Loss
 from rlplug.engine import Objective
 from rlplug.errors import RlplugError
@@ -77,7 +77,7 @@ def aggregation_weights(turns: Sequence[Turn], aggregation: Aggregation, max_new
     return {turn: 1 / (len(turns) * len(turn.ids)) for turn in turns}
 
 
-def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: Namespace, turns: Sequence[Turn]) -> Objective:
+def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: ArrayNamespace, turns: Sequence[Turn]) -> Objective:
     """One micro-batch's share of the loss, and its metrics summed over tokens."""
     padding = Padding(turns, xp)
     pad = padding.constant
@@ -109,7 +109,7 @@ def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: Namespace, t
     return evaluate
 
 
-def own_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
+def own_terms(loss: Loss, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
     """What the loss computes, with its policy gradient times the mismatch weight."""
     output = loss.compute(inputs, xp)
     turns, tokens = inputs.mask.shape
@@ -121,12 +121,12 @@ def own_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
                 f"The {title(loss)} must give '{name}' for each token, shaped [turns, tokens]. The core averages."
             )
     if loss.mismatch.mode == "none":
-        return LossOutput(output.terms + output.regulariser, output.metrics)
+        return LossOutput(output.terms + output.regularizer, output.metrics)
     correction = loss.mismatch.weights(inputs, xp)
-    return LossOutput(output.terms * correction + output.regulariser, {"mismatch_weight": correction} | output.metrics)
+    return LossOutput(output.terms * correction + output.regularizer, {"mismatch_weight": correction} | output.metrics)
 
 
-def added_terms(loss: Loss, inputs: LossInputs, xp: Namespace) -> LossOutput:
+def added_terms(loss: Loss, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
     """The KL penalty and the entropy bonus, and the metrics that every loss has."""
     terms = 0.0
     metrics = {

@@ -20,6 +20,7 @@ from typing import Any
 
 from rlplug.errors import RlplugError, unknown
 from rlplug.interrupts import poll
+from rlplug.paths import existing_path
 
 
 class WorkerError(RlplugError):
@@ -110,6 +111,15 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             sys.stdout.flush()
             connection.send((None, explain(error)))
+
+
+def check_target(target: str, option: str) -> None:
+    """Refuses what `load_target` could not find, without running anything."""
+    source, _, name = target.rpartition(":")
+    if not source or not name.isidentifier():
+        raise RlplugError(f"{option} must be FILE.py:NAME or module:NAME, not '{target}'.")
+    if source.endswith(".py"):
+        existing_path(source, option)
 
 
 def load_target(target: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:

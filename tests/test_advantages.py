@@ -20,13 +20,13 @@ CENTRED = [
     ["advantage=rloo"],
     ["advantage=maxrl"],
     ["advantage=gdpo"],
-    ["advantage=scaled", "advantage.by=group"],
+    ["advantage=scaled", "advantage.scale=group"],
     ["advantage=entropy_weighted"],
     ["advantage=kl_shaped"],
     ["advantage=blend", "advantage.parts=[grpo,maxrl]"],
 ]
 ALL = [*CENTRED, ["advantage=reinforce"], ["advantage=reinforce_pp"], ["advantage=remax"]]
-ALL += [["advantage=reinforce_pp", "advantage.baseline=true"]]
+ALL += [["advantage=reinforce_pp", "advantage.baseline=mean"]]
 CONFIGS = {" ".join(overrides): configure(*overrides) for overrides in ALL}
 
 
@@ -79,7 +79,7 @@ def test_equal_rewards_give_exact_zeros(overrides, reward, size):
 
 
 def test_equal_rewards_give_exact_zeros_under_whitening():
-    for baseline in ("true", "false"):
+    for baseline in ("mean", "none"):
         advantages = estimate(f"advantage=reinforce_pp advantage.baseline={baseline}", [0.2] * 8, [0.2] * 3)
         assert not any(np.any(value) for group in advantages for value in group)
 
@@ -121,7 +121,7 @@ def drifted(reward, gaps):
     )
 
 
-@pytest.mark.parametrize(("baseline", "mean"), [("false", 0), ("true", 2)])
+@pytest.mark.parametrize(("baseline", "mean"), [("none", 0), ("mean", 2)])
 def test_reinforce_pp(baseline, mean):
     groups = (
         Group(TASK, [drifted(1.0, [0.2, -0.5]), drifted(3.0, [0.4])]),
@@ -178,7 +178,7 @@ def test_entropy_weighting():
 
 
 def test_a_scaling_and_a_blend_wrap_any_estimator():
-    scaled = "advantage=scaled advantage.by=group advantage.factor=2 advantage.base=blend"
+    scaled = "advantage=scaled advantage.scale=group advantage.factor=2 advantage.base=blend"
     blended = "advantage.base.parts=[rloo,dr_grpo] advantage.base.weights.rloo=3"
     assert estimate(f"{scaled} {blended}", [1, 0, 0, 0])[0][0] == pytest.approx(2 * (3 * 1 + 0.75) / 0.5001)
     with pytest.raises(RlplugError, match="Did you mean rloo"):

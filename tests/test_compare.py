@@ -24,10 +24,18 @@ def record(tmp_path):
 
     def write(name, curve, *overrides, status="finished", **settings):
         (folder := tmp_path / "runs" / name).mkdir(parents=True)
-        config = describe(rlplug.configure(*overrides, run_dir=folder, **settings))
-        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+        config = rlplug.configure(*overrides, run_dir=folder, **settings)
+        (folder / "config.yaml").write_text(yaml.safe_dump(describe(config), sort_keys=False))
         (folder / "run.json").write_text(
-            json.dumps({"format": 1, "status": status, "data": {"hashes": {}}, "plugins": {}})
+            json.dumps(
+                {
+                    "format": 1,
+                    "status": status,
+                    "data": {"hashes": {}},
+                    "plugins": {},
+                    "may_change": config.may_change(),
+                }
+            )
         )
         costs = {"tokens/generated": 100, "time/step": 30}
         rows = [{"step": n, "eval/reward": x, "tokens/total": 100 * n} | costs for n, x in enumerate(curve)]

@@ -70,7 +70,7 @@ def test_components_nest(presets):
 
 
 def test_a_task_suggests_defaults_that_anything_overrides():
-    assert configure().generator.max_new_tokens == 16 and configure().reward["exact"].require_stop
+    assert configure().generator.max_new_tokens == 16 and configure().reward["exact"].zero_truncated
     assert configure("task=gsm8k").generator.max_new_tokens == 256
     assert configure("generator.max_new_tokens=9").generator.max_new_tokens == 9
 

@@ -67,7 +67,7 @@ def assert_same_training(result, expected):
 @pytest.mark.parametrize("scenario", on_processes.SCENARIOS)
 def test_two_processes_train_as_one_does(runs, scenario, shard):
     one, two = runs(scenario), runs(f"{scenario}-{shard}")
-    assert RunFolder(two.run_dir).info()["hardware"]["processes"].startswith("2 processes")
+    assert RunFolder(two.run_dir).info()["hardware"]["processes"] == 2
     assert [turn["ids"] for turn in rollouts(two)] == [turn["ids"] for turn in rollouts(one)]
     updates = [defaultdict(dict), defaultdict(dict)]
     for found, result in zip(updates, (one, two), strict=True):
@@ -87,7 +87,12 @@ def test_the_scenarios_meet_their_conditions(runs):
     assert max(runs("one_turn").series("tokens/trained")) <= 6, "so a process has no turn in an update"
     assert len(set(runs("controller").series("kl_coef"))) == 3 and max(runs("critic").series("advantage/kl_coef")) > 0
     assert max(runs("refill").series("groups/uninformative")) > 0
-    assert runs("bf16").series("grad_norm") == pytest.approx(runs("controller").series("grad_norm"), rel=0.2)
+
+
+def test_sharded_bfloat16_trains_as_one_process_does(runs, toy):
+    two = runs("bf16")
+    one = on_processes.train(two.run_dir.parent, "controller", "bf16-one", *toy, "backend.precision=bf16")
+    assert_close(changes(two, one)["default"], changes(one, one)["default"], 0.1)
 
 
 @shards

@@ -14,7 +14,7 @@ from helpers import final_weights, rollouts, timeless
 from in_process import REWARD, Limit, finish, log_footprint, start, wait_for
 
 import rlplug
-from rlplug import RlplugError
+from rlplug import RlplugError, toolkit
 from rlplug.runs.checkpoints import checkpoints
 from rlplug.runs.folder import RunFolder
 
@@ -170,7 +170,7 @@ def test_a_newer_format_is_refused_before_anything_else_is_read(train, tmp_path)
         lambda: rlplug.evaluate(folder),
         lambda: rlplug.export(folder, tmp_path / "out"),
         lambda: rlplug.compare(folder),
-        lambda: rlplug.read_rollouts(folder, 1),
+        lambda: toolkit.read_rollouts(folder, 1),
     ):
         with pytest.raises(RlplugError, match=r"has format 2, and this rlplug reads 1\. Upgrade"):
             use()
@@ -181,7 +181,12 @@ def test_running_out_of_memory_names_the_options(toy, backend, tmp_path):
     """The second step's prompt is long, and the plain path holds a copy of it for each of many replies."""
     (file := tmp_path / "rows.json").write_text(json.dumps([{"prompt": "a"}, {"prompt": "a" * 240}]))
     options = f"task.path={file}", "task.eval_fraction=0", "task.shuffle=false", "trainer.prompts_per_step=1"
-    options += "generator.group_size=1500", "generator.max_new_tokens=1", "sampler.batch_size=1500", "backend.fast=false"
+    options += (
+        "generator.group_size=1500",
+        "generator.max_new_tokens=1",
+        "sampler.batch_size=1500",
+        "backend.fast=false",
+    )
     limit = Limit(1, "RLIMIT_AS", 2**25)
     status = finish(start(tmp_path / "log", *toy, *REWARD, backend, *options, f"run_dir={tmp_path}/run", prepare=limit))
     said = (tmp_path / "log").read_text()
@@ -243,7 +248,9 @@ def test_a_models_own_code_runs_only_when_asked_for(train, backend, tmp_path, mo
     ],
 )
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1"]])
-def test_a_config_that_holds_a_secret_is_refused_and_nothing_is_written(toy, tmp_path, monkeypatch, capsys, override, sweep):
+def test_a_config_that_holds_a_secret_is_refused_and_nothing_is_written(
+    toy, tmp_path, monkeypatch, capsys, override, sweep
+):
     from rlplug.cli import main
 
     monkeypatch.setenv("JUDGE_TOKEN", "abcdefghijklmnopqrst")

@@ -12,7 +12,7 @@ from helpers import TASK, assert_close, final_weights, flat_scores, forest, make
 from safetensors.numpy import load_file
 
 import rlplug
-from rlplug import Group, Request, Sampling
+from rlplug import Group, Request, Sampling, toolkit
 from rlplug.backends.mlx import attention, decoding
 from rlplug.backends.mlx.head import Head
 from rlplug.config import compose
@@ -77,7 +77,7 @@ def test_replayed_training_equals_torchs(train, start, model, loss, extras):
 
     def first_update(backend):
         runtime = start(backend, *options)
-        groups = rlplug.read_rollouts(recorded.run_dir, 1)
+        groups = toolkit.read_rollouts(recorded.run_dir, 1)
         for number, turn in enumerate(turns_of(groups)):
             turn.reward, turn.advantages = number % 3, np.full(len(turn.ids), number % 3 - 0.8)
         return update_with(runtime, groups)
@@ -225,7 +225,7 @@ def test_smollm2_agrees_with_torch(tmp_path):
     for backend in ("backend=mlx", "backend=torch"):
         replay = backend, *options, "generator=replay", f"generator.path={recorded.run_dir}"
         with assemble(rlplug.configure(*replay), tmp_path) as parts:
-            groups = rlplug.read_rollouts(recorded.run_dir, 1)
+            groups = toolkit.read_rollouts(recorded.run_dir, 1)
             for number, turn in enumerate(turns_of(groups)):
                 turn.reward, turn.advantages = number % 3, np.full(len(turn.ids), number % 3 - 0.8)
             results.append([flat_scores(parts.runtime, turns_of(groups)), *update_with(parts.runtime, groups)])

@@ -17,7 +17,7 @@ OVERLAP = "trainer.overlap=true", "loss.mismatch.mode=token_truncate", "trainer.
 class Copied(rlplug.Sampler):
     """Samples from a copy of the weights, as a server does."""
 
-    logprobs = "processed"
+    logprobs_mode = "processed"
     own_weights = True
 
     def refresh(self, runtime):

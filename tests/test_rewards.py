@@ -58,7 +58,7 @@ def test_exact(text, answer, expected):
 
 def test_exact_can_require_the_reply_to_end():
     cut = reply("16", "16", stop=Stop.LENGTH)
-    assert (Exact().score(cut), Exact(require_stop=True).score(cut)) == (1, 0)
+    assert (Exact().score(cut), Exact(zero_truncated=True).score(cut)) == (1, 0)
 
 
 def test_math_gives_the_same_scores_on_and_off_the_main_thread(start, caplog):
@@ -169,7 +169,7 @@ def test_rewards_on_the_text(name, options, text, expected):
 
 
 def test_a_failing_verifier_puts_the_penalty_in_the_rewards_place(train):
-    options = ["reward=length", "reward.length.target=1", "reward.length.weight=2", "reward.length.penalty=-3"]
+    options = ["reward=length", "reward.length.target=1", "reward.length.weight=2", "reward.length.verifier_penalty=-3"]
     options += ["reward.length.verifiers=[keyword,words]", "reward.length.verifiers.words.min=0"]
     result = train(*options, "reward.length.verifiers.keyword.keywords=[a]", "generator.group_size=16")
     failed = ["a" not in turn["text"] for turn in rollouts(result, 1)]

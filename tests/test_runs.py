@@ -14,8 +14,8 @@ from helpers import Echo, assert_close, final_weights, forest, rollouts, timeles
 import rlplug
 from rlplug import RlplugError
 from rlplug.runs import checkpoints
-from rlplug.runs.folder import claim
-from rlplug.runs.records import decode, encode
+from rlplug.runs.places import claim
+from rlplug.runs.state_codec import decode, encode
 from rlplug.runs.statistics import pass_at_k
 
 

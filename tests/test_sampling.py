@@ -166,7 +166,7 @@ def test_a_sampler_declares_what_its_logprobs_mean(train, backend):
     assert result.series("ratio") == pytest.approx([1, 1], abs=1e-6)
 
     class Raw(Local):
-        logprobs = "raw"
+        logprobs_mode = "raw"
 
     with pytest.raises(RlplugError, match=r"Raw.*without temperature"):
         train("generator.temperature=0.6", sampler=Raw())
@@ -198,5 +198,5 @@ def test_only_missing_replies_are_requested_again(start):
 
 def test_a_group_that_stays_short_is_dropped_and_counted(train):
     result = train("task.shuffle=false", sampler=Flaky(failures=0, doomed="row-2"))
-    assert result.series("groups/short") == [1]
+    assert result.series("groups/dropped") == [1]
     assert result.series("groups/selected") == [3, 4]

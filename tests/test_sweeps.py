@@ -14,7 +14,8 @@ from helpers import command, wandb_runs
 
 from rlplug.cli import main
 from rlplug.config.compose import rebuild
-from rlplug.runs.folder import RunFolder, claim
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.places import claim
 from rlplug.runs.training import run
 
 FAULTY = """

@@ -13,6 +13,7 @@ import rlplug
 from rlplug import Group, LossOutput, Prepared, RlplugError, Stop
 from rlplug.builtin.losses.clipped import Clipped
 from rlplug.registry import registry
+from rlplug.terms import KLTerm
 
 LOSSES = sorted(registry().entries["loss"])
 aggregations = pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "constant"])
@@ -89,7 +90,7 @@ class Unskipped(Clipped):
 
 
 @pytest.mark.parametrize(
-    ("extra", "skips"), [({}, True), ({"entropy_coef": 0.1}, False), ({"kl": rlplug.KLTerm(coef=0.1)}, False)]
+    ("extra", "skips"), [({}, True), ({"entropy_coef": 0.1}, False), ({"kl": KLTerm(coef=0.1)}, False)]
 )
 def test_zero_advantages_skip_the_pass_but_stay_in_the_denominators(start, backend, extra, skips):
     def tied():

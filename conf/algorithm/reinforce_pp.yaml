@@ -1,4 +1,4 @@
-# REINFORCE++ (Hu 2025, arXiv:2501.03262): whitening over the batch. advantage.baseline=true adds a group baseline.
+# REINFORCE++ (Hu 2025, arXiv:2501.03262): whitening over the batch. advantage.baseline=mean adds a group baseline.
 advantage:
   type: reinforce_pp
   kl:

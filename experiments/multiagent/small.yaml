@@ -6,7 +6,7 @@ task:
 generator:
   max_new_tokens: 10
 reward:
-  exact: {require_stop: false}  # Under the roles' prompts the model seldom stops, so nothing would score.
+  exact: {zero_truncated: false}  # Under the roles' prompts the model seldom stops, so nothing would score.
 advantage:
   kl: {coef: 0}
   critic_epochs: 2

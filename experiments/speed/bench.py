@@ -21,10 +21,11 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
         # Each distinct token passes once to be sampled, and once forward and twice backward to train.
         least = 4 * 2 * (limit["body"] * ours["nodes"] + limit["head"] * ours["tokens"]) / limit["flops"]
         peer = replace(job, trainer="trl", precision=options.trl_precision or job.precision)
-        tried = [show(f"{name}: TRL, {n} at a time", replace(peer, micro_batch=n), options) for n in options.trl_rows]
+        rows = options.trl_rows or ([2, 4, 8] if job.device == "cpu" else [4, 8, 8 * job.workload.prompts])
+        tried = [show(f"{name}: TRL, {n} at a time", replace(peer, micro_batch=n), options) for n in rows]
         best = min(tried, key=lambda step: step["step"])
         print(f"  {ratios(ours, best)}. At {limit['flops'] / 1e9:.0f} GFLOP/s the products alone take {least:.1f} s:")
-        print(f"  {least / ours['step']:.0%} of rlplug's step. All but sampling and updating: {rest(ours):.2%}.")
+        print(f"  {least / ours['step']:.0%} of rlplug's step. Its hooks, conversions and records: {rest(ours):.2%}.")
 
 
 def on_mlx(job: Job, options: argparse.Namespace) -> None:
@@ -58,7 +59,7 @@ def ratios(ours: Step, peer: Step) -> str:
 
 
 def rest(step: Step) -> float:
-    return 1 - (step["sample"] + step["update"]) / step["step"]
+    return 1 - (step["sample"] + step["update"] - step["converting"]) / step["step"]
 
 
 def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
@@ -83,11 +84,14 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--trl-precision", choices=["fp32", "bf16"], help="by default the same, which is its best")
-    parser.add_argument("--trl-rows", nargs="+", type=int, default=[2, 4, 8], help="micro-batches; the fastest counts")
+    parser.add_argument("--trl-rows", nargs="+", type=int, help="micro-batches; the fastest counts")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for rlplug")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     device, precision = hardware("mlx" if options.suite == "mlx" else "torch", options)
+    if device.startswith("cuda"):  # TRL refuses to run with several in sight.
+        visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.partition(":")[2]
+        os.environ["CUDA_VISIBLE_DEVICES"], device = visible.split(",")[int(index)] if visible else index, "cuda"
     print(f"{f'{device}, {precision}':26}   step s sample s update s   tokens  peak GB", flush=True)
     job = Job("rlplug", WORKLOADS["short"], options.model, options.steps, device, precision, overrides=options.set)
     suites[options.suite](job, options)

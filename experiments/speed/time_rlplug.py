@@ -1,13 +1,57 @@
 """rlplug with its default settings."""
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from job import Job, Step
 from workloads import noise
 
 import rlplug
+from rlplug import toolkit
+from rlplug.arrays import Padding
+from rlplug.backends import tree
+from rlplug.backends.replies import Replies
 from rlplug.backends.tree import Tree, inputs
+
+CONVERSIONS = [
+    (Tree, "of"),
+    (Tree, "mask"),
+    (Tree, "blocks"),
+    (tree, "pack"),
+    (Padding, "__init__"),
+    (Padding, "constant"),
+]
+CONVERSIONS += [(Replies, name) for name in ("__init__", "uniforms", "extend", "turns")]
+
+
+@dataclass
+class Stopwatch(rlplug.Tracker):
+    """Times whole steps, with their records and hooks, and the conversions within sampling and updating."""
+
+    def __post_init__(self) -> None:
+        self.steps: list[Step] = []
+        self._converting = 0.0
+        for owner, name in CONVERSIONS:
+            setattr(owner, name, self._timed(getattr(owner, name)))
+
+    def _timed(self, function: Any) -> Any:
+        def timed(*args: Any) -> Any:
+            start, result = time.perf_counter(), function(*args)
+            self._converting += time.perf_counter() - start
+            return result
+
+        return timed
+
+    @rlplug.hookimpl
+    def rlplug_run_start(self) -> None:
+        self._start, self._converting = time.perf_counter(), 0.0
+
+    @rlplug.hookimpl
+    def rlplug_step_end(self) -> None:
+        self.steps.append({"step": time.perf_counter() - self._start, "converting": self._converting})
+        self.rlplug_run_start()
 
 
 def steps(job: Job, folder: Path) -> list[Step]:
@@ -21,12 +65,13 @@ def steps(job: Job, folder: Path) -> list[Step]:
         generator={"group_size": work.group_size, "max_new_tokens": work.new_tokens},
         trainer={"steps": job.steps, "prompts_per_step": work.prompts},
         reward=noise,
+        tracker=(stopwatch := Stopwatch()),
         run_dir=folder / "run",
     )
     measured, outside = [], {"outside": time.perf_counter() - start - sum(result.series("time/step"))}
-    for row in result.metrics:
+    for row, timed in zip(result.metrics, stopwatch.steps, strict=True):
         assert row["tokens/trained"] == row["tokens/generated"], "every sampled token must train"
-        turns = [turn for group in rlplug.read_rollouts(result.run_dir, int(row["step"])) for turn in group.turns]
+        turns = [turn for group in toolkit.read_rollouts(result.run_dir, int(row["step"])) for turn in group.turns]
         counts = {"tokens": row["tokens/trained"], "nodes": len(Tree.of([inputs(turn) for turn in turns]).tokens)}
-        measured.append({phase: row[f"time/{phase}"] for phase in ("step", "sample", "update")} | counts | outside)
+        measured.append({phase: row[f"time/{phase}"] for phase in ("sample", "update")} | timed | counts | outside)
     return measured

@@ -37,10 +37,14 @@ class CausalLM(Model):
     def text(self) -> ChatTokenizer:
         return ChatTokenizer(self.folder, self.trust_remote_code)
 
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora.rank or self.adapter)
+
     def check(self, config: Config) -> None:
         if not isinstance(config.backend, Framework):
             raise RlplugError("model=causal_lm runs only with backend=torch or backend=mlx.")
-        if self.quantize and not (self.lora.rank or self.adapter):
+        if self.quantize and not self.has_adapter:
             raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
         if self.lora.targets and not self.lora.rank:
             raise RlplugError("model.lora.targets needs a model.lora.rank. Without one, all the weights train.")
@@ -62,7 +66,7 @@ class CausalLM(Model):
     def load_reference(self, backend: Backend, policy: Network) -> Network:
         if self.reference is None:
             assert isinstance(policy, LanguageNetwork)
-            return Snapshot(policy) if self.lora.rank or self.adapter else self.load(backend)
+            return Snapshot(policy) if self.has_adapter else self.load(backend)
         folder = model_folder(self.reference, "model.reference", None, self.trust_remote_code)
         other = replace(self, name=str(folder), lora=LoRA(), adapter=None)
         if other.text.vocabulary() != self.text.vocabulary():

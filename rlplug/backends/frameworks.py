@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
-from rlplug import AdamW, Backend, Config, Floats, Namespace, Network, Optimizer, RlplugError, Turn, option
+from rlplug import AdamW, ArrayNamespace, Backend, Config, Floats, Network, Optimizer, RlplugError, Turn, option
 from rlplug.engine import several_processes
 
 
@@ -17,14 +17,16 @@ class Framework(Backend):
     requires: ClassVar[tuple[str, ...]]
     bits: ClassVar[tuple[int, ...]]
 
+    may_change = ("device", "gradient_checkpointing", "head_chunk_mb")
+
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of matrix products; auto is bf16 where the hardware has it. Trained weights are always float32."""
     fast: bool = True
     """False takes the plain path: padded rows through the model's own forward pass."""
     gradient_checkpointing: bool = False
-    head_chunk_mb: float = option(16.0, above=0)
-    """The size of the logits that exist at a time on the fast path."""
+    head_chunk_mb: float | None = option(None, above=0)
+    """The size of the logits that exist at a time on the fast path. By default 16 on a CPU, and else 256."""
     last_seed: int = field(default=0, init=False, repr=False)
 
     @cached_property
@@ -32,13 +34,16 @@ class Framework(Backend):
         require(f"backend={self.framework}", self.framework, *self.requires)
         return import_module(f"rlplug.backends.{self.framework}.engine").Engine(self)
 
+    def head_chunk_bytes(self, on_cpu: bool) -> float:
+        return (self.head_chunk_mb or (16 if on_cpu else 256)) * 2**20
+
     def check_bits(self, bits: int) -> None:
         if bits not in (0, *self.bits):
             raise RlplugError(f"With backend={self.framework}, model.quantize is one of {[0, *self.bits]}.")
 
     @property
-    def xp(self) -> Namespace:
-        xp: Namespace = self.engine.xp
+    def xp(self) -> ArrayNamespace:
+        xp: ArrayNamespace = self.engine.xp
         return xp
 
     def seed(self, seed: int) -> None:
@@ -67,6 +72,8 @@ class Torch(Framework):
     requires = ("torch",)
     bits = (4,)  # bitsandbytes' 8 bits treat outliers by batch, so a log-prob would depend on its neighbours.
 
+    may_change = ("shard",)
+
     shard: bool = False
     """Under torchrun, gives each process a part of the weights, gradients and moments (FSDP2), and not a copy."""
 
@@ -88,6 +95,8 @@ class MLX(Framework):
     framework = "mlx"
     requires = ("mlx", "mlx_lm")
     bits = (2, 3, 4, 5, 6, 8)
+
+    may_change = ("cache_limit_mb",)
 
     cache_limit_mb: int = option(1024, at_least=0)
     """Freed buffers that MLX may keep. Unbounded, each new sequence length adds to them."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlplug import Floats, RlplugError, option, unknown
+from rlplug import Floats, RlplugError, option
 from rlplug.seeding import derive
+from rlplug.toolkit import unknown
 
 Shapes = Mapping[str, tuple[int, int]]
 """The (inputs, outputs) of each linear layer, by its name in transformers."""

@@ -1,9 +1,12 @@
-"""A model's config, in the form that both transformers and mlx-lm read."""
+"""A model's config, in the form that both transformers and mlx-lm read, and the fit of saved weights."""
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from rlplug import RlplugError
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -33,3 +36,11 @@ def write_config(base: Path, folder: Path, dtype: str) -> None:
     (folder / "generation_config.json").unlink(missing_ok=True)
     for file in [*base.glob("generation_config.json"), *base.glob("*.py")]:
         shutil.copyfile(file, folder / file.name)
+
+
+def check_shapes(folder: Path, saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    if differing := sorted(set(saved.items()) ^ set(wanted.items())):
+        raise RlplugError(
+            f"The weights in {folder} do not fit this model (see {differing[0][0]}). "
+            "Use the model, adapter settings and back end of the run that saved them."
+        )

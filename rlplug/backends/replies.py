@@ -33,7 +33,7 @@ class Replies:
         for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
             self._ids[row].append(token)
             self._logprobs[row].append(logprob)
-            if stop := self._tokenizer.stop(self._ids[row], self.sampling):
+            if stop := self._tokenizer.stop_reason(self._ids[row], self.sampling):
                 self._stops[row] = stop
         kept = [place for place, row in enumerate(self.alive) if row not in self._stops]
         self.alive = [self.alive[place] for place in kept]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
-from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, option
+from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
 from rlplug.backends.frameworks import require
 from rlplug.backends.hub import model_folder
 from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.toolkit import name_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 @dataclass(kw_only=True)
 class RewardModel(Reward):
     """A Hugging Face sequence classifier's logit for the prompt and reply. It runs on torch under either back end."""
+
+    may_change = ("device", "batch_size")
 
     name: str
     output: int | None = option(None, at_least=0)

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from rlplug import boxed_answer, tagged_answer
+from rlplug.toolkit import boxed_answer, tagged_answer
 
 NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
 _HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern}))(?![.):] +\S)")  # "#### 2. Check" is a heading.

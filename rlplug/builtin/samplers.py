@@ -8,7 +8,9 @@ from rlplug import Request, Runtime, Sampler, Turn, option
 class Local(Sampler):
     """Samples from the policy's own weights, in this process."""
 
-    logprobs = "processed"
+    logprobs_mode = "processed"
+
+    may_change = ("batch_size",)
 
     batch_size: int = option(256, at_least=1)
     """Replies decoded at a time. Lower it to save memory."""

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from rlplug.api import evaluate
 from rlplug.terminal import printable
@@ -19,12 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("words", nargs="*", metavar="RUN, KEY=VALUE", default=[], help="overrides as for training")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
-    words = list(options.words)
-    # A sweep's folders have "=" in their names.
-    run = words.pop(0) if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]) else None
-    if run is None and words and Path(words[0]).is_dir():
-        run = words.pop(0)
-    metrics = evaluate(run, *words)
+    metrics = evaluate(*options.words)
     width = max(map(len, metrics))
     table = "\n".join(f"{name:{width}}  {value:.4g}" for name, value in metrics.items())
     print(json.dumps(metrics) if options.json else printable(table))

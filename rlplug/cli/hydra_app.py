@@ -29,7 +29,7 @@ from rlplug.engine import several_processes
 from rlplug.errors import RlplugError
 from rlplug.registry import registry
 from rlplug.runs.data import load_data
-from rlplug.runs.folder import fresh_path
+from rlplug.runs.places import fresh_path
 from rlplug.runs.training import run
 from rlplug.terminal import say
 
@@ -59,8 +59,7 @@ class Loader(ConfigLoaderImpl):
                 values = {each.package or each.key_or_group: each.get_value_element_as_str() for each in ours}
                 given = settings(ours)
                 if self.sweep:
-                    fresh = describe(compose(given | {"resume": False}))
-                    given["run_dir"] = self.sweep.folder(values, fresh)
+                    given["run_dir"] = self.sweep.folder(values, compose(given | {"resume": False}))
                 (job_config := compose(given)).check()
                 config.merge_with(escaped(describe(job_config)))
             elif self.sweep:

@@ -19,9 +19,11 @@ from typing import Any
 
 from rlplug import terminal
 from rlplug.config.compose import rebuild
-from rlplug.config.values import flatten
+from rlplug.config.schema import Config
+from rlplug.config.values import describe, flatten, within
 from rlplug.errors import RlplugError
-from rlplug.runs.folder import MAY_CHANGE, RunFolder, error_file, sweep_errors
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.places import error_file, sweep_errors
 from rlplug.runs.result import Result
 from rlplug.runs.training import run
 from rlplug.seeding import derive
@@ -38,16 +40,17 @@ class Sweep:
     old_errors: dict[Path, int] = field(default_factory=dict)
     """When each record of a failure that it held then was written."""
 
-    def folder(self, overrides: Mapping[str, str], described: Mapping[str, Any]) -> Path:
+    def folder(self, overrides: Mapping[str, str], config: Config) -> Path:
         """A job's folder, named from its swept values, unless a sweep over other keys has begun the same job."""
         name = ",".join(f"{key}={value}" for key, value in overrides.items() if key not in self.fixed) or "job"
         safe = re.sub(r"[^\w.,=+\[\]-]", "_", name)[:150]
-        named, now = self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}"), flatten(described)
+        named = self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}")
+        now, free = flatten(describe(config)), config.may_change()
 
         def same(folder: Path) -> bool:
             swept = {part.partition("=")[0] for part in f"{name},{folder.name}".split(",")}
             differing = {key for key in now | self.earlier[folder] if now.get(key) != self.earlier[folder].get(key)}
-            return all(MAY_CHANGE.fullmatch(key) and not {key, key.removesuffix(".type")} & swept for key in differing)
+            return all(within(key, free) and not {key, key.removesuffix(".type")} & swept for key in differing)
 
         return named if named in self.earlier else next(filter(same, self.earlier), named)
 

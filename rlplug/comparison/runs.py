@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlplug.config.values import TYPE, flatten
+from rlplug.config.values import TYPE, flatten, within
 from rlplug.errors import RlplugError
 from rlplug.paths import existing_path
-from rlplug.runs.folder import MAY_CHANGE, RunFolder, sweep_errors
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.places import sweep_errors
 
 Settings = dict[str, str]
 ABSENT = "-"
@@ -83,12 +84,13 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
     """For each run, the keys that can change a result and that differ among the runs."""
     tied_seeds = all(run.config["task.seed"] == run.seed for run in runs)
     hashes = {run.config.get("task.path"): run.data for run in runs}
+    may_change = {key for run in runs for key in run.info["may_change"]}
     own_data = len(set(hashes.values())) > 1
 
     def counts(key: str) -> bool:
         if key in ("seed", "task.seed"):
             return key == "task.seed" and not tied_seeds
-        return key == "trainer.steps" or (own_data and key == "task.path") or not MAY_CHANGE.fullmatch(key)
+        return key == "trainer.steps" or (own_data and key == "task.path") or not within(key, may_change)
 
     keys = dict.fromkeys(key for run in runs for key in run.config if counts(key))
     rows = [{key: _written(run.config[key]) if key in run.config else ABSENT for key in keys} for run in runs]

@@ -78,9 +78,7 @@ class Comparison:
             yield f"The methods also differ in {', '.join(others)}."
         if measuring := [key for key in settings[0] if key.startswith(("eval.", "reward."))]:
             yield f"The runs may not be measured alike: {typed(measuring[0])} differs."
-        if any(
-            len({run.data for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}
-        ):
+        if any(len({run.data for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}):
             yield "The runs did not all have the same tasks."
         for package in dict.fromkeys(name for run in runs for name in run.info["plugins"]):
             if len({run.info["plugins"][package]["source_hash"] for run in runs if package in run.info["plugins"]}) > 1:
@@ -88,7 +86,7 @@ class Comparison:
         for method in self.methods:
             if len(method.runs) > len(method.finals):
                 yield f"{method.label} repeats a seed. Its repeats are averaged, and count once."
-            if any(run.total("eval/groups/short") for run in method.runs):
+            if any(run.total("eval/groups/dropped") for run in method.runs):
                 yield f"{method.label} dropped some evaluation tasks, so its results cover only the others."
             if not (difference := method.difference) or difference.p is None:
                 continue

@@ -9,7 +9,7 @@ from typing import Literal
 from rlplug.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.engine import AdamW, Backend, Model, Sampler
 from rlplug.errors import RlplugError
-from rlplug.options import Component, blame, components, option, title
+from rlplug.options import Component, blame, components, option, title, walk
 from rlplug.shaping import Shaping
 from rlplug.types import Needs
 
@@ -19,6 +19,8 @@ TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
 
 @dataclass(kw_only=True)
 class Trainer(AdamW):
+    may_change = ("steps", "max_tokens", "eval_every", "checkpoint_every", "keep_checkpoints")
+
     steps: int = option(20, at_least=0)
     token_budget: int | None = option(None, at_least=1)
     """Ends the run with the step in which training has generated so many tokens, if `steps` has not by then."""
@@ -88,6 +90,12 @@ class Config:
         skipped = () if training else TRAINING_ONLY
         return {key: part for key, part in components(self).items() if key.partition(".")[0] not in skipped}
 
+    def may_change(self) -> list[str]:
+        """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported."""
+        sections = [(path, cls) for path, section in walk(self) if path for cls in type(section).__mro__]
+        declared = [f"{path}.{name}" for path, cls in sections for name in vars(cls).get("may_change", ())]
+        return ["run_dir", "resume", "tracker", *declared]
+
     def needs(self) -> Needs:
         """All that the components ask to have computed."""
         each = [component.needs() for component in self.parts().values()]
@@ -96,6 +104,9 @@ class Config:
             ref_logprobs=any(needs.ref_logprobs for needs in each),
             entropy=any(needs.entropy for needs in each),
             greedy=any(needs.greedy for needs in each),
+            answers=any(needs.answers for needs in each),
+            group_size=max(needs.group_size for needs in each),
+            backend=next((needs.backend for needs in each if needs.backend), None),
         )
 
     def check(self, training: bool = True) -> None:
@@ -118,7 +129,7 @@ class Config:
                 raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")
         if "" in generator.stop:
             raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
-        if self.sampler.logprobs == "raw" and generator.sampling.logprob_temperature != 1:
+        if self.sampler.logprobs_mode == "raw" and generator.sampling.logprob_temperature != 1:
             raise RlplugError(
                 f"The {title(self.sampler)} gives log-probs without temperature. Set generator.temperature=1."
             )

@@ -8,7 +8,9 @@ from typing import Any
 from rlplug.config.values import flatten
 from rlplug.errors import RlplugError
 
-_WORDS = r"api[_-]?key|(?:access|secret|private)[_-]key|(?:access|api|auth|hf|hub)[_-]token|secret|password|authorization"
+_WORDS = (
+    r"api[_-]?key|(?:access|secret|private)[_-]key|(?:access|api|auth|hf|hub)[_-]token|secret|password|authorization"
+)
 _OPTION = re.compile(rf"(?:^|[._-])(?:{_WORDS})$", re.IGNORECASE)
 _ADDRESS = re.compile(rf"\A\w+://(?:[^/\s]*@|\S*[?&](?:{_WORDS}|key|token|sig|signature)=)", re.IGNORECASE)
 _VARIABLE = re.compile(r"_(?:KEY|TOKEN|SECRET|PASSWORD)$")

@@ -1,7 +1,7 @@
 """Single options: from what users type to typed values, and from a config back to plain data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
@@ -121,6 +121,11 @@ def describe(value: Any) -> Any:
         return value
     source = value if hasattr(value, "__qualname__") else type(value)
     return f"{source.__module__}:{source.__qualname__}"
+
+
+def within(key: str, keys: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `keys`, or lies below one."""
+    return any(key == other or key.startswith(f"{other}.") for other in keys)
 
 
 def flatten(tree: Any, path: str = "") -> dict[str, Any]:

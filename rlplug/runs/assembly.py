@@ -44,7 +44,8 @@ def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[A
         with blame(config.model):
             tokenizer = config.model.tokenizer()
         drop_long_prompts(data, config, tokenizer)
-        logger.info("Running on %s.", ", ".join(str(value) for value in hardware.values()))
+        named = (value if isinstance(value, str) else f"{value} {name}" for name, value in hardware.items())
+        logger.info("Running on %s.", ", ".join(named))
 
         state = RunState()
         for name in config.generator.policies():

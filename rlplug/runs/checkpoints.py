@@ -15,7 +15,7 @@ from rlplug.errors import RlplugError, first_line
 from rlplug.options import blame, components
 from rlplug.paths import existing_path
 from rlplug.runs.folder import RunFolder
-from rlplug.runs.records import decode, encode
+from rlplug.runs.state_codec import decode, encode
 from rlplug.runtime import RunState
 
 logger = logging.getLogger(__name__)

@@ -38,7 +38,9 @@ def what_changed(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     for name in was["hashes"] | now["hashes"]:
         before, after = (summary["tasks"].get(name, 0) for summary in (was, now))
         if was["hashes"].get(name) != now["hashes"].get(name):
-            changes.append(f"{name} had {before} tasks, and has {'as many but not the same' if after == before else after}")
+            changes.append(
+                f"{name} had {before} tasks, and has {'as many but not the same' if after == before else after}"
+            )
     return changes
 
 
@@ -53,11 +55,11 @@ def load_data(config: Config) -> Data:
     with blame(config.task):
         split = config.task.load()
     data = Data(_distinct(split.train, config.task), {})
-    asking = [label for label, reward in config.reward.items() if reward.needs().answers]
+    asking = [key for key, part in config.parts().items() if part.needs().answers and not key.startswith("eval.")]
     if asking and all(task.answer is None for task in split.train):
         columns = ", ".join(split.train[0].data) or "none"
         raise RlplugError(
-            f"The reward '{asking[0]}' needs answers, and the tasks have none (their columns: {columns:.300}). "
+            f"{asking[0]} needs answers, and the tasks have none (their columns: {columns:.300}). "
             "Set task.answer_key, or choose another reward."
         )
     for name, source in config.eval.tasks.items():

@@ -17,10 +17,9 @@ def evaluate(
     config, metrics, sampled = runtime.config.eval, state.metrics, {}
     for name, tasks in sets.items():
         state.begin(evaluating=name)
-        metrics.prefix = f"eval/{name}/" if config.tasks else "eval/"
-        groups = sampled[name] = runtime.rollout(tasks)
-        metrics.prefix, state.metrics = "", Metrics()
+        state.metrics = Metrics()
         try:
+            groups = sampled[name] = runtime.rollout(tasks)
             hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
         finally:
             added, state.metrics = state.metrics.take(), metrics

@@ -1,8 +1,8 @@
-"""Groups and components' state as JSON."""
+"""Turns and tasks as lines of JSON."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,6 @@ import numpy as np
 from rlplug.errors import RlplugError
 from rlplug.stored import read_info
 from rlplug.types import Group, Sampling, Stop, Task, Turn
-
-TAG = "__rlplug__"
 
 
 def rollout_file(run_dir: Path, step: int) -> Path:
@@ -38,9 +36,12 @@ def rollout_lines(groups: Iterable[Group], step: int) -> Iterator[str]:
                 "weight": turn.weight,
                 "task": vars(turn.task),
                 "sampling": asdict(turn.sampling),
-                **{name: getattr(turn, name) for name in (*_REPLAYED, "stop", "version", "lag", "info")},
+                **{
+                    name: getattr(turn, name)
+                    for name in (*_REPLAYED, "stop", "version", "lag", "correct", "reward_failed", "info")
+                },
             }
-            yield json.dumps(record, default=_plain) + "\n"
+            yield json.dumps(record, default=plain) + "\n"
 
 
 _REPLAYED = ("role", "policy", "graded", "prompt_ids", "ids", "sampler_logprobs")
@@ -62,7 +63,7 @@ def read_rollouts(run_dir: str | Path, step: int) -> list[Group]:
                 record["sampler_logprobs"] = np.array(record["sampler_logprobs"], np.float32)
                 turn = Turn(
                     task=group.task,
-                    sampling=_sampling(record["sampling"]),
+                    sampling=read_sampling(record["sampling"]),
                     parent=None if record["parent"] is None else group.turns[record["parent"]],
                     stop=Stop(record["stop"]),
                     version=-1,
@@ -74,67 +75,14 @@ def read_rollouts(run_dir: str | Path, step: int) -> list[Group]:
     return list(groups.values())
 
 
-def encode(value: Any) -> Any:
-    """A component's state as JSON values that `decode` restores exactly."""
-    if isinstance(value, Group):
-        index = {turn: place for place, turn in enumerate(value.turns)}
-        turns = [
-            {f.name: getattr(turn, f.name) for f in fields(Turn) if f.name != "task"}
-            | {"parent": index[turn.parent] if turn.parent else None, "sampling": asdict(turn.sampling)}
-            for turn in value.turns
-        ]
-        return {TAG: "group", "task": encode(value.task), "turns": encode(turns), "greedy": encode(value.greedy)}
-    if isinstance(value, Task):
-        return {TAG: "task", "fields": json.loads(json.dumps(vars(value), default=_plain))}
-    if isinstance(value, np.ndarray):
-        return {TAG: "array", "dtype": str(value.dtype), "shape": value.shape, "values": value.ravel().tolist()}
-    if isinstance(value, Mapping):
-        if all(isinstance(key, str) for key in value):
-            return {key: encode(item) for key, item in value.items()}
-        return {TAG: "pairs", "items": [[encode(key), encode(item)] for key, item in value.items()]}
-    if isinstance(value, tuple):
-        return {TAG: "tuple", "items": [encode(item) for item in value]}
-    if isinstance(value, list):
-        return [encode(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}. Use JSON values, NumPy arrays or groups.")
-
-
-def decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return [decode(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    match value.get(TAG):
-        case "group":
-            group = Group(decode(value["task"]), [], decode(value["greedy"]))
-            for saved in decode(value["turns"]):
-                parent = None if saved["parent"] is None else group.turns[saved["parent"]]
-                saved |= {"parent": parent, "stop": Stop(saved["stop"]), "sampling": _sampling(saved["sampling"])}
-                group.turns.append(Turn(task=group.task, **saved))
-            return group
-        case "task":
-            return Task(**value["fields"])
-        case "array":
-            return np.array(value["values"], value["dtype"]).reshape(value["shape"])
-        case "pairs":
-            return dict(decode(value["items"]))
-        case "tuple":
-            return tuple(decode(value["items"]))
-    return {key: decode(item) for key, item in value.items()}
-
-
 def task_lines(tasks: Sequence[Task]) -> Iterator[str]:
     """Stored runs hold a hash of these, so the fields are named: a further one must not change it."""
-    return (json.dumps([x.id, x.prompt, x.answer, x.alternatives, x.data], default=_plain) for x in tasks)
+    return (json.dumps([x.id, x.prompt, x.answer, x.alternatives, x.data], default=plain) for x in tasks)
 
 
-def _sampling(saved: dict[str, Any]) -> Sampling:
+def read_sampling(saved: dict[str, Any]) -> Sampling:
     return replace(Sampling(**saved), stop=tuple(saved["stop"]))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)

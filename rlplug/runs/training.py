@@ -17,7 +17,8 @@ from rlplug.runs.assembly import Assembly, assemble
 from rlplug.runs.curves import draw_curves
 from rlplug.runs.data import what_changed
 from rlplug.runs.evaluation import evaluate
-from rlplug.runs.folder import RunFolder, claim, fresh_path, is_used
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.places import claim, fresh_path, is_used
 from rlplug.runs.progress import Display, show_samples
 from rlplug.runs.provenance import provenance
 from rlplug.runs.result import Result
@@ -44,7 +45,7 @@ def _lead(config: Config, wait: bool) -> Result:
     with claim(config.run_dir, config.resume, wait) as folder:
         earlier = folder.info() if is_used(folder.path) else None
         if earlier and (folder.path / "config.yaml").is_file():
-            folder.check_unchanged(described)
+            folder.check_unchanged(described, config.may_change())
             if earlier["status"] == "finished" and config.trainer.steps <= folder.config()["trainer"]["steps"]:
                 logger.info("%s has finished. Raise trainer.steps to train on.", folder.path)
                 return Result(folder.path, folder.metrics())
@@ -71,7 +72,8 @@ def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], ear
         logger.warning("%s has no checkpoint, so the run starts from the beginning.", folder.path)
     if config.trainer.eval_every and not parts.data.evaluation:
         logger.warning("The task holds nothing out, so there is no evaluation. Set eval.tasks to have one.")
-    folder.begin({"status": "running", **provenance(config), "data": data}, described, state.step if saved else -1)
+    info = {"status": "running", **provenance(config), "data": data, "may_change": config.may_change()}
+    folder.begin(info, described, state.step if saved else -1)
 
 
 def _train(parts: Assembly, folder: RunFolder) -> None:

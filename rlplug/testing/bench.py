@@ -40,7 +40,7 @@ class Noise(Reward):
 
 @dataclass
 class Bench:
-    """What the `rlplug_example` hook may build on."""
+    """What the `rlplug_check_settings` hook may build on."""
 
     folder: Path
     """For any files. It is removed afterwards."""

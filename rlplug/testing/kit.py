@@ -117,7 +117,9 @@ def _findings(
         subject = Subject(kind, choice, {**example, **settings}, bench, stack)
         exempt = _exemptions(getattr(subject.configure(), kind), kind)
     except Exception as error:
-        hint = " To give the kit the settings that it needs, implement rlplug_example." * (kind not in PRESET_KINDS)
+        hint = " To give the kit the settings that it needs, implement rlplug_check_settings." * (
+            kind not in PRESET_KINDS
+        )
         yield Finding(label, "config", "failed", _explained(error) + hint)
         return
     for each in CHECKS[kind]:
@@ -139,7 +141,7 @@ def _example(kind: str, name: str, bench: Bench) -> Mapping[str, Any]:
 
         return built_in_example(kind, name, bench)
     hooks = plugin_manager(*(plugin.module for plugin in registry().plugins if plugin.package == package)).hook
-    return hooks.rlplug_example(kind=kind, name=name, bench=bench) or {}
+    return hooks.rlplug_check_settings(kind=kind, name=name, bench=bench) or {}
 
 
 def _exemptions(section: Any, kind: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ def forest(subject: Subject) -> None:
 
 def logprobs(subject: Subject) -> None:
     temperature = {"generator.temperature": 0.7} if isinstance(subject.choice, str) else {}
-    runtime = subject.start(**temperature if subject.configure().sampler.logprobs == "processed" else {}).runtime
+    runtime = subject.start(**temperature if subject.configure().sampler.logprobs_mode == "processed" else {}).runtime
     turns = [turn for group in runtime.config.generator.generate(runtime.draw(), runtime) for turn in group.turns]
     for turn, scored in runtime.score(turns)["logprobs"].items():
         expect(

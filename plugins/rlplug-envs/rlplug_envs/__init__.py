@@ -34,7 +34,7 @@ def rlplug_presets() -> Path:
 
 
 @rlplug.hookimpl
-def rlplug_example(name: str) -> dict[str, Any] | None:
+def rlplug_check_settings(name: str) -> dict[str, Any] | None:
     if name in ("gymnasium", "mlp", "seeds"):
         control = {"model": "mlp", "task": "seeds", "generator": "gymnasium", "generator.max_new_tokens": 20}
         return control | {"task.count": 8}

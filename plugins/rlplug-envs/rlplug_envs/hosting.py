@@ -2,12 +2,12 @@
 
 import logging
 import random
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rlplug import RlplugError, Task, Worker, WorkerError, existing_path
+from rlplug import RlplugError, Task
+from rlplug.toolkit import Worker, WorkerError
 
 logger = logging.getLogger("rlplug.envs")
 LEAST_SECONDS_TO_LOAD = 60
@@ -43,15 +43,6 @@ class Hosted:
             logger.warning("The %s did not close (%s), so its process is killed.", self.title, error)
         finally:
             self.worker.close()
-
-
-def check_targets(targets: Sequence[str], key: str) -> None:
-    for target in targets:
-        source, _, name = target.rpartition(":")
-        if not source or not name.isidentifier():
-            raise RlplugError(f"{key} must be FILE.py:NAME or module:NAME, not '{target}'.")
-        if source.endswith(".py"):
-            existing_path(source, key)
 
 
 def seed_globals(seed: int) -> None:

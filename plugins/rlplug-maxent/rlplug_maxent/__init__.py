@@ -7,7 +7,7 @@ from rlplug import Advantage, Group, Loss, Reward, Runtime, hookimpl
 from rlplug_maxent.accuracy import BoxedAccuracy, PureAccuracy
 from rlplug_maxent.controllers import BetaControl, TauControl
 from rlplug_maxent.diversity import diversity
-from rlplug_maxent.entropy import EntropyRegularised, KLGate
+from rlplug_maxent.entropy import EntropyRegularized, KLGate
 from rlplug_maxent.listwise import Listwise
 from rlplug_maxent.seed import Seed
 from rlplug_maxent.xdr import XDr
@@ -15,7 +15,7 @@ from rlplug_maxent.xdr import XDr
 __all__ = [
     "BetaControl",
     "BoxedAccuracy",
-    "EntropyRegularised",
+    "EntropyRegularized",
     "KLGate",
     "Listwise",
     "PureAccuracy",
@@ -32,7 +32,7 @@ def rlplug_advantages() -> dict[str, type[Advantage]]:
 
 @hookimpl
 def rlplug_losses() -> dict[str, type[Loss]]:
-    return {"listwise": Listwise, "entropy_regularised": EntropyRegularised, "xdr": XDr}
+    return {"listwise": Listwise, "entropy_regularized": EntropyRegularized, "xdr": XDr}
 
 
 @hookimpl

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from rlplug import Reward, Turn, boxed_answer, tagged_answer
+from rlplug import Reward, Turn
+from rlplug.toolkit import boxed_answer, tagged_answer
 from rlplug_maxent.answers import TAGS, canonical, gold_answers, last_line
 
 WELL_FORMED = re.compile(r"<think>.*</think>.*<answer>.*</answer>", re.IGNORECASE | re.DOTALL)

@@ -2,7 +2,8 @@
 
 import re
 
-from rlplug import Task, boxed_answer, tagged_answer
+from rlplug import Task
+from rlplug.toolkit import boxed_answer, tagged_answer
 
 SYMBOLS = {"π": "pi", "Π": "Pi", "τ": "tau", "θ": "theta", "Θ": "Theta", "φ": "phi", "Φ": "Phi", "∞": "infty"}
 TAGS = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)

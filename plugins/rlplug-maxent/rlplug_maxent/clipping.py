@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Loss, LossInputs, LossOutput, Namespace, component, option
+from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput, component, option
 
 
 @dataclass
@@ -10,6 +10,6 @@ class OnClipped(Loss):
     clip_low: float = option(0.2, at_least=0)
     clip_high: float = option(0.2, at_least=0)
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         clipped: Loss = component("loss", "clipped", clip_low=self.clip_low, clip_high=self.clip_high)
         return clipped.compute(inputs, xp)

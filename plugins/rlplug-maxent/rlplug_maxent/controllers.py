@@ -24,9 +24,9 @@ class BetaControl(Component):
 
     rule: Rule = "none"
     target: float = option(0.04, above=0)
-    step: float = option(0.1, above=0, below=1)
+    max_error: float = option(0.1, above=0, below=1)
     horizon: float = option(10.0, at_least=1)
-    """The multiplicative rule changes beta by at most `step / horizon` of itself."""
+    """The multiplicative rule changes beta by at most `max_error / horizon` of itself."""
     lr: float = option(0.1, above=0)
     """For the additive rule."""
     value: float = field(default=0.0, init=False)
@@ -40,7 +40,7 @@ class BetaControl(Component):
         if self.rule == "additive":
             self.value = max(0.0, self.value + self.lr * (kl - self.target))
         else:
-            self.value *= 1 + min(max(kl / self.target - 1, -self.step), self.step) / self.horizon
+            self.value *= 1 + min(max(kl / self.target - 1, -self.max_error), self.max_error) / self.horizon
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value}

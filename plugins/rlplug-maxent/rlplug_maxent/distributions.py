@@ -7,10 +7,10 @@ import numpy as np
 from rlplug import Floats, Turn
 
 
-def episode_scores(episodes: list[list[Turn]], logprobs: Mapping[Turn, Floats], normalise: bool) -> Floats:
+def episode_scores(episodes: list[list[Turn]], logprobs: Mapping[Turn, Floats], normalize: bool) -> Floats:
     """The sum of each episode's log-probs, or their mean."""
     rows = [np.concatenate([logprobs[turn] for turn in episode], dtype=float) for episode in episodes]
-    return np.array([row.mean() if normalise else row.sum() for row in rows])
+    return np.array([row.mean() if normalize else row.sum() for row in rows])
 
 
 def log_softmax(scores: Floats) -> Floats:

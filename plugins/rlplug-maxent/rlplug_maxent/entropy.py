@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from rlplug import (
     Aggregation,
+    ArrayNamespace,
     Group,
     LossInputs,
     LossOutput,
-    Namespace,
     Needs,
     Prepared,
     RlplugError,
@@ -42,7 +42,7 @@ class KLGate:
 
 
 @dataclass
-class EntropyRegularised(OnClipped):
+class EntropyRegularized(OnClipped):
     """The clipped term, minus alpha times the mean entropy over the log of the vocabulary's size."""
 
     aggregation: Aggregation = "sequence_mean"
@@ -67,6 +67,6 @@ class EntropyRegularised(OnClipped):
         bonus = alpha / self._largest_entropy
         return Prepared({"bonus": {turn: bonus * (limit / len(turn.ids) if constant else 1) for turn in turns}})
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         clipped = super().compute(inputs, xp)
-        return LossOutput(clipped.terms, clipped.metrics, regulariser=-inputs.constants["bonus"] * inputs.entropy)
+        return LossOutput(clipped.terms, clipped.metrics, regularizer=-inputs.constants["bonus"] * inputs.entropy)

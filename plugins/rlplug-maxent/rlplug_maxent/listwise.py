@@ -12,13 +12,13 @@ import numpy as np
 
 from rlplug import (
     Aggregation,
+    ArrayNamespace,
     Config,
     Floats,
     Group,
     Loss,
     LossInputs,
     LossOutput,
-    Namespace,
     Needs,
     Prepared,
     RlplugError,
@@ -54,8 +54,8 @@ class Listwise(Loss):
     """The weight of the reference's log-probs in the targets."""
     q_temperature: float = option(1.0, at_least=0)
     q_epsilon: float = option(1e-6, at_least=0)
-    normalise_reference: bool = True
-    normalise_policy: bool = False
+    normalize_reference: bool = True
+    normalize_policy: bool = False
     """Whether an episode's log-prob is a mean over its tokens, not a sum."""
     clip_coef: float = option(0.0, at_least=0)
     clip_low: float = option(0.2, at_least=0)
@@ -89,7 +89,7 @@ class Listwise(Loss):
                 tokens = sum(len(turn.ids) for turn in episode)
                 for turn in episode:
                     values[turn] += value / tokens
-                    slopes[turn] += slope / (tokens if self.normalise_policy else 1)
+                    slopes[turn] += slope / (tokens if self.normalize_policy else 1)
 
         self._kl = mean_kl(logprobs) if watches_kl else math.nan
         self._entropy = float(np.mean([entropy(ranking.targets) for ranking in rankings] or math.nan))
@@ -101,7 +101,7 @@ class Listwise(Loss):
         weights = {turn: 1 / len(rankings) if turn in ranked else 0.0 for turn in kept}
         return Prepared({"value": values, "slope": slopes}, weights)
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         change = inputs.logprobs - xp.stop_gradient(inputs.logprobs)
         return LossOutput(inputs.constants["value"] + inputs.constants["slope"] * change)
 
@@ -126,15 +126,15 @@ class Listwise(Loss):
         logits = np.log(np.maximum(q, 1e-12))
         if beta := self.beta_control.value:
             reference = {turn: np.asarray(turn.ref_logprobs) for turn in group.turns}
-            logits += beta * episode_scores(episodes, reference, self.normalise_reference)
+            logits += beta * episode_scores(episodes, reference, self.normalize_reference)
         return Ranking(episodes, softmax(logits / self.tau_control.value))
 
     def _terms(self, ranking: Ranking, logprobs: Mapping[Turn, Floats]) -> tuple[Floats, Floats]:
         """Each episode's share of the group's loss, and that loss's derivative in its score."""
         episodes, w = ranking.episodes, ranking.targets
-        scores = episode_scores(episodes, logprobs, self.normalise_policy)
+        scores = episode_scores(episodes, logprobs, self.normalize_policy)
         old = {t: logprobs[t] if t.old_logprobs is None else t.old_logprobs for path in episodes for t in path}
-        gap, advantages = scores - episode_scores(episodes, old, self.normalise_policy), w - 1 / len(w)
+        gap, advantages = scores - episode_scores(episodes, old, self.normalize_policy), w - 1 / len(w)
         ratio = np.exp(np.clip(gap, -MAX_LOG_RATIO, MAX_LOG_RATIO))
         bounded = np.where(advantages < 0, np.maximum(ratio, 1 - self.clip_low), np.minimum(ratio, 1 + self.clip_high))
         clip_term = -self.clip_coef * bounded * advantages

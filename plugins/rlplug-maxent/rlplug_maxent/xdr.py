@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlplug import Aggregation, Group, LossInputs, LossOutput, Namespace, Prepared, Runtime, Turn, option
+from rlplug import Aggregation, ArrayNamespace, Group, LossInputs, LossOutput, Prepared, Runtime, Turn, option
 from rlplug_maxent.clipping import OnClipped
 from rlplug_maxent.distributions import entropy, softmax
 
@@ -31,6 +31,6 @@ class XDr(OnClipped):
             runtime.log("xdr/weight_entropy", entropy(shares))
         return Prepared({"xdr": weights})
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         clipped = super().compute(inputs, xp)
         return LossOutput(clipped.terms * inputs.constants["xdr"], clipped.metrics)

@@ -89,7 +89,7 @@ def test_the_listwise_example():
     assert list(constants["slope"].values()) == pytest.approx([-0.2176, 0.2113, 0.0063], abs=5e-5)
 
 
-def by_autograd(folder, groups, normalise, clip_coef):
+def by_autograd(folder, groups, normalize, clip_coef):
     """The listwise loss written directly, with whole groups in one graph, on transformers' own model."""
     model, losses = AutoModelForCausalLM.from_pretrained(folder), []
 
@@ -97,7 +97,7 @@ def by_autograd(folder, groups, normalise, clip_coef):
         logits = model(torch.tensor([turn.prompt_ids + turn.ids])).logits[0, len(turn.prompt_ids) - 1 : -1]
         return (logits / turn.sampling.temperature).log_softmax(-1)[range(len(turn.ids)), turn.ids]
 
-    reduce = torch.mean if normalise else torch.sum
+    reduce = torch.mean if normalize else torch.sum
     for group in groups:
         paths = group.episodes()
         s = torch.stack([reduce(torch.cat([logprobs(turn) for turn in path])) for path in paths])
@@ -111,13 +111,13 @@ def by_autograd(folder, groups, normalise, clip_coef):
     return {name: weight.grad.numpy() for name, weight in model.named_parameters()}, loss.item()
 
 
-@pytest.mark.parametrize(("normalise", "clip_coef"), [(False, 0), (False, 1), (True, 1)])
-def test_the_listwise_gradient_is_exact_for_any_micro_batch_budget(start, model, backend, normalise, clip_coef):
-    options = "loss=listwise", f"loss.normalise_policy={normalise}", f"loss.clip_coef={clip_coef}", "loss.q_epsilon=0"
+@pytest.mark.parametrize(("normalize", "clip_coef"), [(False, 0), (False, 1), (True, 1)])
+def test_the_listwise_gradient_is_exact_for_any_micro_batch_budget(start, model, backend, normalize, clip_coef):
+    options = "loss=listwise", f"loss.normalize_policy={normalize}", f"loss.clip_coef={clip_coef}", "loss.q_epsilon=0"
     groups, rng = rewarded_forest(), np.random.default_rng(2)
     for turn, current in start().score([turn for group in groups for turn in group.turns])["logprobs"].items():
         turn.old_logprobs = current + np.float32(rng.normal(0, 0.4))  # So that some clips bind.
-    expected, value = by_autograd(model(), groups, normalise, clip_coef)
+    expected, value = by_autograd(model(), groups, normalize, clip_coef)
     for budget in (1, 30, 2048):  # A turn at a time, part of a group, and all.
         gradients, metrics = update_with(start(backend, *options, f"trainer.max_tokens={budget}"), groups)
         assert_close(gradients, expected)
@@ -148,7 +148,7 @@ def test_an_entropy_term_beside_the_listwise_loss_keeps_its_usual_weight(start):
 def test_the_entropy_bonus(start, backend, aggregation):
     """These turns' sampler log-probs are far off, so the mismatch correction masks their policy gradient."""
     options = f"loss.aggregation={aggregation}", "loss.mismatch.mode=sequence_mask", "loss.mismatch.min=0.9"
-    runtime = start(backend, "loss=entropy_regularised", "loss.alpha=0.3", *options)
+    runtime = start(backend, "loss=entropy_regularized", "loss.alpha=0.3", *options)
     turns = [make_turn([5], advantages=0), make_turn([6, 7, 8, 9], advantages=0)]
     rows = list(runtime.score(turns)["entropy"].values())
     mean = np.concatenate(rows).mean() if aggregation == "token_mean" else np.mean([row.mean() for row in rows])

@@ -44,7 +44,7 @@ def rlplug_presets() -> Path:
 
 
 @rlplug.hookimpl
-def rlplug_example(kind: str, name: str, bench: Any) -> dict[str, Any] | None:
+def rlplug_check_settings(kind: str, name: str, bench: Any) -> dict[str, Any] | None:
     if kind == "advantage":
         return None
     task: dict[str, Any] = {"type": "recall", "episodes": 12, "eval_episodes": 6}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlplug import AdamW, Advantage, Array, Config, Group, Namespace, RlplugError, Runtime, Turn
+from rlplug import AdamW, Advantage, Array, ArrayNamespace, Config, Group, RlplugError, Runtime, Turn
 
 
 @dataclass
@@ -48,5 +48,5 @@ class MemoryCritic(Advantage):
                 runtime.log(f"critic/{name}", value)
 
 
-def squared_error(values: Array, constants: Mapping[str, Array], xp: Namespace) -> Array:
+def squared_error(values: Array, constants: Mapping[str, Array], xp: ArrayNamespace) -> Array:
     return constants["weights"] * (values - constants["rewards"]) ** 2

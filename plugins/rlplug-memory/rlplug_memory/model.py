@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlplug import Backend, Config, Model, Needs, Network, RlplugError, Runtime, existing_path, option
+from rlplug import Backend, Config, Model, Needs, Network, RlplugError, Runtime, option
+from rlplug.toolkit import existing_path
 from rlplug_memory.memory import Initialisation, ShortTermMemory
 from rlplug_memory.recall import WORDS
 from rlplug_memory.vocabulary import Bytes, Pretrained, Vocabulary, Words

@@ -31,7 +31,7 @@ class WarmStart:
     def run(self, scripts: Sequence[Script], memory: ShortTermMemory, sampling: Sampling, runtime: Runtime) -> None:
         config, network, rng = runtime.config, policy_network(runtime), runtime.rng("warm start")
         # An optimiser of its own, since neither PPO's schedule nor its moments have to do with this loss.
-        learner = Policy(network, config.backend, self.optimizer, config.trainer.max_tokens, lambda: 1.0)
+        learner = runtime.policy(POLICY).with_optimizer(self.optimizer)
 
         def draw(count: int) -> list[Script]:
             return [scripts[index] for index in rng.choice(len(scripts), count, replace=count > len(scripts))]

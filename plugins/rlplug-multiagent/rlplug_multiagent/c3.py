@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlplug import Advantage, Array, Config, Floats, Group, Namespace, Needs, Runtime, Turn, option
+from rlplug import Advantage, Array, ArrayNamespace, Config, Floats, Group, Needs, Runtime, Turn, option
+from rlplug_multiagent.comparing import branches, centred, grouped, standardised, subtree_rewards, task_returns, zeros
 from rlplug_multiagent.critic import CriticOptions, TextCritic
 from rlplug_multiagent.prompts import transcript
-from rlplug_multiagent.rows import branches, centred, grouped, standardised, subtree_rewards, task_returns, zeros
 from rlplug_multiagent.tree import Tree
 
 logger = logging.getLogger("rlplug.multiagent")
@@ -24,10 +24,10 @@ class C3(Advantage, CriticOptions):
     exempt = {"ties": "a critic is part of its baseline"}
 
     variant: Literal["reward_only", "value_only", "value_assisted"] = "value_assisted"
-    baseline: Literal["loo", "full_mean"] = "loo"
+    baseline: Literal["leave_one_out", "mean"] = "leave_one_out"
     alpha: float = option(1.0, at_least=0, at_most=1)
     """The critic's share in the baseline of value_assisted."""
-    normalise: bool = True
+    normalize: bool = True
     critic_loss: Literal["bce", "mse"] = "bce"
     critic_preamble: str = ""
     offset: float = field(default=0.0, init=False)
@@ -60,12 +60,12 @@ class C3(Advantage, CriticOptions):
         """Of one set of siblings."""
         if len(rewards) == 1:
             return np.zeros(1)
-        over_rewards, over_q = (centred(values, self.baseline == "loo") for values in (rewards, q))
+        over_rewards, over_q = (centred(values, self.baseline == "leave_one_out") for values in (rewards, q))
         assisted = (1 - self.alpha) * over_rewards + self.alpha * (rewards - q + over_q)
         credit = {"reward_only": over_rewards, "value_only": over_q, "value_assisted": assisted}[self.variant]
-        return standardised(credit) if self.normalise else credit
+        return standardised(credit) if self.normalize else credit
 
-    def critic_term(self, outputs: Array, constants: Mapping[str, Array], xp: Namespace) -> Array:
+    def critic_term(self, outputs: Array, constants: Mapping[str, Array], xp: ArrayNamespace) -> Array:
         if self.critic_loss == "mse":
             return (outputs - constants["targets"]) ** 2
         return xp.softplus(outputs + self.offset) - constants["targets"] * (outputs + self.offset)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlplug import AdamW, Array, Floats, Namespace, Request, Runtime, Stop, Task, Turn, option
+from rlplug import AdamW, Array, ArrayNamespace, Floats, Request, Runtime, Stop, Task, Turn, option
 
 
 @dataclass(kw_only=True)
@@ -38,7 +38,10 @@ class TextCritic:
         return np.array([values[state][0] for state in states], np.float64)
 
     def fit(
-        self, states: Sequence[Turn], loss: Callable[[Array, Mapping[str, Array], Namespace], Array], **columns: Floats
+        self,
+        states: Sequence[Turn],
+        loss: Callable[[Array, Mapping[str, Array], ArrayNamespace], Array],
+        **columns: Floats,
     ) -> None:
         constants = {name: dict(zip(states, column, strict=True)) for name, column in columns.items()}
         for _ in range(self._options.critic_epochs if states else 0):

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from rlplug import Config, Group, Needs, RlplugError, Runtime, Turn
-from rlplug_multiagent.rows import (
+from rlplug_multiagent.comparing import (
     OnChains,
     centred,
     deviation,
@@ -22,9 +22,9 @@ class MAGRPO(OnChains):
     """GRPO over whole episodes, whose roles share one advantage, or over each role's turns."""
 
     mode: Literal["joint_action", "per_role"] = "joint_action"
-    baseline: Literal["group_mean", "rloo"] = "group_mean"
-    normalise: bool = True
-    token_normalise: bool = False
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    normalize: bool = True
+    token_normalize: bool = False
     """Then standardises over all the step's tokens. Over a micro-batch's, their split would change the gradient."""
 
     def needs(self) -> Needs:
@@ -32,8 +32,8 @@ class MAGRPO(OnChains):
 
     def check(self, config: Config) -> None:
         super().check(config)
-        if self.token_normalise and self.mode != "per_role":
-            raise RlplugError(f"{self.config_key}.token_normalise needs {self.config_key}.mode=per_role.")
+        if self.token_normalize and self.mode != "per_role":
+            raise RlplugError(f"{self.config_key}.token_normalize needs {self.config_key}.mode=per_role.")
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float]:
         penalties, joint = self.penalties(groups, runtime), self.mode == "joint_action"
@@ -42,10 +42,12 @@ class MAGRPO(OnChains):
             rewards = subtree_rewards(group, runtime)
             for turns in grouped(task_returns(group) if joint else rewards, lambda turn: joint or turn.role):
                 scores = np.array([rewards[turn] - penalties[turn] for turn in turns])
-                values = centred(scores, self.baseline == "rloo") / (deviation(scores) if self.normalise else 1)
+                values = centred(scores, self.baseline == "leave_one_out") / (
+                    deviation(scores) if self.normalize else 1
+                )
                 for turn, value in zip(turns, values, strict=True):
                     advantages |= dict.fromkeys(turn.path() if joint else [turn], value)
-        if self.token_normalise and advantages:
+        if self.token_normalize and advantages:
             lengths = np.array([len(turn.ids) for turn in advantages])
             tokens = standardised(np.repeat(list(advantages.values()), lengths))
             advantages = dict(zip(advantages, tokens[lengths.cumsum() - 1], strict=True))

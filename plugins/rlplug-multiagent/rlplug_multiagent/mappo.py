@@ -4,10 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from rlplug import Array, Group, Namespace, Runtime, Turn, option
+from rlplug import Array, ArrayNamespace, Group, Runtime, Turn, option
+from rlplug.toolkit import clipped_value_loss
+from rlplug_multiagent.comparing import OnChains, grouped, mean, standardised, task_returns, zeros
 from rlplug_multiagent.critic import CriticOptions, TextCritic
 from rlplug_multiagent.prompts import transcript
-from rlplug_multiagent.rows import OnChains, grouped, mean, standardised, task_returns, zeros
 
 
 @dataclass
@@ -18,7 +19,7 @@ class MAPPO(OnChains, CriticOptions):
 
     gamma: float = option(1.0, at_least=0, at_most=1)
     lam: float = option(1.0, at_least=0, at_most=1)
-    normalise: Literal["global", "group", "episode", "group_role", "episode_role", "none"] = "global"
+    normalize: Literal["batch", "group", "episode", "group_role", "episode_role", "none"] = "batch"
     divide_by_length: bool = True
     value_clip: float | None = option(0.5, above=0)
 
@@ -42,21 +43,19 @@ class MAPPO(OnChains, CriticOptions):
         scaled = self._normalised(advantages, {turn: group for group in groups for turn in group.turns})
         return zeros(groups) | {t: a / (len(t.ids) if self.divide_by_length else 1) for t, a in scaled.items()}
 
-    def value_loss(self, values: Array, constants: Mapping[str, Array], xp: Namespace) -> Array:
-        old, targets = constants["old"], constants["targets"]
-        near = values if self.value_clip is None else xp.clip(values, old - self.value_clip, old + self.value_clip)
-        return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)
+    def value_loss(self, values: Array, constants: Mapping[str, Array], xp: ArrayNamespace) -> Array:
+        return clipped_value_loss(values, constants["old"], constants["targets"], self.value_clip, xp)
 
     def _normalised(self, advantages: dict[Turn, float], group_of: Mapping[Turn, Group]) -> dict[Turn, float]:
-        if self.normalise == "none" or not advantages:
+        if self.normalize == "none" or not advantages:
             return advantages
-        if self.normalise == "global":
+        if self.normalize == "batch":
             values = np.array(list(advantages.values()))
             return dict(zip(advantages, (values - mean(values)) / max(values.std(), 1e-8), strict=True))
 
         def scope(turn: Turn) -> Hashable:
-            place = group_of[turn] if self.normalise.startswith("group") else turn.path()[0]
-            return place, self.normalise.endswith("role") and turn.role
+            place = group_of[turn] if self.normalize.startswith("group") else turn.path()[0]
+            return place, self.normalize.endswith("role") and turn.role
 
         scaled: dict[Turn, float] = {}
         for turns in grouped(advantages, scope):

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from rlplug import RlplugError, existing_path, unknown
+from rlplug import RlplugError
+from rlplug.toolkit import existing_path, unknown
 from rlplug_multiagent.prompts import template_keys
 
 OPTION = "generator.roles"

@@ -49,10 +49,10 @@ def near(expected):
 
 def test_c3_on_rewards(estimator):
     group = tree([1, 0, 1, 1], [0, 0, 1, 0])
-    assert estimator("c3 advantage.variant=reward_only advantage.normalise=false")(group)[:6] == near(
+    assert estimator("c3 advantage.variant=reward_only advantage.normalize=false")(group)[:6] == near(
         [0.5, -0.5, 1 / 3, -1, 1 / 3, 1 / 3]
     )
-    for baseline in ("loo", "full_mean"):
+    for baseline in ("leave_one_out", "mean"):
         estimate = estimator(f"c3 advantage.variant=reward_only advantage.baseline={baseline}")
         assert estimate(group)[:6] == near([1, -1, 0.5774, -1.7321, 0.5774, 0.5774])
         assert estimate(tree([0.1] * 3, [0.1] * 3)) == [0] * 8
@@ -60,23 +60,23 @@ def test_c3_on_rewards(estimator):
 
 def test_c3_with_values():
     rewards, q = np.array([1.0, 0, 1, 1]), np.array([0.8, 0.4, 0.6, 0.6])
-    assert C3(normalise=False).credit(rewards, q) == near([0.4667, -0.6667, 0.4, 0.4])
+    assert C3(normalize=False).credit(rewards, q) == near([0.4667, -0.6667, 0.4, 0.4])
     assert C3().credit(rewards, q) == near([0.6705, -1.7292, 0.5293, 0.5293])
     assert C3().credit(np.ones(4), q) == near([1.4142, -1.4142, 0, 0])
-    assert C3(baseline="full_mean").credit(rewards, q) == near([0.5774, -1.7321, 0.5774, 0.5774])
-    assert C3(alpha=0.5, normalise=False).credit(rewards, q) == near([0.4, -0.8333, 0.3667, 0.3667])
-    assert C3(variant="value_only", normalise=False).credit(rewards, q) == near([0.2667, -0.2667, 0, 0])
-    assert C3(normalise=False).credit(rewards[:1], q[:1]) == [0]
+    assert C3(baseline="mean").credit(rewards, q) == near([0.5774, -1.7321, 0.5774, 0.5774])
+    assert C3(alpha=0.5, normalize=False).credit(rewards, q) == near([0.4, -0.8333, 0.3667, 0.3667])
+    assert C3(variant="value_only", normalize=False).credit(rewards, q) == near([0.2667, -0.2667, 0, 0])
+    assert C3(normalize=False).credit(rewards[:1], q[:1]) == [0]
 
 
 def test_c3_without_replay_and_with_unscored_leaves(estimator):
-    estimate = estimator("c3 advantage.variant=reward_only advantage.normalise=false")
+    estimate = estimator("c3 advantage.variant=reward_only advantage.normalize=false")
     assert estimate(tree([1], [0], [0])) == near([1, -0.5, -0.5] * 2)
     assert estimate(tree([1, None, 0], [None, None], [0, 0])) == near([0.5, 0, -0.5, 1, 0, -1, 0, 0, 0, 0])
 
 
 def test_each_turn_pays_its_own_overlong_penalty(estimator):
-    estimate = estimator("c3 advantage.variant=reward_only advantage.normalise=false shaping.overlong_share=0.5")
+    estimate = estimator("c3 advantage.variant=reward_only advantage.normalize=false shaping.overlong_share=0.5")
     group = tree([1, 1], [1, 1])
     for turn in group.turns:
         turn.sampling, turn.token_rewards = Sampling(4), np.zeros(len(turn.ids))
@@ -89,7 +89,7 @@ def test_each_turn_pays_its_own_overlong_penalty(estimator):
 @pytest.mark.parametrize("loss", ["bce", "mse"])
 def test_the_q_critic_learns_the_mean_reward_below_each_turn(estimator, backend, loss):
     options = (
-        "advantage.variant=value_only advantage.normalise=false advantage.critic.lr=3e-3 advantage.critic_epochs=120"
+        "advantage.variant=value_only advantage.normalize=false advantage.critic.lr=3e-3 advantage.critic_epochs=120"
     )
     estimate = estimator(f"c3 {backend} {options} advantage.critic_loss={loss}")
     group = tree([1, 0, 1, 7], [0, 0, 0, 0])
@@ -101,7 +101,11 @@ def test_the_q_critic_learns_the_mean_reward_below_each_turn(estimator, backend,
 
 @pytest.mark.parametrize(
     ("options", "first", "others"),
-    [("", 1.7321, -0.5774), ("advantage.baseline=rloo", 2.3094, -0.7698), ("advantage.normalise=false", 0.75, -0.25)],
+    [
+        ("", 1.7321, -0.5774),
+        ("advantage.baseline=leave_one_out", 2.3094, -0.7698),
+        ("advantage.normalize=false", 0.75, -0.25),
+    ],
 )
 @pytest.mark.parametrize("mode", ["joint_action", "per_role"])
 def test_magrpo(estimator, mode, options, first, others):
@@ -113,15 +117,15 @@ def test_magrpo_takes_the_kl_penalty_of_the_leaf_or_of_each_turn(estimator):
     group = tree([0], [0])
     for turn, gap in zip(group.turns, (1, 0, 0, 4), strict=True):
         turn.old_logprobs, turn.ref_logprobs = np.full(len(turn.ids), gap), np.zeros(len(turn.ids))
-    options = "advantage.kl.coef=0.5 advantage.normalise=false"
+    options = "advantage.kl.coef=0.5 advantage.normalize=false"
     assert estimator(f"magrpo {options}")(group) == near([1, -1, 1, -1])
     assert estimator(f"magrpo {options} advantage.mode=per_role")(group) == near([-0.5, 0.5, 1, -1])
-    tokens = estimator(f"magrpo {options} advantage.mode=per_role advantage.token_normalise=true")(group)
+    tokens = estimator(f"magrpo {options} advantage.mode=per_role advantage.token_normalize=true")(group)
     assert tokens == near(np.array([-0.5, 0.5, 1, -1]) / np.sqrt(0.5))
 
 
 def test_mappo(estimator):
-    estimate, fitted = estimator("mappo advantage.lam=0.95 advantage.normalise=none"), {}
+    estimate, fitted = estimator("mappo advantage.lam=0.95 advantage.normalize=none"), {}
     estimate.advantage._critic.predict = lambda states: np.array([0.4, 0.7])
     estimate.advantage._critic.fit = lambda states, loss, **columns: fitted.update(columns)
     assert estimate(tree([1])) == near([0.585 / 2, 0.3])
@@ -131,7 +135,7 @@ def test_mappo(estimator):
 @pytest.mark.parametrize(
     ("scope", "members"),
     [
-        ("global", [range(8)]),
+        ("batch", [range(8)]),
         ("group", [range(4), range(4, 8)]),
         ("episode", [[0, 2], [1, 3], [4, 6], [5, 7]]),
         ("group_role", [[0, 1], [2, 3], [4, 5], [6, 7]]),
@@ -139,7 +143,7 @@ def test_mappo(estimator):
     ],
 )
 def test_mappos_normalisation_scopes(estimator, scope, members):
-    estimate = estimator(f"mappo advantage.gamma=0.5 advantage.divide_by_length=false advantage.normalise={scope}")
+    estimate = estimator(f"mappo advantage.gamma=0.5 advantage.divide_by_length=false advantage.normalize={scope}")
     raw, expected = np.array([0.5, 1, 1, 2, 2, 4, 4, 8]), np.zeros(8)  # A new critic gives 0.
     for part in map(list, members):
         expected[part] = (raw[part] - raw[part].mean()) / (raw[part].std() or 1)
@@ -147,7 +151,7 @@ def test_mappos_normalisation_scopes(estimator, scope, members):
 
 
 def test_the_state_critic_learns_and_never_sees_the_turn_that_it_values(estimator, backend):
-    options = "advantage.normalise=none advantage.divide_by_length=false advantage.value_clip=null"
+    options = "advantage.normalize=none advantage.divide_by_length=false advantage.value_clip=null"
     estimate = estimator(f"mappo {backend} {options} advantage.critic.lr=3e-3 advantage.critic_epochs=120")
     group = tree([1], [0])
     assert estimate(group) == near([1, 0, 1, 0])
@@ -183,7 +187,7 @@ def test_c3s_mean_estimate_is_the_true_credit(start, fanouts, replays):
     """Each role says one token, so the model's exact probabilities give each turn's true effect on the return."""
     roles = [{"role": "reasoner", "prompt": "r"}, {"role": "actor", "prompt": "a"}]
     generator = {"type": "tree", "roles": roles, "fanouts": fanouts, "group_size": 8, "max_new_tokens": 1}
-    runtime = start(generator=generator, reward=Payoff(), advantage=C3(variant="reward_only", normalise=False))
+    runtime = start(generator=generator, reward=Payoff(), advantage=C3(variant="reward_only", normalize=False))
     tokens = range(len(tiny.VOCABULARY))
 
     def chances(prompt, *earlier):

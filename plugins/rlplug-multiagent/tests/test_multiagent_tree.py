@@ -54,7 +54,7 @@ def test_a_faulty_graph_is_refused_before_a_model_loads(roles, message, tmp_path
         ("algorithm=c3 generator.fanouts=[8]", r"each role \(reasoner, actor\)"),
         ("algorithm=c3 generator.fanouts=[-2,-4]", "positive"),
         ("algorithm=mappo generator.fanouts=[2,4]", "do not branch"),
-        ("algorithm=magrpo advantage.token_normalise=true", "mode=per_role"),
+        ("algorithm=magrpo advantage.token_normalize=true", "mode=per_role"),
         ("algorithm=c3 generator.roles=missing.yaml", "does not exist"),
     ],
 )

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlplug import Config, Request, RlplugError, Runtime, Sampler, Sampling, Stop, Task, Tokenizer, Turn, option
 from rlplug_vllm.server import Server, Unavailable
-from rlplug_vllm.weights import Shelf, has_adapter
+from rlplug_vllm.weights import Shelf
 
 logger = logging.getLogger("rlplug.vllm")
 
@@ -21,10 +21,12 @@ logger = logging.getLogger("rlplug.vllm")
 class VLLM(Sampler):
     """Samples from vLLM servers, and gives them the policy's weights after each update."""
 
-    logprobs = "processed"  # Each request is held to what the servers' own mode can give.
+    logprobs_mode = "processed"  # Each request is held to what the servers' own mode can give.
     own_weights = True
     suggests = {"loss": {"mismatch": {"mode": "token_truncate"}}}
     exempt = dict.fromkeys(("logprobs", "state"), "it needs a running server")
+
+    may_change = ("url", "weights_dir", "max_requests", "timeout", "wait", "max_gap")
 
     url: list[str] = field(default_factory=lambda: ["http://127.0.0.1:8000"])
     weights_dir: Path | None = None
@@ -36,6 +38,7 @@ class VLLM(Sampler):
     """Seconds before the first retry. It doubles for each further one."""
     max_gap: float = option(0.5, above=0)
     """The mean difference in log-probs from the trainer's, above which a server is taken to hold another model."""
+    _closed: bool = field(default=False, init=False, repr=False)
     _servers: list[Server] = field(default_factory=list, init=False, repr=False)
 
     def check(self, config: Config) -> None:
@@ -43,18 +46,20 @@ class VLLM(Sampler):
             raise RlplugError(
                 "sampler.url lists addresses like http://HOST:8000, without /v1. A key goes in VLLM_API_KEY."
             )
-        if len(config.generator.policies()) > 1 and not has_adapter(config):
+        if len(config.generator.policies()) > 1 and not config.model.has_adapter:
             raise RlplugError("A vLLM server holds one model. For several policies, set model.lora.rank.")
 
     def setup(self, runtime: Runtime) -> None:
         if runtime.tokenizer is None:
             raise RlplugError("sampler=vllm serves only language models. Use sampler=local.")
         self._tokenizer: Tokenizer = runtime.tokenizer
+        self._closed = False
         own = f".weights-{zlib.crc32(bytes(runtime.run_dir.resolve())):08x}"
         self._shelf = Shelf((self.weights_dir or runtime.run_dir).expanduser().resolve() / own)
         self._servers = [Server(url, self.timeout) for url in self.url]
 
     def close(self) -> None:
+        self._closed = True  # Under trainer.overlap, requests may still be queued.
         for server in self._servers:
             try:
                 for policy in list(server.held):
@@ -80,6 +85,8 @@ class VLLM(Sampler):
 
         def sample_share(server: Server) -> None:
             def ask(request: Request) -> None:
+                if self._closed:
+                    raise RlplugError("The run has ended.")
                 turns[request] = self._reply(server, request)
 
             self._check_meaning(server, requests[0].sampling)
@@ -99,6 +106,8 @@ class VLLM(Sampler):
             for failures in range(1 + self.retries):
                 time.sleep(self.wait * 2 ** (failures - 1) if failures else 0)
                 try:
+                    if failures:
+                        server.check_alive()
                     server.load(policy, self._shelf.latest[policy])
                     if work:
                         work(server)
@@ -122,7 +131,7 @@ class VLLM(Sampler):
         )
         for token in sampled:  # The server finds stop strings apart from sampling, so it may have run on.
             ids.append(token)
-            if stop := self._tokenizer.stop(ids, sampling):
+            if stop := self._tokenizer.stop_reason(ids, sampling):
                 break
         return self._tokenizer.reply(request, ids, logprobs[: len(ids)], stop or Stop.STRING)
 

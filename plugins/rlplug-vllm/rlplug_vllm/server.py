@@ -1,6 +1,7 @@
 """One vLLM server, over its HTTP interface."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,43 +23,61 @@ class Unavailable(Exception):
     """The server did not answer, or failed in a way that may pass."""
 
 
+class MissingEndpoint(RlplugError):
+    """The server was started without what a request needs."""
+
+
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url.rstrip("/"), timeout
         self.held: dict[str, Weights] = {}
         """What it is known to have for each policy. A server that has failed may have started anew."""
         self._adapters: dict[str, str] = {}
+        self._has_base = False
 
     @cached_property
     def processed(self) -> bool:
-        """Whether its log-probs come after the temperature and the filters. If so, a top-1 token is certain."""
-        return self.complete(self._base, [5, 9, 7], Sampling(1, top_k=1), 0, [])[1][0] == 0
+        """Whether its log-probs come after the temperature and the filters. If so, top-1 raises the best."""
+        settings = Sampling(1, temperature=0), Sampling(1, top_k=1)
+        greedy, filtered = (self.complete(self._base["id"], [5, 9, 7], each, 0, [])[1][0] for each in settings)
+        return filtered > greedy / 2
 
     @cached_property
-    def _base(self) -> str:
-        return str(next(model["id"] for model in self._ask("/v1/models")["data"] if not model.get("parent")))
+    def _base(self) -> dict[str, str]:
+        return next(dict(model) for model in self._ask("/v1/models")["data"] if not model.get("parent"))
+
+    def check_alive(self) -> None:
+        """Quickly, since a frozen server would take the whole timeout of each retry."""
+        self._ask("/health", timeout=10)
 
     def name(self, policy: str) -> str:
-        return self._adapters.get(policy, self._base)
+        return self._adapters.get(policy, self._base["id"])
 
     def load(self, policy: str, weights: Weights) -> None:
         if self.held.get(policy) is weights:
             return
         if weights.adapter:
+            if not self._has_base:  # An earlier run may have left all its weights here.
+                with suppress(MissingEndpoint):  # Then none can have.
+                    self._replace_weights(self._base["root"])
+                self._has_base = True
             # The prefix cache goes by an adapter's name, so a new name never meets an old entry.
             self.unload(policy)
             self._adapters[policy] = name = f"rlplug-{os.urandom(8).hex()}"
             self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(weights.folder)})
         else:
-            self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}})
-            if not self._ask("/reset_prefix_cache", {})["success"]:
-                raise Unavailable(f"{self.url}: other requests hold its prefix cache")
+            self._replace_weights(str(weights.folder))
         self.held[policy] = weights
+
+    def _replace_weights(self, path: str) -> None:
+        self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        if not self._ask("/reset_prefix_cache", {})["success"]:
+            raise Unavailable(f"{self.url}: other requests hold its prefix cache")
 
     def unload(self, policy: str) -> None:
         if name := self._adapters.pop(policy, None):
             with suppress(RlplugError):  # A server that has started anew has lost it already.
-                self._ask("/v1/unload_lora_adapter", {"lora_name": name})
+                self._ask("/v1/unload_lora_adapter", {"lora_name": name}, timeout=10)
 
     def complete(
         self, name: str, prompt: list[int], sampling: Sampling, seed: int, end_ids: Sequence[int]
@@ -73,9 +92,11 @@ class Server:
         (choice,) = self._ask("/v1/completions", asked | shaping | penalties | stopping | wanted)["choices"]
         if choice["finish_reason"] not in ("stop", "length"):
             raise Unavailable(f"{self.url}: a request ended with '{choice['finish_reason']}'")
+        if choice["finish_reason"] == "length" and len(choice["token_ids"]) < sampling.max_new_tokens:
+            raise RlplugError(f"{self.url} cuts replies short. Raise its --max-model-len, or lift its limit on tokens.")
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-    def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def _ask(self, path: str, body: dict[str, Any] | None = None, timeout: float = math.inf) -> Any:
         from urllib.error import HTTPError
         from urllib.request import Request, urlopen
 
@@ -84,14 +105,16 @@ class Server:
             headers["Authorization"] = f"Bearer {key}"
         request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
         try:
-            with urlopen(request, timeout=self._timeout) as reply:
+            with urlopen(request, timeout=min(timeout, self._timeout)) as reply:
                 return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
         except HTTPError as error:
             said = f"{self.url}{path} answered {error.code}: {error.read().decode(errors='replace'):.300}"
             # A completion that is not found names an adapter which the server has lost.
             if error.code >= 500 or error.code == 429 or (error.code, path) == (404, "/v1/completions"):
                 raise Unavailable(said) from error
-            fix = f" Start vLLM with {FLAGS[path]}, where it can read sampler.weights_dir." if path in FLAGS else ""
-            raise RlplugError(said + (" Set VLLM_API_KEY." if error.code == 401 else fix)) from error
+            if error.code == 404 and path in FLAGS:
+                fix = f"Start vLLM with {FLAGS[path]}, where it can read sampler.weights_dir."
+                raise MissingEndpoint(f"{said} {fix}") from error
+            raise RlplugError(said + " Set VLLM_API_KEY." * (error.code == 401)) from error
         except (OSError, HTTPException, ValueError) as error:
             raise Unavailable(f"{self.url}: {type(error).__name__}: {error}") from error

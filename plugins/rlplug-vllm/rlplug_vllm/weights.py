@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlplug import Config, Runtime
+from rlplug import Runtime
 
 
 @dataclass(frozen=True)
@@ -12,11 +12,6 @@ class Weights:
     folder: Path
     version: int
     adapter: bool
-
-
-def has_adapter(config: Config) -> bool:
-    lora = getattr(config.model, "lora", None)
-    return bool(getattr(lora, "rank", 0) or getattr(config.model, "adapter", None))
 
 
 class Shelf:
@@ -31,7 +26,7 @@ class Shelf:
         config, policy, earlier = runtime.config, runtime.policy(name), self.latest.get(name)
         if earlier and earlier.version == policy.version:
             return
-        weights = Weights(self._folder / f"{name}-{policy.version}", policy.version, has_adapter(config))
+        weights = Weights(self._folder / f"{name}-{policy.version}", policy.version, config.model.has_adapter)
         weights.folder.mkdir(parents=True)
         dtype = "bfloat16" if config.backend.hardware().get("precision") == "bf16" else "float32"
         config.model.export(policy.network, weights.folder, weights.adapter, dtype)

@@ -12,7 +12,11 @@ import pytest
 from rlplug import RlplugError, configure
 
 REPLY = {"choices": [{"finish_reason": "stop", "token_ids": [2], "logprobs": {"token_logprobs": [-4.0]}}]}
-ANSWERS = {"/v1/models": {"data": [{"id": "base"}]}, "/v1/completions": REPLY, "/reset_prefix_cache": {"success": True}}
+ANSWERS = {
+    "/v1/models": {"data": [{"id": "base", "root": "base"}]},
+    "/v1/completions": REPLY,
+    "/reset_prefix_cache": {"success": True},
+}
 
 
 @pytest.fixture

@@ -74,11 +74,8 @@ def server(folder, port):
 
 @pytest.fixture
 def vllm(server, folder, port):
-    yield "sampler=vllm", f"sampler.url=http://127.0.0.1:{port}", f"model.name={folder}"
-    if server.poll() is None:  # A run on all the weights leaves its own, and the next adapter needs the base.
-        from rlplug_vllm.server import Server, Weights
-
-        Server(f"http://127.0.0.1:{port}", 60).load("default", Weights(folder, 0, adapter=False))
+    """The tests share one server, so each also shows that an earlier run's weights are gone."""
+    return "sampler=vllm", f"sampler.url=http://127.0.0.1:{port}", f"model.name={folder}"
 
 
 def gap(runtime, turns):

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from rlplug import AdamW, Floats, Namespace, Network, RlplugError, Turn
+from rlplug import AdamW, ArrayNamespace, Floats, Network, RlplugError, Turn
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX
 from rlplug.backends.mlx.loading import load_model
@@ -16,7 +16,7 @@ from rlplug.backends.mlx.networks import CriticNetwork, PolicyNetwork
 from rlplug.backends.mlx.optimizer import MLXOptimizer, read
 
 
-class MLXNamespace(Namespace):
+class MLXNamespace(ArrayNamespace):
     def asarray(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values.astype(np.float32) if values.dtype.kind == "f" else values)
 

@@ -86,7 +86,7 @@ class PolicyNetwork(Transformer):
         targets = mx.array(tree.targets(turns))
         with self.computing(self.options.gradient_checkpointing):
             if self.head:
-                chunk_bytes = self.options.head_chunk_mb * 2**20
+                chunk_bytes = self.options.head_chunk_bytes(mx.default_device() == mx.cpu)
                 logprobs, entropy = self.head.score(*self.hidden(turns), targets, temperature, chunk_bytes)
             else:
                 logits, slots = plain.forward(self.model, turns)

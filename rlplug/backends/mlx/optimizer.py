@@ -10,6 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
+from rlplug.backends.model_files import check_shapes
 
 Arrays = dict[str, mx.array]
 
@@ -92,7 +93,7 @@ class MLXOptimizer(Optimizer):
 
     def load_weights(self, folder: Path) -> None:
         saved, wanted = read(folder / "weights.safetensors")[0], flat(self._module.trainable_parameters())
-        self.check_shapes(folder, *({name: x.shape for name, x in arrays.items()} for arrays in (saved, wanted)))
+        check_shapes(folder, *({name: x.shape for name, x in arrays.items()} for arrays in (saved, wanted)))
         self._module.update(tree_unflatten(list(saved.items())))
 
     def load_moments(self, folder: Path) -> None:

@@ -5,7 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from rlplug.backends.tree import Tree
@@ -65,18 +67,24 @@ class TreeLayout:
         # The heads that share a key go in as further queries, so that no key is repeated.
         group = query.shape[1]
         if window not in self._masks:
-            masks = (self._tree.mask(queries.repeat(group), keys, window) for queries, keys in self._blocks)
-            self._masks[window] = [additive(torch.as_tensor(mask, device=self._device), self._dtype) for mask in masks]
+            self._masks[window] = [self._mask(self._tree.mask(*block, window), group) for block in self._blocks]
         # One gather and a split, because each slice would get a zero-filled gradient of the whole.
         sizes = [len(keys) for _, keys in self._blocks]
         keys, values = (x.to(self._dtype).index_select(1, self._keys)[None].split(sizes, 2) for x in (key, value))
         rows = query.to(self._dtype).transpose(1, 2).flatten(1, 2)[None]
         queries = rows.split([group * len(queries) for queries, _ in self._blocks], 2)
-        outputs = [
-            F.scaled_dot_product_attention(*block, scale=scale)
-            for block in zip(queries, keys, values, self._masks[window], strict=True)
-        ]
+        # Not cuDNN's, which is compiled anew for each shape.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            outputs = [
+                F.scaled_dot_product_attention(*block, scale=scale)
+                for block in zip(queries, keys, values, self._masks[window], strict=True)
+            ]
         return torch.cat(outputs, 2).squeeze(0).unflatten(1, (-1, group)).transpose(1, 2)
+
+    def _mask(self, seen: NDArray[np.bool_], group: int) -> Tensor:
+        """Its rows start at multiples of 8, or CUDA's kernel would make and keep a copy in each layer."""
+        aligned = torch.as_tensor(np.pad(seen, ((0, 0), (0, -seen.shape[1] % 8))), device=self._device)
+        return additive(aligned, self._dtype).repeat_interleave(group, 0)[:, : seen.shape[1]]
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

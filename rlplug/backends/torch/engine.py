@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
-from rlplug import AdamW, Floats, Namespace, Network, Optimizer, RlplugError, Turn
+from rlplug import AdamW, ArrayNamespace, Floats, Network, Optimizer, RlplugError, Turn
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.torch.loading import load_model
@@ -18,7 +18,7 @@ from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transfo
 from rlplug.backends.torch.optimizer import TorchOptimizer
 
 
-class TorchNamespace(Namespace):
+class TorchNamespace(ArrayNamespace):
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch)
         self.device = device
@@ -44,9 +44,10 @@ class Engine:
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def load(self, model: CausalLM, critic: bool) -> Transformer:
-        loaded = load_model(model, self.options, self.device, self.dtype)
-        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.device, self.dtype)
+    def load(self, model: CausalLM, critic: bool, device: torch.device | None = None) -> Transformer:
+        device = device or self.device
+        loaded = load_model(model, self.options, device, self.dtype)
+        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, device, self.dtype)
 
     def read_tensors(self, file: Path) -> dict[str, Floats]:
         return {name: tensor.float().numpy() for name, tensor in load_file(file).items()}

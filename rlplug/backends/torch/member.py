@@ -34,7 +34,8 @@ class Member:
     def load(self, model: CausalLM, critic: bool, seed: int) -> int:
         self._engine.options.last_seed = seed
         self._engine.seed(seed)
-        network = self._engine.load(model, critic)
+        # FSDP moves each block to the device as it shards it, so the whole model is never there.
+        network = self._engine.load(model, critic, torch.device("cpu") if self._shard else None)
         if self._shard:
             self._sharded[len(self.networks)] = Sharded(network.module, self._engine.device)
         self.networks.append(network)

@@ -92,7 +92,7 @@ class PolicyNetwork(Transformer):
         targets = self.tensor(tree.targets(turns))
         if self.head:
             hidden, rows = self.hidden(turns)
-            chunk_bytes = self.options.head_chunk_mb * 2**20
+            chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)
             logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
         else:
             with self.autocast():

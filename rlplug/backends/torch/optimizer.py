@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
+from rlplug.backends.model_files import check_shapes
 from rlplug.backends.torch.sharding import is_shard, local, placed_like, whole, writes
 
 MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
@@ -79,7 +80,7 @@ class TorchOptimizer(Optimizer):
     def load_weights(self, folder: Path) -> None:
         with safe_open(folder / "weights.safetensors", "pt") as file:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
-            self.check_shapes(folder, shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
+            check_shapes(folder, shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
             for name, weight in self._weights.items():
                 weight.copy_(placed_like(weight, file.get_tensor(name)))
 

@@ -49,7 +49,7 @@ class SpreadEngine(Engine):
         super().__init__(options)
         self.team, self.member, self.shard = team, member, options.shard
 
-    def load(self, model: CausalLM, critic: bool) -> Any:
+    def load(self, model: CausalLM, critic: bool, device: torch.device | None = None) -> Any:
         recipe = replace(model), critic, self.options.last_seed  # A copy without the files that it has opened.
         return SpreadNetwork(self, self.team.call("load", *recipe)[0], recipe)
 
@@ -60,8 +60,7 @@ class SpreadEngine(Engine):
         return super().optimizer(network, settings)
 
     def hardware(self) -> dict[str, Any]:
-        kind = "sharded" if self.shard else "replicated"
-        return super().hardware() | {"processes": f"{self.team.size} processes, {kind}"}
+        return super().hardware() | {"processes": self.team.size}
 
 
 class Round(list[Turn]):

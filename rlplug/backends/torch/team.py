@@ -1,6 +1,7 @@
 """The processes that torchrun starts. The first runs the components, and has all of them compute by calling methods."""
 
 import atexit
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,9 +20,11 @@ class Team:
 
     def __init__(self, member: Any, device: torch.device) -> None:
         self._member, self._orders = member, _connect(device)
+        self._thread = threading.current_thread()
         self.size, self.leads = dist.get_world_size(), dist.get_rank() == 0
         self.broken = False
         """A call failed, so the processes may no longer be at the same point."""
+        atexit.unregister(dist.destroy_process_group)
 
     def call(self, method: str, *shared: Any, each: Sequence[Any] | None = None) -> list[Any]:
         """Every member's result. Each gets the shared arguments, and then its own item of `each`."""
@@ -37,6 +40,8 @@ class Team:
             pass
 
     def _exchange(self, orders: list[Any] | None) -> list[Any] | None:
+        if threading.current_thread() is not self._thread:
+            raise RlplugError("A component used a model while it selected turns. Set trainer.overlap=false.")
         self.broken = True
         received: list[Any] = [None]
         results: list[Any] = [None] * self.size
@@ -46,6 +51,8 @@ class Team:
                 result = getattr(self._member, order[0])(*order[1])
                 dist.gather_object(result, results if self.leads else None, dst=0, group=self._orders)
         self.broken = False
+        if not order:  # Only after an orderly end. Otherwise NCCL would wait there for the others.
+            atexit.register(dist.destroy_process_group)
         return results if order else None
 
 
@@ -56,8 +63,7 @@ def _connect(device: torch.device) -> Any:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    atexit.register(dist.destroy_process_group)
-    # The others wait here for as long as rewards and sampling servers take. A process that ends is noticed at once.
+    # The others wait here for as long as rewards and sampling servers take. A process that ends closes its socket.
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rlplug import Advantage, Config, Floats, Group, RlplugError, Runtime, Turn, unknown
+from rlplug import Advantage, Config, Floats, Group, RlplugError, Runtime, Turn
+from rlplug.toolkit import unknown
 
 
 @dataclass

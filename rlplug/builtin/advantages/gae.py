@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlplug import AdamW, Array, Floats, Group, Namespace, Runtime, Turn, option
+from rlplug import AdamW, Array, ArrayNamespace, Floats, Group, Runtime, Turn, option
 from rlplug.builtin.advantages.moments import whitened
 from rlplug.builtin.advantages.penalties import Penalised, scored_turns
+from rlplug.toolkit import clipped_value_loss
 
 
 @dataclass
@@ -42,10 +43,8 @@ class GAE(Penalised):
         scaled = whitened(advantages, ddof=0, floor=1e-8) if self.whiten else advantages
         return {**dict.fromkeys(penalties, 0.0), **scaled}
 
-    def value_loss(self, values: Array, constants: Mapping[str, Array], xp: Namespace) -> Array:
-        old, targets = constants["old"], constants["targets"]
-        near = values if self.value_clip is None else xp.clip(values, old - self.value_clip, old + self.value_clip)
-        return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)
+    def value_loss(self, values: Array, constants: Mapping[str, Array], xp: ArrayNamespace) -> Array:
+        return clipped_value_loss(values, constants["old"], constants["targets"], self.value_clip, xp)
 
     def _fit(self, old: Mapping[Turn, Floats], targets: Mapping[Turn, Floats], runtime: Runtime) -> None:
         turns = list(targets)

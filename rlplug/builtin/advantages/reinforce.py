@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -24,16 +25,16 @@ class ReinforcePlusPlus(Penalised):
 
     exempt = dict.fromkeys(("baseline", "ties"), "its baseline is the batch's mean")
 
-    baseline: bool = False
+    baseline: Literal["none", "mean"] = "none"
     """Whether to subtract the group's mean return first."""
 
     def needs(self) -> Needs:
-        return replace(super().needs(), group_size=1 + self.baseline)
+        return replace(super().needs(), group_size=1 if self.baseline == "none" else 2)
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
         penalties, rows = self.penalties(groups, runtime), {}
         for group in groups:
-            returns = centred(group.returns()) if self.baseline else group.returns()
+            returns = centred(group.returns()) if self.baseline == "mean" else group.returns()
             # An episode's whole penalty comes off, and what was paid before each token goes back on.
             credit = group.credit(returns - [sum(penalties[turn].sum() for turn in path) for path in group.episodes()])
             for turn in scored_turns(group):

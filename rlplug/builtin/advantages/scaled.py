@@ -14,7 +14,7 @@ class Scaled(Advantage):
 
     base: Advantage = field(default_factory=lambda: component("advantage", "dr_grpo"))
     factor: float = 1.0
-    by: Literal["none", "group", "batch"] = "none"
+    scale: Literal["none", "group", "batch"] = "none"
     eps: float = option(1e-4, above=0)
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
@@ -22,7 +22,7 @@ class Scaled(Advantage):
         scaled: dict[Turn, float | Floats] = {}
         batch = deviation(np.concatenate([group.returns() for group in groups]))
         for group in groups:
-            spread = {"none": 0.0, "group": deviation(group.returns()), "batch": batch}[self.by]
+            spread = {"none": 0.0, "group": deviation(group.returns()), "batch": batch}[self.scale]
             # Tied returns give no scale, and dividing by eps would blow up a critic's or a penalty's small part.
             factor = self.factor / (spread + self.eps if spread else 1.0)
             scaled |= {turn: advantages[turn] * factor for turn in group.turns}

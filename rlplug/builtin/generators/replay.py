@@ -2,8 +2,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlplug import Config, Generator, Group, RlplugError, Runtime, Task, existing_path, read_rollouts
+from rlplug import Config, Generator, Group, RlplugError, Runtime, Task
 from rlplug.builtin.generators.sample import Sample
+from rlplug.toolkit import existing_path, read_rollouts
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Loss, LossInputs, LossOutput, Namespace, option
+from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput, option
 
 
 @dataclass
@@ -11,7 +11,7 @@ class CISPO(Loss):
 
     max_ratio: float = option(5.0, above=0)
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         ratio = xp.stop_gradient(xp.exp(inputs.logprobs - inputs.old_logprobs))
         terms = -xp.minimum(ratio, self.max_ratio) * inputs.advantages * inputs.logprobs
         return LossOutput(terms, {"clip_fraction": xp.where(ratio > self.max_ratio, 1.0, 0.0)})

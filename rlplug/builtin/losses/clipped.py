@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Array, Loss, LossInputs, LossOutput, Namespace, option
+from rlplug import Array, ArrayNamespace, Loss, LossInputs, LossOutput, option
 
 
 @dataclass
@@ -14,10 +14,10 @@ class Clipped(Loss):
     dual_clip: float | None = option(None, above=1)
     """Caps the ratio where the advantage is negative (Ye et al. 2020, arXiv:1912.09729)."""
 
-    def ratio(self, inputs: LossInputs, xp: Namespace) -> Array:
+    def ratio(self, inputs: LossInputs, xp: ArrayNamespace) -> Array:
         return xp.exp(inputs.logprobs - inputs.old_logprobs)
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         ratio, advantages = self.ratio(inputs, xp), inputs.advantages
         # The same as the minimum of the clipped and unclipped terms: a bound binds only on the side that gains.
         floored = xp.maximum(ratio, 1 - self.clip_low)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Aggregation, Array, LossInputs, Namespace, option
+from rlplug import Aggregation, Array, ArrayNamespace, LossInputs, option
 from rlplug.builtin.losses.clipped import Clipped
 
 
@@ -12,7 +12,7 @@ class GSPO(Clipped):
     clip_low: float = option(3e-4, at_least=0)
     clip_high: float = option(4e-4, at_least=0)
 
-    def ratio(self, inputs: LossInputs, xp: Namespace) -> Array:
+    def ratio(self, inputs: LossInputs, xp: ArrayNamespace) -> Array:
         """The paper's token form: the same gradient for one advantage a turn, and right for one a token as well."""
         fixed = xp.stop_gradient(inputs.logprobs)
         mean = xp.sum(fixed - inputs.old_logprobs, axis=1, keepdims=True) / inputs.lengths

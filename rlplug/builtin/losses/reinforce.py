@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Loss, LossInputs, LossOutput, Namespace
+from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput
 
 
 @dataclass
@@ -9,5 +9,5 @@ class PolicyGradient(Loss):
 
     vanishes = True
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         return LossOutput(-inputs.advantages * inputs.logprobs)

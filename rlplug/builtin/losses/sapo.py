@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Aggregation, Loss, LossInputs, LossOutput, Namespace, option
+from rlplug import Aggregation, ArrayNamespace, Loss, LossInputs, LossOutput, option
 
 
 @dataclass
@@ -13,7 +13,7 @@ class SAPO(Loss):
     temperature_positive: float = option(1.0, above=0)
     temperature_negative: float = option(1.05, above=0)
 
-    def compute(self, inputs: LossInputs, xp: Namespace) -> LossOutput:
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         ratio = xp.exp(inputs.logprobs - inputs.old_logprobs)
         temperature = xp.where(inputs.advantages > 0, self.temperature_positive, self.temperature_negative)
         return LossOutput(-inputs.advantages * 4 / temperature * xp.sigmoid(temperature * (ratio - 1)))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplug import Worker, WorkerError, explain, load_target
+from rlplug.toolkit import Worker, WorkerError, explain, load_target
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ class Exact(Reward):
     otherwise the whole reply.
     """
 
-    require_stop: bool = False
+    zero_truncated: bool = False
     """Whether a reply that was cut off scores 0."""
     ignore_case: bool = False
 
@@ -22,7 +22,7 @@ class Exact(Reward):
     def score(self, turn: Turn) -> float | None:
         if turn.task.answer is None:
             return None
-        if self.require_stop and turn.truncated:
+        if self.zero_truncated and turn.truncated:
             return 0.0
         return float(any(self._matches(turn.text, gold.strip()) for gold in turn.task.answers()))
 

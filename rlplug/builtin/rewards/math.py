@@ -3,10 +3,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlplug import Needs, Runtime, Turn, boxed_answer, option
+from rlplug import Needs, Runtime, Turn, option
 from rlplug.builtin.answers import marked_answer
 from rlplug.builtin.rewards.calls import Call
 from rlplug.builtin.rewards.timed import TIMED_OUT, TimedReward
+from rlplug.toolkit import boxed_answer
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from typing import Any, Literal
 
-from rlplug import Config, RlplugError, Runtime, Turn, existing_path, unknown
+from rlplug import Config, RlplugError, Runtime, Turn
 from rlplug.builtin.rewards.styles import STYLES
 from rlplug.builtin.rewards.timed import TIMED_OUT, TimedReward
+from rlplug.toolkit import check_target, existing_path, unknown
 
 
 @dataclass(kw_only=True)
@@ -27,8 +28,7 @@ class Python(TimedReward):
         if callable(self.function):
             return
         key, (source, _, name) = f"{self.config_key}.function", self.function.rpartition(":")
-        if not source or not name.isidentifier():
-            raise RlplugError(f"{key} must be FILE.py:NAME or module:NAME, not '{self.function}'.")
+        check_target(self.function, key)
         if source.endswith(".py") and b"import *" not in (code := existing_path(source, key).read_bytes()):
             try:
                 names = symtable.symtable(decode_source(code), source, "exec").get_identifiers()

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlplug import Config, Reward, RlplugError, Runtime, Turn, name_tasks, option
+from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
 from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
+from rlplug.toolkit import name_tasks
 
 logger = logging.getLogger(__name__)
 MAX_REPLY_BYTES = 16_000_000
@@ -20,9 +21,11 @@ MAX_REPLY_BYTES = 16_000_000
 class Remote(Reward):
     """Asks servers that speak OpenRLHF's HTTP protocol. Several share a batch in equal, contiguous parts."""
 
+    may_change = ("timeout", "retries", "wait", "key_variable")
+
     url: list[str]
     timeout: float = option(180.0, above=0)
-    attempts: int = option(5, at_least=1)
+    retries: int = option(4, at_least=0)
     wait: float = option(1.0, at_least=0)
     """Seconds between attempts."""
     key_variable: str | None = None
@@ -35,7 +38,9 @@ class Remote(Reward):
                 f"{self.config_key}.url must be one or more addresses that start with http:// or https://."
             )
         if self.key_variable and not os.environ.get(self.key_variable):
-            raise RlplugError(f"{self.config_key}.key_variable must be the name of an environment variable that is set.")
+            raise RlplugError(
+                f"{self.config_key}.key_variable must be the name of an environment variable that is set."
+            )
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[Any]:
         size = math.ceil(len(turns) / len(self.url))
@@ -60,15 +65,13 @@ class Remote(Reward):
         server, headers = urlsplit(url).netloc, {"Content-Type": "application/json"}
         if self.key_variable:
             headers["Authorization"] = f"Bearer {os.environ[self.key_variable]}"
-        for attempt in range(self.attempts):
+        for attempt in range(1 + self.retries):
             time.sleep(self.wait if attempt else 0)
             data = json.dumps(
                 body if url in self._refuse_metas else body | {"metas": [turn.task.data for turn in turns]}, default=str
             )
             try:
-                with urlopen(
-                    Request(url, data.encode(), headers), timeout=self.timeout
-                ) as got:
+                with urlopen(Request(url, data.encode(), headers), timeout=self.timeout) as got:
                     if len(content := got.read(MAX_REPLY_BYTES + 1)) > MAX_REPLY_BYTES:
                         raise RlplugError(f"{server} answered with over {MAX_REPLY_BYTES:,} bytes. Check its address.")
                     reply = json.loads(content)
@@ -82,5 +85,5 @@ class Remote(Reward):
                 return reply, attempt
         raise RlplugError(
             f"The reward '{self.label}' got no answer from {server} for {name_tasks(turns)} "
-            f"in {self.attempts} attempts ({failure}). Check the server, then continue with resume=true."
+            f"in {1 + self.retries} attempts ({failure}). Check the server, then continue with resume=true."
         )

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import RlplugError, Runtime, Turn, name_tasks
+from rlplug import RlplugError, Runtime, Turn
 from rlplug.builtin.rewards.calls import Call
+from rlplug.toolkit import name_tasks
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplug import Reward, RlplugError, Runtime, Turn, explain, load_target, name_tasks, option
+from rlplug import Reward, RlplugError, Runtime, Turn, option
 from rlplug.builtin.rewards.calls import Call, Caller, Outcome, WorkerCaller
+from rlplug.toolkit import explain, load_target, name_tasks
 
 logger = logging.getLogger(__name__)
 MAX_TIMEOUTS_IN_A_ROW = 16
@@ -18,6 +19,8 @@ TIMED_OUT = object()
 
 @dataclass
 class TimedReward(Reward, ABC):
+    may_change = ("timeout",)
+
     timeout: float = option(120.0, at_least=0)
     """Seconds for one call. With 0 there is no limit, and no worker process."""
     _runner: WorkerCaller | Caller | None = field(default=None, init=False, repr=False)

@@ -14,7 +14,7 @@ class Curriculum(Selector):
     """Added to each weight, so that tasks which were too hard or too easy come up again."""
     smoothing: float = option(0.5, at_least=0, below=1)
     """The share of a task's earlier rate that stays after a new group."""
-    full_reward: float = option(1.0, above=0)
+    pass_reward: float = option(1.0, above=0)
     """The return that counts as a whole pass. Less counts in proportion."""
     rates: dict[str, float] = field(default_factory=dict, init=False, repr=False)
     draws: int = field(default=0, init=False, repr=False)
@@ -29,7 +29,7 @@ class Curriculum(Selector):
         groups = runtime.rollout([tasks[int(index)] for index in chosen])
         for group in groups:
             if not np.isnan(returns := group.returns()).all():
-                rate = float(np.nanmean(np.clip(returns / self.full_reward, 0, 1)))
+                rate = float(np.nanmean(np.clip(returns / self.pass_reward, 0, 1)))
                 earlier = self.rates.get(group.task.id, rate)
                 self.rates[group.task.id] = self.smoothing * earlier + (1 - self.smoothing) * rate
         return groups

@@ -3,9 +3,10 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Config, Group, RlplugError, Runtime, Turn, option, unknown
+from rlplug import Config, Group, RlplugError, Runtime, Turn, option
 from rlplug.builtin.selectors.filter import Filter
 from rlplug.builtin.selectors.recent import Recent
+from rlplug.toolkit import unknown
 
 
 @dataclass

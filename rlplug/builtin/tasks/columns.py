@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rlplug import Prompt, RlplugError, Row, boxed_answer
+from rlplug import Prompt, RlplugError
 from rlplug.builtin.answers import NUMBER, after_hashes
+from rlplug.toolkit import Row, boxed_answer
 
 PROMPT_KEYS = ("prompt", "question", "problem", "input")
 ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "solution", "label")

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from rlplug import Prompt, RlplugError, Row, Task, boxed_answer
+from rlplug import Prompt, RlplugError, Task
 from rlplug.builtin.tasks.columns import lookup
 from rlplug.builtin.tasks.file import File
+from rlplug.toolkit import Row, boxed_answer
 
 
 @dataclass

@@ -1,32 +1,20 @@
-import json
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import numpy as np
-
-from rlplug import Config, Prompt, RlplugError, Row, Split, Task, TaskSource, existing_path, file_rows, hub_rows, option
+from rlplug import Config, Prompt, RlplugError, Task
 from rlplug.builtin.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, find_key, read_answers, read_prompt
+from rlplug.toolkit import Row, RowSource
 
 logger = logging.getLogger(__name__)
 _SLOT = re.compile(r"\{(?:prompt)?\}")
 
 
 @dataclass
-class File(TaskSource):
+class File(RowSource):
     """Your own rows: JSON Lines, JSON, CSV, TSV, Parquet, or a data set on the hub."""
 
-    path: Path | None = None
-    eval_path: Path | None = None
-    dataset: str | None = None
-    """A hub name, used when there is no `path`."""
-    subset: str | None = None
-    split: str = "train"
-    eval_split: str | None = None
-    eval_fraction: float = option(0.1, at_least=0, below=1)
-    """The share of prompts held out when there is no evaluation file or split."""
     prompt_key: str | None = None
     answer_key: str | None = None
     system: str | None = None
@@ -36,39 +24,14 @@ class File(TaskSource):
     """Whether text becomes a user's message. By default it does, unless its column is `prompt` or `input`."""
 
     def check(self, config: Config) -> None:
-        if self.path is None and self.dataset is None:
-            raise RlplugError(f"Set {self.config_key}.path to a file, or {self.config_key}.dataset to a hub name.")
-        for name, path in {"path": self.path, "eval_path": self.eval_path}.items():
-            if path is not None:
-                existing_path(path, f"{self.config_key}.{name}")
+        super().check(config)
         if self.template is not None and not _SLOT.search(self.template):
             raise RlplugError(f"{self.config_key}.template needs {{}} where the prompt goes.")
-
-    def load(self) -> Split:
-        tasks = self._tasks(self.path, self.split, "row")
-        if self.eval_path or (self.eval_split and self.path is None):
-            return Split(tasks, self._tasks(self.eval_path, self.eval_split or "", "eval"))
-        # By prompt, so that a repeated one cannot be on both sides. Unshuffled, the last ones are held out.
-        prompts = list(dict.fromkeys(json.dumps(task.prompt) for task in tasks))
-        order = np.random.default_rng(self.seed).permutation(len(prompts)) if self.shuffle else range(len(prompts))
-        count = min(max(round(len(prompts) * self.eval_fraction), self.eval_fraction > 0), len(prompts) - 1)
-        held_out = {prompts[index]: rank for rank, index in enumerate(order[len(prompts) - count :])}
-        return Split(
-            [task for task in tasks if json.dumps(task.prompt) not in held_out],
-            sorted(
-                (t for t in tasks if json.dumps(t.prompt) in held_out), key=lambda t: held_out[json.dumps(t.prompt)]
-            ),
-        )
-
-    def load_for_evaluation(self) -> Sequence[Task]:
-        """The whole file or split, since nothing of it trains."""
-        return self._tasks(self.eval_path or self.path, self.eval_split or self.split, "eval")
 
     def task(self, name: str, row: Row, prompt: Prompt, answer: str | None) -> Task:
         return Task(name, prompt, answer, {key: value for key, value in row.columns.items() if key.lower() != "prompt"})
 
-    def _tasks(self, path: Path | None, split: str, stem: str) -> list[Task]:
-        rows = file_rows(path.expanduser()) if path else hub_rows(str(self.dataset), self.subset, split)
+    def tasks(self, rows: Sequence[Row], stem: str) -> list[Task]:
         prompt_key = str(find_key(rows, self.prompt_key, PROMPT_KEYS, f"{self.config_key}.prompt_key", required=True))
         answer_key = find_key(rows, self.answer_key, ANSWER_KEYS, f"{self.config_key}.answer_key", required=False)
         # TRL and OpenRLHF take their text columns as they are.

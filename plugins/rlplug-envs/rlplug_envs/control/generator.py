@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlplug import Config, Generator, Group, Model, Request, RlplugError, Runtime, Sampling, Stop, Task, Turn, option
+from rlplug.toolkit import check_target
 from rlplug_envs.control.types import Spaces, Trajectory
-from rlplug_envs.hosting import Hosted, check_targets
+from rlplug_envs.hosting import Hosted
 from rlplug_envs.seeds import start_seed
 
 
@@ -46,6 +47,8 @@ class Gymnasium(Generator):
     # A time limit is no part of the task, so what follows it is not worth 0.
     suggests = {"advantage": {"bootstrap": True}}
 
+    may_change = ("timeout", "vector")
+
     env: str = "CartPole-v1"
     """A registered id, or FILE.py:NAME of a class or function that makes one."""
     env_kwargs: dict[str, object] = field(default_factory=dict)
@@ -68,7 +71,7 @@ class Gymnasium(Generator):
         if self.top_p < 1 or self.top_k or self.stop:
             raise RlplugError("generator.top_p, top_k and stop apply only to text. Remove them.")
         if self.env.endswith(".py") or ".py:" in self.env:
-            check_targets([self.env], "generator.env")
+            check_target(self.env, "generator.env")
 
     def spaces(self) -> Spaces:
         spaces: Spaces = self._started().call("spaces")

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
-from rlplug import RlplugError, explain, load_target
+from rlplug import RlplugError
+from rlplug.toolkit import explain, load_target
 from rlplug_envs.control.types import Spaces
 from rlplug_envs.hosting import seed_globals
 

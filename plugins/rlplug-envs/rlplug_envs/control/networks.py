@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rlplug import Array, Floats, Namespace, Network, Request, Sampling, Stop, Turn
+from rlplug import Array, ArrayNamespace, Floats, Network, Request, Sampling, Stop, Turn
 
 HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
 Streams = Sequence[np.random.Generator]
@@ -24,7 +24,7 @@ class Weights(Protocol):
 
 
 class Perceptron(Network):
-    def __init__(self, weights: Weights, xp: Namespace) -> None:
+    def __init__(self, weights: Weights, xp: ArrayNamespace) -> None:
         self.weights, self.module, self.xp = weights, weights.module, xp
         self._layers = sum(name.startswith("weight") for name in self.module)
 
@@ -39,7 +39,7 @@ class Perceptron(Network):
 
 
 class Critic(Perceptron):
-    def __init__(self, weights: Weights, xp: Namespace, scale: float) -> None:
+    def __init__(self, weights: Weights, xp: ArrayNamespace, scale: float) -> None:
         super().__init__(weights, xp)
         self._scale = scale
 
@@ -80,7 +80,7 @@ class Actor(Perceptron):
 class CategoricalActor(Actor):
     """An independent choice for each part of the action."""
 
-    def __init__(self, weights: Weights, xp: Namespace, choices: Sequence[int]) -> None:
+    def __init__(self, weights: Weights, xp: ArrayNamespace, choices: Sequence[int]) -> None:
         super().__init__(weights, xp)
         self._parts = list(pairwise(accumulate(choices, initial=0)))
 

@@ -23,6 +23,8 @@ class Chain:
 
 @dataclass(kw_only=True)
 class Chains(Generator):
+    may_change = ("timeout",)
+
     max_turns: int = option(4, at_least=1)
     """The model's replies in an episode. `max_new_tokens` bounds each."""
     grade: Literal["last", "every"] = "last"

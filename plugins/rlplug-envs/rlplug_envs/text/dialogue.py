@@ -1,7 +1,8 @@
 from dataclasses import dataclass, field
 
 from rlplug import Config, Prompt, RlplugError, Runtime, Turn
-from rlplug_envs.hosting import Hosted, check_targets
+from rlplug.toolkit import check_target
+from rlplug_envs.hosting import Hosted
 from rlplug_envs.seeds import start_seed
 from rlplug_envs.text.chains import Chain, Chains, Messages
 
@@ -16,7 +17,7 @@ class Dialogue(Chains):
 
     def check(self, config: Config) -> None:
         super().check(config)
-        check_targets([self.env], "generator.env")
+        check_target(self.env, "generator.env")
 
     def setup(self, runtime: Runtime) -> None:
         host = "rlplug_envs.text.dialogue_host:Host"

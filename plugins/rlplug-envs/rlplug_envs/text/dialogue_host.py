@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import RlplugError, Task, load_target
+from rlplug import RlplugError, Task
+from rlplug.toolkit import load_target
 from rlplug_envs.hosting import seed_globals
 from rlplug_envs.text.chains import Messages
 

@@ -6,7 +6,7 @@ import json
 from types import ModuleType
 from typing import Any
 
-from rlplug import load_target
+from rlplug.toolkit import load_target
 from rlplug_envs.hosting import seed_globals
 from rlplug_envs.text.schemas import schema_of
 from rlplug_envs.text.tool_calls import ToolCall

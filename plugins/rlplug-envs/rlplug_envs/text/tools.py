@@ -3,8 +3,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlplug import Config, Prompt, RlplugError, Runtime, Task, Tokenizer, Turn, WorkerError, option
-from rlplug_envs.hosting import Hosted, check_targets
+from rlplug import Config, Prompt, RlplugError, Runtime, Task, Tokenizer, Turn, option
+from rlplug.toolkit import WorkerError, check_target
+from rlplug_envs.hosting import Hosted
 from rlplug_envs.text.chains import Chain, Chains, Messages, tokenizer_of
 from rlplug_envs.text.schemas import objection
 from rlplug_envs.text.tool_calls import Malformed, ToolCall, read_calls, with_instructions, without_tool_role
@@ -32,7 +33,8 @@ class Tools(Chains):
 
     def check(self, config: Config) -> None:
         super().check(config)
-        check_targets(self.functions, "generator.functions")
+        for function in self.functions:
+            check_target(function, "generator.functions")
         if not 0 < len({target.rpartition(":")[2] for target in self.functions}) == len(self.functions):
             raise RlplugError("generator.functions must list at least one function, and no two of the same name.")
         if self.max_turns < 2:

@@ -7,7 +7,7 @@ generator:
 reward:
   exact:
     type: exact
-    require_stop: true
+    zero_truncated: true
 trainer:
   steps: 5
   prompts_per_step: 4

@@ -1,3 +1,3 @@
 # GRPO with a bonus for token entropy, as a share of the largest possible.
 advantage: grpo
-loss: entropy_regularised
+loss: entropy_regularized

@@ -4,6 +4,6 @@ loss:
   type: listwise
   tau: 0.5
   q_temperature: 2
-  normalise_policy: true
+  normalize_policy: true
   clip_coef: 1
   skip_ties: true

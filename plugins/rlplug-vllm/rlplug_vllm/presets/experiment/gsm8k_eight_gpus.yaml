@@ -15,7 +15,7 @@ trainer:
   steps: 230  # Four epochs.
   prompts_per_step: 128
   lr: 1e-6
-  max_tokens: 16384
+  max_tokens: 8192
   overlap: true
   eval_every: 25
   checkpoint_every: 25

@@ -10,7 +10,7 @@ trainer:
   steps: 230  # One epoch.
   prompts_per_step: 32
   lr: 1e-6
-  max_tokens: 8192
+  max_tokens: 4096
   eval_every: 25
   checkpoint_every: 25
 eval:

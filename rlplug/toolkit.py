@@ -1,0 +1,30 @@
+"""Helpers for plugins, as public as the names in `rlplug`."""
+
+from rlplug.errors import unknown
+from rlplug.extraction import boxed_answer, tagged_answer
+from rlplug.learners import clipped_value_loss
+from rlplug.paths import existing_path
+from rlplug.rewarding import name_tasks
+from rlplug.row_source import RowSource
+from rlplug.rows import Row, file_rows, hub_rows
+from rlplug.runs.records import read_rollouts
+from rlplug.worker import Worker, WorkerError, check_target, explain, load_target
+
+__all__ = [
+    "Row",
+    "RowSource",
+    "Worker",
+    "WorkerError",
+    "boxed_answer",
+    "check_target",
+    "clipped_value_loss",
+    "existing_path",
+    "explain",
+    "file_rows",
+    "hub_rows",
+    "load_target",
+    "name_tasks",
+    "read_rollouts",
+    "tagged_answer",
+    "unknown",
+]

@@ -1,0 +1,118 @@
+"""Runs the commands and code of the README and the manual, on a tiny model and for a step or two."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+import tiny
+import yaml
+from helpers import ROOT
+
+import rlplug
+from rlplug.cli import main
+from rlplug.testing import assert_conforms
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+SMALL = "trainer.steps=1", "trainer.prompts_per_step=4", "generator.max_new_tokens=3", "eval.limit=2"
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """A folder in which the hub's names, and the files that the pages take for granted, are there and tiny."""
+    folder = tmp_path_factory.mktemp("user")
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"):
+        tiny.save_model(folder / name, max_position_embeddings=2048)
+    (folder / "openai/gsm8k").mkdir(parents=True)
+    splits = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
+    card = yaml.safe_dump({"configs": [{"config_name": "main", "data_files": splits}]})
+    (folder / "openai/gsm8k/README.md").write_text(f"---\n{card}---\n")
+    for split in splits:
+        rows = (f'{{"question": "{split["split"]} {n}?", "answer": "#### {n}"}}\n' for n in range(6))
+        (folder / "openai/gsm8k" / split["path"]).write_text("".join(rows))
+    (folder / "rows.csv").write_text("question,answer\n" + "".join(f"what is {n} + 1?,{n + 1}\n" for n in range(9)))
+    said = {"query": "q", "answer": "a"}
+    conversations = [said | {"query": f"q{n}", "interactions": [said, said]} for n in range(9)]
+    for name in ("rows.jsonl", "long.jsonl"):
+        (folder / name).write_text("\n".join(map(json.dumps, conversations)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        rlplug.train(*SMALL, "model.lora.rank=2", run_dir="runs/first")
+    return folder
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_python(code, monkeypatch):
+    """What it defines must also pass the conformance kit."""
+    monkeypatch.setitem(sys.modules, "manual", module := ModuleType("manual"))
+    exec(code, vars(module))
+    for value in list(vars(module).values()):
+        if isinstance(value, type) and issubclass(value, rlplug.Component) and value.__module__ == "manual":
+            assert_conforms(value)
+
+
+def run_line(words):
+    while re.fullmatch(r"[A-Z_]+=.*", words[0]):
+        words = words[1:]
+    match words:
+        case ["make", target, *_]:
+            subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
+        case ["pip", "install", *places]:
+            assert all((ROOT / place).is_dir() for place in places)
+        case ["pytest", *_, place]:
+            assert (ROOT / place).exists()
+        case ["vllm", "serve", *_]:
+            pass  # `make test-vllm` starts a server.
+        case ["torchrun", *_]:  # test_distributed.py starts processes, and `make test-vllm` samples from a server.
+            assert main([*words[words.index("rlplug") + 1 :], "--cfg", "job"]) == 0
+        case ["rlplug", "train", *options] if re.search("vllm|_gpu", " ".join(options)):
+            assert main(["train", *options, "--cfg", "job"]) == 0
+        case ["rlplug", "train", *options]:
+            smaller = [*SMALL, "trainer.steps=2"] if "resume=true" in options else [*SMALL]
+            if "experiment=memory" in options:
+                smaller += ["generator.warm_start.steps=1", "generator.max_new_tokens=6"]
+            assert main(["train", *(option.replace("seed=0,1,2", "seed=0") for option in options), *smaller]) == 0
+        case ["rlplug", "eval", *options]:
+            assert main(["eval", *options, "eval.limit=2", "generator.max_new_tokens=3"]) == 0
+        case ["rlplug", *arguments]:
+            assert main(arguments) == 0
+        case _:
+            pytest.fail(f"No test runs: {shlex.join(words)}")
+
+
+@pages
+def test_its_commands_and_code_run(page, belongings, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(belongings, tmp_path / "user"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    for code in (code for each in PAGES for language in ("python", "yaml") for code in blocks(each, language)):
+        if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+            (folder / named[1]).write_text(code)
+    for code in blocks(page, "python"):
+        run_python(code, monkeypatch)
+    for code in blocks(page, "yaml"):
+        if isinstance(yaml.safe_load(code), dict):
+            (folder / "preset.yaml").write_text(code)
+            rlplug.configure("experiment=preset.yaml")
+    for code in blocks(page, "sh"):
+        if not code.startswith("rlplug new"):  # test_workflow.py runs those, in an environment of their own.
+            for line in code.replace("\\\n", "").splitlines():
+                run_line(shlex.split(line, comments=True))
+
+
+@pages
+def test_its_links_lead_somewhere(page):
+    for target, _, anchor in (x.partition("#") for x in re.findall(r"\]\((?!https://)(.*?)\)", page.read_text())):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,54 @@
+"""Runs as a release stored them. Never write them again: every later version must open them as they are.
+
+`stored/format-1` holds a tiny model, its rows, and two runs of two steps. `expected.json` has what that version
+measured when it took each a step further.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, final_weights
+from safetensors.numpy import load_file
+
+import rlplug
+from rlplug import toolkit
+from rlplug.runs.folder import RunFolder
+
+runs = pytest.mark.parametrize("run", ["torch-ppo", "mlx-lora"])
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
+    return json.loads((tmp_path / "stored/expected.json").read_text())
+
+
+@runs
+def test_it_resumes(stored, run):
+    *_, last = rlplug.train("trainer.steps=3", run_dir=run, resume=True).metrics
+    assert {name: last[name] for name in stored[run]} == pytest.approx(stored[run], rel=1e-3, abs=1e-6)
+
+
+@runs
+def test_it_evaluates_as_it_did_and_its_rollouts_read(tmp_path, run):
+    assert rlplug.evaluate(run)["eval/reward"] == pytest.approx(
+        RunFolder(tmp_path / "stored" / run).metrics()[-1]["eval/reward"]
+    )
+    assert [len(group.turns) for group in toolkit.read_rollouts(run, 2)] == [3, 3]
+
+
+def test_it_compares_also_with_a_new_run():
+    rlplug.train("experiment=torch-ppo/config.yaml", "seed=1", "run_dir=new")
+    summary = rlplug.compare("torch-ppo", "mlx-lora", "new", html="page.html")
+    assert sorted(len(method["finals"]) for method in summary["methods"]) == [1, 2] and not summary["left_out"]
+
+
+def test_it_exports(tmp_path):
+    merged = load_file(rlplug.export("torch-ppo", "merged") / "model.safetensors")
+    np.testing.assert_equal(merged, final_weights(rlplug.Result(tmp_path / "stored/torch-ppo", [])))
+    adapter = load_file(rlplug.export("mlx-lora", "adapter", adapter=True) / "adapter_model.safetensors")
+    trained = final_weights(rlplug.Result(tmp_path / "stored/mlx-lora", []))
+    np.testing.assert_equal(adapter, {f"base_model.model.{name}.weight": x for name, x in trained.items()})
+    assert (rlplug.export("mlx-lora", "with-adapter") / "model.safetensors").is_file()
