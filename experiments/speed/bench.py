@@ -29,11 +29,14 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
 
 
 def on_mlx(job: Job, options: argparse.Namespace) -> None:
-    job = replace(job, workload=WORKLOADS["adapter"], overrides=["backend=mlx", *job.overrides])
-    ours = show("rlplug on MLX", job, options)
-    plain = show("its plain path", replace(job, overrides=[*job.overrides, "backend.fast=false"]), options)
-    peer = show("mlx-lm-lora", replace(job, trainer="mlx_lm_lora"), options)
-    print(f"  Against the plain path: {ratios(ours, plain)}. Against mlx-lm-lora: {ratios(ours, peer)}.")
+    for name in options.workloads:
+        small = replace(job, workload=WORKLOADS[f"{name} on MLX"], overrides=["backend=mlx", *job.overrides])
+        ours = show(f"{name}: rlplug", small, options)
+        plain = show(
+            f"{name}: its plain path", replace(small, overrides=[*small.overrides, "backend.fast=false"]), options
+        )
+        peer = show(f"{name}: mlx-lm-lora", replace(small, trainer="mlx_lm_lora"), options)
+        print(f"  Against the plain path: {ratios(ours, plain)}. Against mlx-lm-lora: {ratios(ours, peer)}.")
 
 
 def scaling(job: Job, options: argparse.Namespace) -> None:

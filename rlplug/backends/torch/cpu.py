@@ -24,7 +24,8 @@ def packed_weights(model: torch.nn.Module, rows: int, dtype: torch.dtype) -> Ite
         for layer in layers:
             weight = onednn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
             vars(layer)["forward"] = partial(_product, weight, None if layer.bias is None else layer.bias.to(dtype))
-        yield
+        with torch.inference_mode():  # It would turn autocast's cache of cast weights off, which these need not.
+            yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
