@@ -38,7 +38,7 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
 
     # A sweep's folders have "=" in their names.
     if isinstance(run, str) and "=" in run and "/" not in run.partition("=")[0] and not Path(run).is_dir():
-        run, overrides = None, (run, *overrides)
+        overrides, run = (run, *overrides), None
     folder, checkpoint = locate(run) if run is not None else (None, None)
     saved = {key: value for key, value in folder.config().items() if key not in TRAINING_ONLY} if folder else None
     config = _compose(overrides, settings, saved)

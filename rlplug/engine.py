@@ -142,7 +142,7 @@ class Sampler(Component, ABC):
     own_weights: ClassVar[bool] = False
     """Whether it samples from a copy of the weights, which an update leaves alone. `trainer.overlap` needs that."""
 
-    may_change = ("retries",)
+    may_change: ClassVar[tuple[str, ...]] = ("retries",)
 
     retries: int = option(3, at_least=0)
     """How often a request that got no reply is sent again."""

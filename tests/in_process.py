@@ -83,5 +83,12 @@ def log_footprint():
     _watch(rlplug_step_end)
 
 
+def keep_model_code_in(folder):
+    """In place of the user's own cache."""
+    import transformers.dynamic_module_utils
+
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = folder
+
+
 def _size(kind):
     return int(subprocess.check_output(["ps", "-o", f"{kind}=", "-p", str(os.getpid())]))

@@ -6,12 +6,13 @@ import random
 import signal
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 from helpers import final_weights, rollouts, timeless
-from in_process import REWARD, Limit, finish, log_footprint, start, wait_for
+from in_process import REWARD, Limit, finish, keep_model_code_in, log_footprint, start, wait_for
 
 import rlplug
 from rlplug import RlplugError, toolkit
@@ -177,7 +178,7 @@ def test_a_newer_format_is_refused_before_anything_else_is_read(train, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to RLIMIT_AS")
-def test_running_out_of_memory_names_the_options(toy, backend, tmp_path):
+def test_running_out_of_memory_names_the_options(toy, tmp_path):
     """The second step's prompt is long, and the plain path holds a copy of it for each of many replies."""
     (file := tmp_path / "rows.json").write_text(json.dumps([{"prompt": "a"}, {"prompt": "a" * 240}]))
     options = f"task.path={file}", "task.eval_fraction=0", "task.shuffle=false", "trainer.prompts_per_step=1"
@@ -188,9 +189,20 @@ def test_running_out_of_memory_names_the_options(toy, backend, tmp_path):
         "backend.fast=false",
     )
     limit = Limit(1, "RLIMIT_AS", 2**25)
-    status = finish(start(tmp_path / "log", *toy, *REWARD, backend, *options, f"run_dir={tmp_path}/run", prepare=limit))
+    status = finish(start(tmp_path / "log", *toy, *REWARD, *options, f"run_dir={tmp_path}/run", prepare=limit))
     said = (tmp_path / "log").read_text()
     assert status == 1 and "Out of memory" in said and "sampler.batch_size" in said and "Traceback" not in said, said
+
+
+def test_so_does_running_out_on_metal(train, monkeypatch):
+    """Injected, since MLX's CPU build crashes where an allocation fails."""
+
+    def refuse(*_):
+        raise RuntimeError("[metal::malloc] Attempting to allocate 99 bytes")
+
+    monkeypatch.setattr("rlplug.backends.mlx.optimizer.MLXOptimizer.accumulate", refuse)
+    with pytest.raises(RlplugError, match=r"Out of memory .* trainer\.max_tokens"):
+        train("backend=mlx")
 
 
 def test_memory_stays_flat_over_500_steps(toy, backend, tmp_path):
@@ -215,26 +227,23 @@ def test_input_past_a_limit_is_refused_before_weights_load(train, tmp_path, monk
 
 
 CODE = {
-    "torch": "from transformers import LlamaForCausalLM as Model",
+    "torch": "from transformers import LlamaForCausalLM\nclass Model(LlamaForCausalLM): pass",
     "mlx": "from mlx_lm.models.llama import Model, ModelArgs",
 }
 
 
-def test_a_models_own_code_runs_only_when_asked_for(train, backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
+def test_a_models_own_code_runs_only_when_asked_for(toy, backend, tmp_path):
     folder, mark = tiny.save_model(tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\n{CODE[backend.removeprefix('backend=')]}\n")
     config = json.loads((folder / "config.json").read_text())
     config |= {"model_file": "own.py", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
     (folder / "config.json").write_text(json.dumps(config))
-    try:
-        train(backend, f"model.name={folder}")
-    except RlplugError as error:
-        assert "trust_remote_code" in str(error)
-    assert not mark.exists()
-    train(backend, f"model.name={folder}", "model.trust_remote_code=true")
-    assert mark.exists()
+    modules = partial(keep_model_code_in, str(tmp_path / "modules"))
+    for trusted in (False, True):
+        options = backend, f"model.name={folder}", f"model.trust_remote_code={trusted}", f"run_dir={tmp_path}/{trusted}"
+        status = finish(start(tmp_path / "log", *toy, *options, prepare=modules))
+        assert mark.exists() == trusted
+        assert status == 0 or (not trusted and "trust_remote_code" in (tmp_path / "log").read_text())
 
 
 @pytest.mark.parametrize(

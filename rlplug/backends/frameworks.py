@@ -17,7 +17,7 @@ class Framework(Backend):
     requires: ClassVar[tuple[str, ...]]
     bits: ClassVar[tuple[int, ...]]
 
-    may_change = ("device", "gradient_checkpointing", "head_chunk_mb")
+    may_change: ClassVar[tuple[str, ...]] = ("device", "gradient_checkpointing", "head_chunk_mb")
 
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -78,7 +78,7 @@ class Torch(Framework):
     """Under torchrun, gives each process a part of the weights, gradients and moments (FSDP2), and not a copy."""
 
     def check(self, config: Config) -> None:
-        if self.shard and getattr(config.model, "quantize", 0):
+        if self.shard and getattr(config.model, "quantize", False):
             raise RlplugError("Quantised weights cannot be sharded. Set backend.shard=false.")
 
     def processes(self) -> AbstractContextManager[bool]:

@@ -28,7 +28,8 @@ class ChatTokenizer(Tokenizer):
         config, generation = _settings(folder / "config.json"), _settings(folder / "generation_config.json")
         config |= config.get("text_config") or {}
         declared = [self.inner.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id")]
-        self.end_ids = frozenset(i for ids in declared for i in (ids if isinstance(ids, list) else [ids])) - {None}
+        listed = (ids if isinstance(ids, list) else [ids] for ids in declared)
+        self.end_ids = frozenset(token for ids in listed for token in ids if token is not None)
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
         self._warned = False
         special = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]

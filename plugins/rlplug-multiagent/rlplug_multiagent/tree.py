@@ -46,7 +46,8 @@ class Tree(Generator):
 
     def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
         """With the earlier outputs at their longest, so that a wordy role cannot rid itself of a task."""
-        said, lengths = [], []
+        said: list[Turn] = []
+        lengths = []
         for role in self.order:
             prompt = role_prompt(role.prompt, task, said)
             outputs = sum(str(message["content"]).count(STAND_IN) for message in prompt)

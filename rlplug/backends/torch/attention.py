@@ -79,7 +79,7 @@ class TreeLayout:
                 F.scaled_dot_product_attention(*block, scale=scale)
                 for block in zip(queries, keys, values, self._masks[window], strict=True)
             ]
-        return torch.cat(outputs, 2).squeeze(0).unflatten(1, (-1, group)).transpose(1, 2)
+        return torch.cat(outputs, 2).view(len(key), -1, group, value.shape[-1]).transpose(1, 2)
 
     def _mask(self, seen: NDArray[np.bool_], group: int) -> Tensor:
         """Its rows start at multiples of 8, or CUDA's kernel would make and keep a copy in each layer."""

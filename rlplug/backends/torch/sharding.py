@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class Sharded(torch.nn.Module):
 
         super().__init__()
         self.module = module
-        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         self._blocks: list[Any] = [x for x in module.modules() if isinstance(x, GradientCheckpointingLayer)]
         for part in (*self._blocks, self):
             fully_shard(part, mesh=mesh, reshard_after_forward=True)
