@@ -17,24 +17,24 @@ from rlplug.types import Array, Floats, PerTurn, Turn
 @dataclass
 class Learner:
     network: Network
-    backend: Backend
-    settings: AdamW
-    max_tokens: int
-    lr_factor: Callable[[], float]
+    _backend: Backend
+    _settings: AdamW
+    _max_tokens: int
+    _lr_factor: Callable[[], float]
     version: int = field(default=0, init=False)
     """The number of updates taken."""
     optimizer: Optimizer = field(init=False)
 
     def __post_init__(self) -> None:
-        self.optimizer = self.backend.optimizer(self.network, self.settings)
+        self.optimizer = self._backend.optimizer(self.network, self._settings)
 
     def outputs(self, network: Network, turns: Sequence[Turn]) -> dict[str, dict[Turn, Floats]]:
         """Each output of `network` for each turn, without gradients."""
         outputs: dict[str, dict[Turn, Floats]] = {}
-        for batch in network.split(turns, self.max_tokens):
+        for batch in network.split(turns, self._max_tokens):
             poll()
             cuts = np.cumsum([len(turn.ids) for turn in batch])[:-1]
-            for name, flat in self.backend.score(network, batch).items():
+            for name, flat in self._backend.score(network, batch).items():
                 outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
         return outputs
 
@@ -44,16 +44,16 @@ class Learner:
         """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`."""
         sums: Counter[str] = Counter()
         try:
-            for batch in self.network.split(turns, self.max_tokens):
+            for batch in self.network.split(turns, self._max_tokens):
                 poll()
                 sums.update(self.optimizer.accumulate(batch, objective(batch)))
-            norm, limit = self.optimizer.gradient_norm(), self.settings.max_grad_norm
+            norm, limit = self.optimizer.gradient_norm(), self._settings.max_grad_norm
             if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):
                 raise RlplugError(
                     f"The {source} gave a loss of {sums['loss']:.3g} and a gradient norm of {norm:.3g}. "
                     "The update was not applied. Look for a division by zero, a log of zero or too high a rate."
                 )
-            self.optimizer.step(self.settings.lr * self.lr_factor(), limit / norm if 0 < limit < norm else 1.0)
+            self.optimizer.step(self._settings.lr * self._lr_factor(), limit / norm if 0 < limit < norm else 1.0)
         finally:
             self.optimizer.clear()
         self.version += 1
@@ -66,7 +66,7 @@ class Policy(Learner):
 
     def with_optimizer(self, settings: AdamW) -> "Policy":
         """The same weights under a new optimiser at a constant rate, as for a warm start. It is not checkpointed."""
-        return replace(self, settings=settings, lr_factor=lambda: 1.0)
+        return replace(self, _settings=settings, _lr_factor=lambda: 1.0)
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Critic(Learner):
         **constants: PerTurn,
     ) -> dict[str, float]:
         """One step on the token mean of `loss(values, constants, xp)`, all shaped [turns, tokens]."""
-        xp, tokens = self.backend.xp, sum(len(turn.ids) for turn in turns)
+        xp, tokens = self._backend.xp, sum(len(turn.ids) for turn in turns)
 
         def objective(batch: Sequence[Turn]) -> Objective:
             padding = Padding(batch, xp)

@@ -50,7 +50,7 @@ class Overlap:
         policies = {name: copy.copy(policy) for name, policy in state.policies.items()}  # At their present versions.
         ahead = replace(state, step=state.step + 1, policies=policies, metrics=Metrics(), ahead=True)
         ahead.begin()
-        early = Runtime(runtime.config, runtime.run_dir, runtime.tokenizer, runtime.tasks, ahead)
+        early = replace(runtime, _state=ahead)
         selected: Future[list[Group]] = Future()
 
         def work() -> None:

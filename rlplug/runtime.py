@@ -61,16 +61,14 @@ class RunState:
         self.evaluating, self.samples, self.generated = evaluating, Counter(), []
 
 
+@dataclass(eq=False, repr=False)
 class Runtime:
-    def __init__(
-        self, config: Config, run_dir: Path, tokenizer: Tokenizer | None, tasks: Sequence[Task], state: RunState
-    ) -> None:
-        self.config = config
-        self.run_dir = run_dir
-        self.tokenizer = tokenizer
-        self.tasks = tasks
-        """The training tasks. A plugin may replace them, and must then do so again when a run resumes."""
-        self._state = state
+    config: Config
+    run_dir: Path
+    tokenizer: Tokenizer | None
+    tasks: Sequence[Task]
+    """The training tasks. A plugin may replace them, and must then do so again when a run resumes."""
+    _state: RunState
 
     @property
     def step(self) -> int:

@@ -115,7 +115,7 @@ def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
             optimizer.load_weights(tmp_path)
 
         optimizer.step = follow_trl
-        loop.step(parts.runtime, metrics)
+        loop.step(parts.runtime, metrics, parts.overlap)
     for ours, theirs in zip(gradients, record.gradients, strict=True):
         assert_close(ours, theirs, 1e-4)
     assert method == "sapo" or metrics.take()["clip_fraction"] > 0.01

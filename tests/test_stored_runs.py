@@ -40,7 +40,12 @@ def test_it_evaluates_as_it_did_and_its_rollouts_read(tmp_path, run):
 
 
 def test_it_compares_also_with_a_new_run():
-    rlplug.train("experiment=torch-ppo/config.yaml", "seed=1", "run_dir=new")
+    """The command that made `torch-ppo` still makes the same method, whatever options have been added."""
+    command = """model.name=model backend=torch backend.device=cpu backend.precision=fp32 task=file task.path=rows.jsonl
+        generator.group_size=3 generator.max_new_tokens=6 trainer.prompts_per_step=2 trainer.steps=2 trainer.lr=0.01
+        trainer.eval_every=2 reward=keyword reward.keyword.keywords=[a,b,c,d,e,f,g,h,i,j,k,l,m,0,1,2,3,4] algorithm=ppo
+        advantage.critic.lr=0.01 advantage.kl.target=0.001 selector=recent selector.episodes=9"""
+    rlplug.train(*command.split(), "seed=1", "run_dir=new")
     summary = rlplug.compare("torch-ppo", "mlx-lora", "new", html="page.html")
     assert sorted(len(method["finals"]) for method in summary["methods"]) == [1, 2] and not summary["left_out"]
 

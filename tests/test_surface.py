@@ -12,6 +12,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import rlplug
 from rlplug import Config, hookspecs
 from rlplug.cli import COMMANDS, main
 from rlplug.cli.list import _options
@@ -33,7 +34,11 @@ def names():
 
 
 def members(cls):
-    own = dict.fromkeys(inspect.get_annotations(cls)) | dict(vars(cls))
+    """With those of a base that is not public itself."""
+    own = {}
+    for each in reversed(cls.__mro__):
+        if each is cls or (each.__module__.startswith("rlplug") and each.__name__ not in rlplug.__all__):
+            own |= dict.fromkeys(inspect.get_annotations(each)) | dict(vars(each))
     if issubclass(cls, enum.Enum):
         own = dict(cls.__members__)
     for name, value in own.items():

@@ -34,7 +34,7 @@ def forward(module: Any, turns: Sequence[Turn], output: str) -> tuple[Tensor, tr
 def score(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     logprobs = (logits.float() / temperature).log_softmax(-1)
     entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # A model may rule tokens out with -inf.
-    return logprobs.gather(1, targets[:, None])[:, 0], entropy
+    return logprobs[torch.arange(len(targets)), targets], entropy
 
 
 def decode(model: Any, requests: Sequence[Request], replies: Replies) -> None:

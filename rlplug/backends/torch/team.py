@@ -19,12 +19,13 @@ class Team:
     """`member` is this process's. Arguments and results are pickled, so large tensors go by collectives instead."""
 
     def __init__(self, member: Any, device: torch.device) -> None:
-        self._member, self._orders = member, _connect(device)
+        self._member, self._device = member, device
+        _connect(device)
         self._thread = threading.current_thread()
         self.size, self.leads = dist.get_world_size(), dist.get_rank() == 0
         self.broken = False
         """A call failed, so the processes may no longer be at the same point."""
-        atexit.unregister(dist.destroy_process_group)
+        atexit.unregister(_disconnect)
 
     def call(self, method: str, *shared: Any, each: Sequence[Any] | None = None) -> list[Any]:
         """Every member's result. Each gets the shared arguments, and then its own item of `each`."""
@@ -46,18 +47,19 @@ class Team:
         received: list[Any] = [None]
         results: list[Any] = [None] * self.size
         with _naming_losses():
-            dist.scatter_object_list(received, orders, src=0, group=self._orders)
+            dist.scatter_object_list(received, orders, src=0, group=_connect(self._device))
             if order := received[0]:
                 result = getattr(self._member, order[0])(*order[1])
-                dist.gather_object(result, results if self.leads else None, dst=0, group=self._orders)
+                dist.gather_object(result, results if self.leads else None, dst=0, group=_connect(self._device))
         self.broken = False
         if not order:  # Only after an orderly end. Otherwise NCCL would wait there for the others.
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_disconnect)
         return results if order else None
 
 
 @cache
 def _connect(device: torch.device) -> Any:
+    """The group that carries orders."""
     if device.type == "mps":
         raise RlplugError("torch cannot spread work over MPS. Run one process, without torchrun.")
     if device.type == "cuda":
@@ -65,6 +67,12 @@ def _connect(device: torch.device) -> Any:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     # The others wait here for as long as rewards and sampling servers take. A process that ends closes its socket.
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def _disconnect() -> None:
+    # A group's threads end with its last reference. One that frees a tensor while Python shuts down aborts the process.
+    _connect.cache_clear()
+    dist.destroy_process_group()
 
 
 @contextmanager
