@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -15,6 +16,7 @@ from hypothesis import settings
 
 import rlplug
 
+gc.set_threshold(50_000)  # Each full collection walks all that torch and transformers import.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -156,7 +156,7 @@ def _report(parts: Assembly, folder: RunFolder, display: Display, groups: list[G
     display.step(row)
     if sampled or (state.step % 10 == 1 and not (parts.data.evaluation and runtime.config.trainer.eval_every)):
         show_samples(next(iter(sampled.values()), groups))
-    if state.step and state.step % 10 == 0 and row["time/step"] > 1:  # Drawing takes a third of a second.
+    if state.step and state.step % 10 == 0 and row["time/step"] > 1:  # Drawing would slow quick steps.
         draw_curves(folder.metrics(), folder.path / "curves.png")
     parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
 

@@ -123,7 +123,7 @@ def _gradient(runtime: Runtime, groups: Sequence[Group]) -> Floats:
 
 def _split_gap(runtime: Runtime, lengths: Sequence[int]) -> float:
     groups = [_group(runtime, lengths, [1, -1.5, 2])]
-    with patch.object(runtime.policy(DEFAULT_POLICY), "max_tokens", 1):
+    with patch.object(runtime.policy(DEFAULT_POLICY), "_max_tokens", 1):
         apart = _gradient(runtime, groups)
     return _gap(_gradient(runtime, groups), apart)
 

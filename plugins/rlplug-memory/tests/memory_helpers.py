@@ -46,9 +46,8 @@ def load(tmp_path):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path):
     """Trains a small run, in a new folder unless it is given one."""
-    monkeypatch.setattr("rlplug.runs.training.draw_curves", lambda *_: None)  # It takes longer than the run.
     folders = (tmp_path / f"run{number}" for number in count())
     return lambda *words, **settings: rlplug.train(*small(*words), **{"run_dir": next(folders)} | settings)
 
