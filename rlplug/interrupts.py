@@ -3,12 +3,17 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 logger = logging.getLogger(__name__)
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -64,3 +69,25 @@ def poll() -> None:
     for watch in _watches if threading.current_thread() is threading.main_thread() else ():
         if watch.received and watch.can_stop():
             raise Interrupted(watch.received)
+
+
+def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """`function` of each item, all at once. A signal ends the run without waiting for them, as for a hung server."""
+    futures = [in_background(partial(function, item)) for item in items]
+    while wait(futures, 0.1).not_done:
+        poll()
+    return [future.result() for future in futures]
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Not by an executor, whose threads Python waits for when it exits."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -24,6 +24,8 @@ class Learner:
     version: int = field(default=0, init=False)
     """The number of updates taken."""
     optimizer: Optimizer = field(init=False)
+    _owner: "Learner | None" = field(default=None, kw_only=True)
+    """Another learner of the same weights, whose version counts these updates too."""
 
     def __post_init__(self) -> None:
         self.optimizer = self._backend.optimizer(self.network, self._settings)
@@ -57,6 +59,8 @@ class Learner:
         finally:
             self.optimizer.clear()
         self.version += 1
+        if self._owner:
+            self._owner.version += 1
         return {**sums, "grad_norm": norm}
 
 
@@ -66,7 +70,7 @@ class Policy(Learner):
 
     def with_optimizer(self, settings: AdamW) -> "Policy":
         """The same weights under a new optimiser at a constant rate, as for a warm start. It is not checkpointed."""
-        return replace(self, _settings=settings, _lr_factor=lambda: 1.0)
+        return replace(self, _settings=settings, _lr_factor=lambda: 1.0, _owner=self._owner or self)
 
 
 @dataclass

@@ -1,13 +1,11 @@
 """Samples the next step's groups in a thread, while this step's update runs."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rlplug.interrupts import pending
+from rlplug.interrupts import in_background, pending
 from rlplug.metrics import Metrics
 from rlplug.options import blame
 from rlplug.runtime import RunState, Runtime
@@ -51,15 +49,7 @@ class Overlap:
         ahead = replace(state, step=state.step + 1, policies=policies, metrics=Metrics(), ahead=True)
         ahead.begin()
         early = replace(runtime, _state=ahead)
-        selected: Future[list[Group]] = Future()
-
-        def work() -> None:
-            try:
-                selected.set_result(select(early))
-            except BaseException as error:
-                selected.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
+        selected = in_background(lambda: select(early))
         yield
         with state.metrics.timer("wait"):
             self._ready = selected.result(), ahead

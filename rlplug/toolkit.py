@@ -2,6 +2,7 @@
 
 from rlplug.errors import unknown
 from rlplug.extraction import boxed_answer, tagged_answer
+from rlplug.interrupts import in_threads
 from rlplug.learners import clipped_value_loss
 from rlplug.paths import existing_path
 from rlplug.rewarding import name_tasks
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "file_rows",
     "hub_rows",
+    "in_threads",
     "load_target",
     "name_tasks",
     "read_rollouts",

@@ -65,6 +65,9 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             self.close()
+            if self._process.returncode == -signal.SIGTERM:  # Slurm and systemd signal each process of a job in turn.
+                time.sleep(0.5)
+            poll()
             raise WorkerError(f"its process ended with status {self._process.returncode}") from None
         except BaseException:
             self.close()  # A late answer would be taken for the next call's.

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import signal
+import socket
+import subprocess
 import sys
 import time
 from functools import partial
@@ -11,6 +13,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tiny
+import yaml
 from helpers import final_weights, rollouts, timeless
 from in_process import REWARD, Limit, finish, keep_model_code_in, log_footprint, start, wait_for
 
@@ -85,15 +88,78 @@ def test_a_signal_saves_a_checkpoint_of_the_last_whole_step(toy, backend, tmp_pa
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
-def test_a_signal_does_not_wait_for_a_reward_that_hangs(toy, tmp_path):
-    code = "import time\ndef score(completions, trainer_state):\n    time.sleep(999 * trainer_state.global_step)\n"
-    (tmp_path / "slow.py").write_text(code + "    return [len(text) for text in completions]")
+HANGS = """
+import os, pathlib, time
+
+def score(completions, trainer_state):
+    if trainer_state.global_step:
+        pathlib.Path(__file__).with_name("worker").write_text(str(os.getpid()))
+        time.sleep(999)
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_a_signal_does_not_wait_for_a_reward_that_hangs(toy, tmp_path, whole_job):
+    """A cluster signals every process of a job, and may reach the reward's first."""
+    (tmp_path / "slow.py").write_text(HANGS)
     reward = "reward=python", f"reward.python.function={tmp_path}/slow.py:score"
     process = start(tmp_path / "log", *toy, *reward, "trainer.checkpoint_every=0", f"run_dir={tmp_path}/run")
-    wait_for(lambda: rows(tmp_path / "run"), process)
-    time.sleep(0.5)
+    worker = tmp_path / "worker"
+    wait_for(lambda: worker.exists() and worker.read_text(), process)
+    if whole_job:
+        os.kill(int(worker.read_text()), signal.SIGTERM)
     process.terminate()
     assert finish(process, 30) == 143 and list(checkpoints(tmp_path / "run")) == [1]
+
+
+def test_nor_for_a_server_that_hangs(toy, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"reward.remote.url='http://127.0.0.1:{silent.getsockname()[1]}'"
+        process = start(tmp_path / "log", *toy, "reward=remote", url, f"run_dir={tmp_path}/run")
+        silent.settimeout(120)
+        with silent.accept()[0]:
+            process.terminate()
+            assert finish(process, 30) == 143
+
+
+def test_a_run_resumes_after_its_rollouts_were_compressed(train):
+    folder = train().run_dir
+    subprocess.run(["gzip", "--recursive", folder / "rollouts"], check=True)
+    assert train("trainer.steps=3", "resume=true", run_dir=folder).series("step") == [1, 2, 3]
+
+
+def test_a_linked_folder_serves_a_run_and_an_export(train, tmp_path):
+    for name in ("run", "out"):
+        (tmp_path / "disk" / name).mkdir(parents=True)
+        (tmp_path / name).symlink_to(tmp_path / "disk" / name)
+    with pytest.raises(RlplugError, match="No prompt"):
+        train("task.max_prompt_tokens=1", run_dir=tmp_path / "run")
+    rlplug.export(train(run_dir=tmp_path / "run").run_dir, tmp_path / "out")
+    assert (tmp_path / "disk/out/model.safetensors").is_file()
+
+
+def test_resuming_names_a_further_keyword_and_an_edited_experiment(toy, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("trainer: {steps: 1}\ntask: {chat_template_kwargs: {a: 1}}")
+    command = *(x for x in toy if "steps=" not in x), f"experiment={file}", f"run_dir={tmp_path}/run", "resume=true"
+    rlplug.train(*command)
+    with pytest.raises(RlplugError, match=r"task\.chat_template_kwargs\.b: None -> 2"):
+        rlplug.train(*command, "task.chat_template_kwargs.b=2")
+    file.write_text("trainer: {steps: 2, epochs: 2}")
+    with pytest.raises(RlplugError, match=r"\(trainer\.epochs: 1 -> 2\)"):
+        rlplug.train(*command)
+    file.write_text("trainer: {steps: 2}")
+    assert rlplug.train(*command).series("step") == [1, 2]
+    file.unlink()
+    assert rlplug.train(*command, "trainer.steps=3").series("step") == [1, 2, 3]
+
+
+def test_options_that_came_after_a_run_are_no_change(train):
+    folder = RunFolder(train().run_dir)
+    older = folder.config()
+    del older["loss"]["mismatch"], older["trainer"]["overlap"]
+    (folder.path / "config.yaml").write_text(yaml.safe_dump(older))
+    assert train("trainer.steps=3", "resume=true", run_dir=folder.path).series("step") == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("size", "message"), [(70_000, "Cannot write a checkpoint"), (100, "Cannot write the run")])
@@ -253,6 +319,7 @@ def test_a_models_own_code_runs_only_when_asked_for(toy, backend, tmp_path):
         "reward.python.kwargs.judge.HF_TOKEN=abc",
         "reward.python.kwargs.url='https://me:abc@judge.invalid'",
         "reward.python.kwargs.urls=['https://judge.invalid/score?v=1&key=abc']",
+        "reward.python.kwargs.judges=[{name:a,api_key:abc}]",
         "task.system='Use abcdefghijklmnopqrst.'",
     ],
 )

@@ -177,3 +177,13 @@ def test_a_token_budget_ends_the_run_with_an_evaluation_also_after_resuming(trai
     assert "eval/reward" in whole.metrics[-1]
     resumed = train(*options, "trainer.steps=50", "resume=true", run_dir=first.run_dir)
     assert resumed.series("tokens/total") == whole.series("tokens/total")
+    longer = train("trainer.steps=50", "trainer.token_budget=400", "resume=true", run_dir=first.run_dir)
+    assert longer.series("tokens/total")[-2] < 400 <= longer.series("tokens/total")[-1]
+
+
+def test_another_optimizers_updates_count_in_the_policys_version(start):
+    runtime = start()
+    policy, (group,) = runtime.policy("default"), runtime.rollout(runtime.draw(1))
+    warm = policy.with_optimizer(rlplug.AdamW())
+    warm.update(group.turns, lambda _: lambda outputs: {"loss": -outputs["logprobs"].sum()}, "warm start")
+    assert policy.version == 1

@@ -16,14 +16,20 @@ from rlplug.backends.hub import DEFAULT_MODEL
 def against_trl(job: Job, options: argparse.Namespace) -> None:
     for name in options.workloads:
         job = replace(job, workload=WORKLOADS[name])
-        ours = show(f"{name}: rlplug", job, options)
+        peer = replace(job, trainer="trl", precision=options.trl_precision or job.precision)
+        rows = options.trl_rows or ([2, 4, 8] if job.device == "cpu" else [4, 8, 8 * job.workload.prompts])
+        # They take turns, and as often each, so that a machine whose speed drifts favours neither.
+        pairs = [
+            (
+                show(f"{name}: rlplug", job, options),
+                show(f"{name}: TRL, {n} at a time", replace(peer, micro_batch=n), options),
+            )
+            for n in rows
+        ]
+        ours, best = (min(runs, key=lambda step: step["step"]) for runs in zip(*pairs, strict=True))
         limit = replace(job, trainer="products").measure(options.gsm8k)
         # Each distinct token passes once to be sampled, and once forward and twice backward to train.
         least = 4 * 2 * (limit["body"] * ours["nodes"] + limit["head"] * ours["tokens"]) / limit["flops"]
-        peer = replace(job, trainer="trl", precision=options.trl_precision or job.precision)
-        rows = options.trl_rows or ([2, 4, 8] if job.device == "cpu" else [4, 8, 8 * job.workload.prompts])
-        tried = [show(f"{name}: TRL, {n} at a time", replace(peer, micro_batch=n), options) for n in rows]
-        best = min(tried, key=lambda step: step["step"])
         print(f"  {ratios(ours, best)}. At {limit['flops'] / 1e9:.0f} GFLOP/s the products alone take {least:.1f} s:")
         print(f"  {least / ours['step']:.0%} of rlplug's step. Its hooks, conversions and records: {rest(ours):.2%}.")
 

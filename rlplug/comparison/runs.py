@@ -90,7 +90,8 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
     def counts(key: str) -> bool:
         if key in ("seed", "task.seed"):
             return key == "task.seed" and not tied_seeds
-        return key == "trainer.steps" or (own_data and key == "task.path") or not within(key, may_change)
+        is_length = key in ("trainer.steps", "trainer.token_budget")
+        return is_length or (own_data and key == "task.path") or not within(key, may_change)
 
     keys = dict.fromkeys(key for run in runs for key in run.config if counts(key))
     rows = [{key: _written(run.config[key]) if key in run.config else ABSENT for key in keys} for run in runs]

@@ -36,7 +36,10 @@ def compose(
     # A resumed run holds all that its presets said, and their files may have moved since.
     experiment = _preset("experiment", _last([defaults, *given], "experiment")) if not stored else []
     algorithm = _preset("algorithm", _last([defaults, *experiment, *given], "algorithm")) if not stored else []
-    layers = [*algorithm, *experiment, *stored, *given]
+    # A user's own file that is named again counts as it is now, so that an edit takes effect or is refused.
+    again = str(_last(given, "experiment")) if stored and saved is None else ""
+    edited = _preset("experiment", again) if _is_file(again) and Path(again).expanduser().is_file() else []
+    layers = [*algorithm, *experiment, *stored, *edited, *given]
 
     # The draft tells which components make suggestions, and what interpolations refer to.
     draft = Merger(lambda text, key: MISSING).section(Config, [defaults, *layers], "")
@@ -91,12 +94,15 @@ def _last(layers: list[Layer], key: str) -> Any:
     return next((layer.value[key] for layer in reversed(layers) if key in layer.value), None)
 
 
+def _is_file(preset: Any) -> bool:
+    return str(preset).endswith((".yaml", ".yml"))
+
+
 def _preset(kind: str, name: Any) -> list[Layer]:
     if name is None:
         return []
-    is_file = str(name).endswith((".yaml", ".yml"))
     preset: dict[str, Any] = {}
-    for key, value in read_yaml(existing_path(name, kind) if is_file else registry().find(kind, name)).items():
+    for key, value in read_yaml(existing_path(name, kind) if _is_file(name) else registry().find(kind, name)).items():
         assign(preset, str(key), value)
     return [Layer(preset, preset=True)]
 

@@ -19,7 +19,7 @@ TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
 
 @dataclass(kw_only=True)
 class Trainer(AdamW):
-    may_change = ("steps", "max_tokens", "eval_every", "checkpoint_every", "keep_checkpoints")
+    may_change = ("steps", "token_budget", "max_tokens", "eval_every", "checkpoint_every", "keep_checkpoints")
 
     steps: int = option(20, at_least=0)
     token_budget: int | None = option(None, at_least=1)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlplug.config.values import flatten
@@ -19,12 +19,17 @@ _VARIABLE = re.compile(r"_(?:KEY|TOKEN|SECRET|PASSWORD)$")
 def refuse_secrets(described: Mapping[str, Any]) -> None:
     """Knows them by an option's name, by their place in an address, or as the value of a variable such as HF_TOKEN."""
     known = [value for name, value in os.environ.items() if _VARIABLE.search(name) and len(value) >= 16]
-    for key, value in flatten(described).items():
-        for text in value if isinstance(value, list) else [value]:
-            if not isinstance(text, str) or not text:
-                continue
-            if _OPTION.search(key) or _ADDRESS.search(text) or any(secret in text for secret in known):
-                raise RlplugError(
-                    f"{key} seems to hold a secret, which would be stored with the run. Put it in an environment "
-                    "variable, and read that in your code; reward=remote takes its name as key_variable."
-                )
+    for key, text in _texts(described, ""):
+        if _OPTION.search(key) or _ADDRESS.search(text) or any(secret in text for secret in known):
+            raise RlplugError(
+                f"{key} seems to hold a secret, which would be stored with the run. Put it in an environment "
+                "variable, and read that in your code; reward=remote takes its name as key_variable."
+            )
+
+
+def _texts(tree: Any, path: str) -> Iterator[tuple[str, str]]:
+    for key, value in flatten(tree, path).items():
+        if isinstance(value, list):
+            yield from (found for item in value for found in _texts(item, key))
+        elif isinstance(value, str) and value:
+            yield key, value

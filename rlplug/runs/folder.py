@@ -10,8 +10,10 @@ from typing import Any
 import yaml
 
 from rlplug.config.compose import read_yaml
-from rlplug.config.values import flatten, within
+from rlplug.config.schema import Config
+from rlplug.config.values import describe, flatten, within
 from rlplug.errors import RlplugError
+from rlplug.options import join, options_of, walk
 from rlplug.runs.records import rollout_file, rollout_lines
 from rlplug.stored import FORMAT, read_info
 from rlplug.types import Group
@@ -30,16 +32,17 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, float]]:
         """The whole lines of `metrics.jsonl`. A killed run may have left part of one."""
-        *lines, _ = (self.path / "metrics.jsonl").read_bytes().split(b"\n")
+        if not (file := self.path / "metrics.jsonl").is_file():
+            raise RlplugError(f"{file} is missing. Restore it, or put an empty file in its place.")
+        *lines, _ = file.read_bytes().split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def check_unchanged(self, config: Mapping[str, Any], may_change: Sequence[str]) -> None:
-        was, now = flatten(self.config()), flatten(config)
-        # An option added since the run began is no change, but a further section is, such as a reward.
-        sections = {key.rpartition(".")[0] for key in was}
-        keys = [key for key in was if was[key] != now.get(key)]
-        keys += [key for key in now if key.rpartition(".")[0] not in sections]
-        if keys := [key for key in keys if not within(key, may_change)]:
+    def check_unchanged(self, config: Config) -> None:
+        was, now = flatten(self.config()), flatten(describe(config))
+        # An option added since the run began is no change, but a further entry is, such as a reward or a keyword.
+        options = (join(path, option.name) for path, section in walk(config) for option in options_of(section))
+        free = config.may_change() + [option for option in options if not any(within(key, [option]) for key in was)]
+        if keys := [key for key in was | now if was.get(key) != now.get(key) and not within(key, free)]:
             changes = "; ".join(f"{key}: {was.get(key)!r} -> {now.get(key)!r}" for key in keys[:6])
             raise RlplugError(f"The config differs from {self.path}'s ({changes}). Undo that, or use a new run_dir.")
 
@@ -49,8 +52,8 @@ class RunFolder:
         write_atomically(self.path / "run.json", [json.dumps({"format": FORMAT, **info}, indent=2), "\n"])
         write_atomically(self.path / "config.yaml", [yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)])
         write_atomically(self.path / "metrics.jsonl", (json.dumps(row) + "\n" for row in kept))
-        for file in [*self.path.glob("rollouts/step-*"), *self.path.glob("eval/*/step-*")]:
-            if int(file.stem.removeprefix("step-")) > after_step:
+        for file in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("eval/*/step-*.jsonl")]:
+            if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > after_step:
                 file.unlink()
 
     def update_info(self, **changes: Any) -> None:

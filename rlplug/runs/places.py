@@ -58,7 +58,7 @@ def claim(path: Path, resume: bool, wait: bool = False) -> Iterator[RunFolder]:
         try:
             yield RunFolder(path)
         finally:
-            if not any(path.iterdir()):
+            if not (any(path.iterdir()) or path.is_symlink() or path.is_mount() or path.samefile(".")):
                 path.rmdir()
     finally:
         os.close(descriptor)

@@ -11,6 +11,7 @@ from rlplug.options import blame
 from rlplug.runs.assembly import assemble
 from rlplug.runs.checkpoints import step_of
 from rlplug.runs.evaluation import evaluate
+from rlplug.runs.places import is_used
 from rlplug.runs.progress import show_samples
 from rlplug.runs.shortages import naming_shortages
 
@@ -42,14 +43,15 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
 def export_checkpoint(
     config: Config, checkpoint: Path, out: Path, adapter: bool, policy: str | None, dtype: str
 ) -> Path:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if out.exists() and (out.is_file() or is_used(out)):
         raise RlplugError(f"{out} is not an empty folder. Choose another place.")
     weights = _policy_folder(checkpoint, policy)
     with blame(config.model):
         network = config.model.load(config.backend)
         config.backend.optimizer(network, AdamW()).load_weights(weights)
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=out.resolve().parent, prefix=".export-") as scratch:
+        # On the disk of `out`, which may be a mount point.
+        with TemporaryDirectory(dir=out if out.exists() else out.resolve().parent, prefix=".export-") as scratch:
             config.model.export(network, Path(scratch), adapter, dtype)
             out.mkdir(exist_ok=True)
             for file in Path(scratch).iterdir():

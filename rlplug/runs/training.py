@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplug import loop
-from rlplug.config.schema import Config
+from rlplug.config.schema import Config, Trainer
 from rlplug.config.values import describe
 from rlplug.errors import RlplugError
 from rlplug.interrupts import Interrupted, poll, watching
@@ -45,15 +45,21 @@ def _lead(config: Config, wait: bool) -> Result:
     with claim(config.run_dir, config.resume, wait) as folder:
         earlier = folder.info() if is_used(folder.path) else None
         if earlier and (folder.path / "config.yaml").is_file():
-            folder.check_unchanged(described, config.may_change())
-            if earlier["status"] == "finished" and config.trainer.steps <= folder.config()["trainer"]["steps"]:
-                logger.info("%s has finished. Raise trainer.steps to train on.", folder.path)
+            folder.check_unchanged(config)
+            if earlier["status"] == "finished" and not _asks_for_more(config.trainer, folder):
+                logger.info("%s has finished. To train on, raise trainer.steps and any token_budget.", folder.path)
                 return Result(folder.path, folder.metrics())
         with assemble(config, folder.path) as parts:
             _begin(parts, folder, described, earlier)
             _train(parts, folder)
         logger.info("The run is in %s.", folder.path)
         return Result(folder.path, folder.metrics())
+
+
+def _asks_for_more(trainer: Trainer, folder: RunFolder) -> bool:
+    was, budget = folder.config()["trainer"], trainer.token_budget or math.inf
+    spent = max((row.get("tokens/total", 0) for row in folder.metrics()), default=0)
+    return spent < budget and (trainer.steps > was["steps"] or budget > (was["token_budget"] or math.inf))
 
 
 def _begin(parts: Assembly, folder: RunFolder, described: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> None:

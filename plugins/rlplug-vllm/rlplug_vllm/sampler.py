@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rlplug import Config, Request, RlplugError, Runtime, Sampler, Sampling, Stop, Task, Tokenizer, Turn, option
+from rlplug.toolkit import in_threads
 from rlplug_vllm.server import Server, Unavailable
 from rlplug_vllm.weights import Shelf
 
@@ -59,7 +60,7 @@ class VLLM(Sampler):
         self._servers = [Server(url, self.timeout) for url in self.url]
 
     def close(self) -> None:
-        self._closed = True  # Under trainer.overlap, requests may still be queued.
+        self._closed = True  # After a signal or under trainer.overlap, requests may still be queued.
         for server in self._servers:
             try:
                 for policy in list(server.held):
@@ -120,9 +121,8 @@ class VLLM(Sampler):
                 "and continue with resume=true."
             )
 
-        with ThreadPoolExecutor(len(self._servers)) as threads:
-            if failures := sum((threads.map if parallel else map)(persevere, self._servers)):
-                runtime.count("sampler/retries", failures)
+        if failures := sum(in_threads(persevere, self._servers) if parallel else map(persevere, self._servers)):
+            runtime.count("sampler/retries", failures)
 
     def _reply(self, server: Server, request: Request) -> Turn:
         ends, sampling, ids, stop = sorted(self._tokenizer.end_ids), request.sampling, [], None

@@ -4,14 +4,13 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
 from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
-from rlplug.toolkit import name_tasks
+from rlplug.toolkit import in_threads, name_tasks
 
 logger = logging.getLogger(__name__)
 MAX_REPLY_BYTES = 16_000_000
@@ -48,8 +47,7 @@ class Remote(Reward):
         bodies = [
             dict(zip(("query", "prompts", "labels"), openrlhf_call(part, runtime).args, strict=True)) for part in parts
         ]
-        with ThreadPoolExecutor(len(parts)) as threads:
-            replies = list(threads.map(self._ask, self.url, bodies, parts))
+        replies = in_threads(lambda request: self._ask(*request), zip(self.url, bodies, parts, strict=False))
         scores = []
         for part, (reply, retries) in zip(parts, replies, strict=True):
             runtime.count(f"reward/{self.label}/retries", retries)
