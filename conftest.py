@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 from functools import cache
 from itertools import count
 
@@ -16,6 +17,8 @@ from hypothesis import settings
 
 import rlplug
 
+# A shell's background job ignores Ctrl-C, and the processes that the tests send it to would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)  # Each full collection walks all that torch and transformers import.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
