@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
+from rlplug.backends.torch.cpu import attention_by_products
 from rlplug.backends.tree import Tree
 
 NAME = "rlplug_tree"
@@ -73,18 +74,20 @@ class TreeLayout:
         keys, values = (x.to(self._dtype).index_select(1, self._keys)[None].split(sizes, 2) for x in (key, value))
         rows = query.to(self._dtype).transpose(1, 2).flatten(1, 2)[None]
         queries = rows.split([group * len(queries) for queries, _ in self._blocks], 2)
-        # Not cuDNN's, which is compiled anew for each shape.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            outputs = [
-                F.scaled_dot_product_attention(*block, scale=scale)
-                for block in zip(queries, keys, values, self._masks[window], strict=True)
-            ]
+        kernel = attention_by_products if query.is_cpu and self._dtype == torch.bfloat16 else _fused
+        outputs = [kernel(*block, scale) for block in zip(queries, keys, values, self._masks[window], strict=True)]
         return torch.cat(outputs, 2).view(len(key), -1, group, value.shape[-1]).transpose(1, 2)
 
     def _mask(self, seen: NDArray[np.bool_], group: int) -> Tensor:
         """Its rows start at multiples of 8, or CUDA's kernel would make and keep a copy in each layer."""
         aligned = torch.as_tensor(np.pad(seen, ((0, 0), (0, -seen.shape[1] % 8))), device=self._device)
         return additive(aligned, self._dtype).repeat_interleave(group, 0)[:, : seen.shape[1]]
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    # Not cuDNN's, which is compiled anew for each shape.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rlplug.backends.torch.lean import recomputed
+
 
 @contextmanager
 def packed_weights(model: torch.nn.Module, rows: int, dtype: torch.dtype) -> Iterator[None]:
@@ -34,3 +36,12 @@ def packed_weights(model: torch.nn.Module, rows: int, dtype: torch.dtype) -> Ite
 def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
     return product
+
+
+def attention_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """For one row of bfloat16, in which torch's fused CPU kernel is no faster than in float32."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return torch.baddbmm(mask, query, key.mT, alpha=scale).softmax(-1) @ value
+
+    return recomputed(attend, query.squeeze(0), key.squeeze(0), value.squeeze(0))[None]

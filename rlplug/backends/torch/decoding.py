@@ -17,6 +17,8 @@ from rlplug.backends.torch.head import Head
 from rlplug.backends.tree import Tree, pack
 
 PREFILL_TOKENS = 4096
+ROOM = 32
+"""The replies' cache grows by so many tokens, and is read whole. So the products' shapes are aligned, and few."""
 
 
 def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies, dtype: torch.dtype) -> None:
@@ -24,7 +26,7 @@ def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies
     owners = [numbers.setdefault(tuple(request.prompt_ids), len(numbers)) for request in requests]
     prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
     hidden = prompts.fill(model)[owners]
-    cache = ReplyCache(prompts, owners, replies.sampling.max_new_tokens)
+    cache = ReplyCache(prompts, owners)
     with packed_weights(model, len(requests), dtype) if model.device.type == "cpu" else nullcontext():
         while True:
             tokens, kept = choose(head.logits(hidden), replies)
@@ -69,8 +71,8 @@ class ReplyCache:
     For the prompt's part, queries are seated in a [prompts, seats] grid, so that it is one batched product.
     """
 
-    def __init__(self, prompts: PromptCache, owners: list[int], max_tokens: int) -> None:
-        self._prompts, self._owners, self._max_tokens = prompts, np.array(owners), max_tokens
+    def __init__(self, prompts: PromptCache, owners: list[int]) -> None:
+        self._prompts, self._owners = prompts, np.array(owners)
         self._layers: dict[int, Tensor] = {}
         self._length = 0
 
@@ -82,6 +84,7 @@ class ReplyCache:
             for cache in self._layers.values():
                 cache[:, first : len(kept), :, : self._length] = cache[:, kept[first:], :, : self._length]
         self._length += 1
+        self._room = self._length + -self._length % ROOM
         seats = np.tril(self._owners == self._owners[:, None], -1).sum(1)
         self._seats = int(seats.max()) + 1
         self._places = torch.as_tensor(self._owners * self._seats + seats, device=self._prompts.lengths.device)
@@ -100,19 +103,17 @@ class ReplyCache:
         query = query.permute(2, 0, 1, 3).mul(scale).to(shared.dtype)  # [replies, kv heads, group, size]
         scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
         weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
-        on_prompt, on_own = weights.split([self._prompts.longest, self._length], -1)
+        on_prompt, on_own = weights.split([self._prompts.longest, self._room], -1)
         return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).permute(1, 2, 0, 3)
 
     def _store(self, layer: int, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-        """Room doubles as it runs out, so a generous token limit costs nothing until it is used."""
         cache, replies, at = self._layers.get(layer), len(key), self._length - 1
         if cache is None or at == cache.shape[3]:
-            room = min(max(2 * at, 64), self._max_tokens)
-            grown = key.new_empty((2, *key.shape[:2], room, key.shape[2]), dtype=dtype)
+            grown = key.new_zeros((2, *key.shape[:2], self._room, key.shape[2]), dtype=dtype)
             if cache is not None:
                 grown[:, :, :, :at] = cache[:, :replies]
             cache = self._layers[layer] = grown
-        own = cache[:, :replies, :, : self._length]
+        own = cache[:, :replies]
         own[0, :, :, at], own[1, :, :, at] = key, value
         return own
 
@@ -126,8 +127,8 @@ class ReplyCache:
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
             starts, longest = self._starts[:, None], self._prompts.longest
-            columns = torch.arange(longest + self._length, device=starts.device)
-            seen = (columns < starts) | (columns >= longest)
+            columns = torch.arange(longest + self._room, device=starts.device)
+            seen = (columns < starts) | ((columns >= longest) & (columns < longest + self._length))
             if window is not None:
                 positions = torch.where(columns < longest, columns, columns - longest + starts)
                 seen &= self.positions()[:, None] - positions < window

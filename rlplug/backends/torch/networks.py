@@ -16,7 +16,7 @@ from rlplug.backends.language import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.replies import Replies
 from rlplug.backends.tokenizer import ChatTokenizer
-from rlplug.backends.torch import attention, decoding, lora, plain
+from rlplug.backends.torch import attention, decoding, lean, lora, plain
 from rlplug.backends.torch.head import Head
 from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
 from rlplug.backends.torch.sharding import whole, writes
@@ -33,6 +33,8 @@ class Transformer(LanguageNetwork):
             model.config._attn_implementation = attention.NAME
         if options.gradient_checkpointing:
             recompute_layers(model)
+        elif self.shares_prefixes:
+            lean.slim(model, dtype)
         shrink_frozen(model, dtype)
         self.module = self.model = model if model.device == device else model.to(device)
 
