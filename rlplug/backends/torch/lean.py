@@ -1,4 +1,4 @@
-"""Halves what the backward pass keeps, by recomputing the cheap steps between the products. No product is repeated."""
+"""Keeps less for the backward pass, by recomputing the cheap steps between the products. No product is repeated."""
 
 from collections.abc import Callable
 from functools import partial
