@@ -62,6 +62,16 @@ def test_a_faulty_function_is_named_with_its_tasks(train, function, body, messag
         train(*function(f"import os\ndef score(**columns):\n    {body}"), "task.shuffle=false")
 
 
+def test_a_function_that_fails_for_want_of_answers_points_to_their_key(train, function, tmp_path):
+    (rows := tmp_path / "capitals.csv").write_text("prompt,capital\n" + "".join(f"{n},a\n" for n in range(20)))
+    run = [*function("def score(answer): return [1 / (len(gold) - 1) for gold in answer]"), f"task.path={rows}"]
+    with pytest.raises(RlplugError, match=r"(?s)NoneType.*given no answers.*task\.answer_key"):
+        train(*run)
+    with pytest.raises(RlplugError, match="ZeroDivisionError") as caught:
+        train(*run, "task.answer_key=capital")
+    assert "answer_key" not in str(caught.value)
+
+
 def test_a_mistyped_function_is_refused_before_anything_runs(function, tmp_path):
     with pytest.raises(RlplugError, match="Did you mean scores"):
         configure(*function("def scores(): pass"))

@@ -53,7 +53,10 @@ class TimedReward(Reward, ABC):
 
     def _value(self, outcome: Outcome, turns: Sequence[Turn], runtime: Runtime) -> Any:
         if outcome.error is not None:
-            raise RlplugError(f"The reward '{self.label}' failed on {name_tasks(turns)}: {outcome.error}")
+            message = f"The reward '{self.label}' failed on {name_tasks(turns)}: {outcome.error}"
+            if all(turn.task.answer is None for turn in turns):
+                message += "\nIt was given no answers. If it needs them, name their column in task.answer_key."
+            raise RlplugError(message)
         for callback, name, value in outcome.called_back:
             self.called_back(callback, name, value, turns, runtime)
         before = self._unscored_in_a_row
