@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny
 from helpers import TASK, assert_close, final_weights, flat_scores, forest, make_turn, turns_of, update_with
+from mlx import nn
 from safetensors.numpy import load_file
 
 import rlplug
@@ -56,6 +57,28 @@ def test_logprobs_equal_torchs(start, model, architecture):
     turns = turns_of(forest())
     for output in ("logprobs", "entropy"):
         np.testing.assert_allclose(flat_scores(on_mlx, turns, output), flat_scores(on_torch, turns, output), atol=1e-4)
+
+
+@pytest.mark.parametrize("fast", ["true", "false"])
+@pytest.mark.parametrize("architecture", ["llama", "llama_untied", "gemma3"])
+def test_a_pad_token_in_real_text_trains_its_embedding(start, model, architecture, fast):
+    """SmolLM2's also ends each message of a prompt."""
+    pad = turns_of(forest())[0].prompt_ids[1]
+    declared = f"model.name={model(architecture, pad_token_id=pad)}"
+    expected = update_with(start("backend=mlx", declared), forest())[0]
+    assert_close(update_with(start(declared, f"backend.fast={fast}"), forest())[0], expected, 1e-3)
+
+
+def test_the_head_keeps_the_mass_of_a_large_vocabularys_tail():
+    logits = np.random.default_rng(0).normal(-19, 1.5, 50_001).astype(np.float32)
+    logits[30] = 0
+    layer = nn.Linear(1, len(logits), bias=False)
+    layer.weight = mx.array(logits[:, None])
+    logprobs, entropy = Head(layer, 1.0, None).score(mx.ones((1, 1)), mx.array([0]), mx.array([30]), 1.0, 1e6)
+    expected = logits - np.logaddexp.reduce(logits.astype(np.float64))
+    np.testing.assert_allclose(
+        [logprobs.item(), entropy.item()], [expected[30], -np.exp(expected) @ expected], atol=2e-5
+    )
 
 
 def test_an_ignored_window_is_reported(start, model, caplog):

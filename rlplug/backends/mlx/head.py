@@ -54,7 +54,7 @@ class Head:
                 inside, columns = place(part, logits)
                 picked, top = mx.where(inside, logits[rows, columns], picked), logits.max(1, keepdims=True)
                 mass = mx.exp(shifted := logits - top)
-                slices.append(mx.stack([top[:, 0], mass.sum(1), (mass * shifted).sum(1)]))
+                slices.append(mx.stack([top[:, 0], _row_sums(mass), _row_sums(mass * shifted)]))
                 (hidden,) = mx.depends([hidden], [picked, slices[-1]])
             tops, masses, moments = mx.stack(slices, 1)
             normaliser = mx.logsumexp(tops + mx.log(masses), 0)
@@ -115,6 +115,11 @@ class Head:
             model.model = body
         ours = self.logits(hidden)
         return bool(own.shape == ours.shape and mx.allclose(own, ours, rtol=1e-4, atol=1e-4))
+
+
+def _row_sums(x: mx.array, run: int = 256) -> mx.array:
+    """In two stages. On a CPU, MLX adds terms one by one, and a likely token's mass would round away the tail's."""
+    return mx.pad(x, [(0, 0), (0, -x.shape[1] % run)]).reshape(len(x), -1, run).sum(2).sum(1)
 
 
 class _Constant(nn.Module):

@@ -38,6 +38,8 @@ def load_model(spec: CausalLM, backend: Framework, device: torch.device, dtype: 
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Fused attention has no cap.
     model.generation_config = transformers.GenerationConfig()  # Only the generator's options may shape sampling.
+    # torch would give the pad token's embedding no gradient, but many models use that token in real text too.
+    model.get_input_embeddings().padding_idx = None
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Otherwise bitsandbytes repacks the weights when it samples, and later gradients are wrong.
