@@ -143,7 +143,7 @@ def test_logit_memory_is_bounded_by_the_chunk(start, model, fast, bounded):
 
 
 def test_shared_prefixes_pass_through_the_model_once(start):
-    runtime = start("task.system=" + "x" * 40, "task.chat=true")
+    runtime = start("task.system=" + "x" * 40, "task.chat=true", "generator.temperature=0.2")
     tokens = []
     embedding = runtime.policy("default").network.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, args, __: tokens.append(args[0].numel()))
@@ -151,7 +151,9 @@ def test_shared_prefixes_pass_through_the_model_once(start):
     turns = turns_of(groups)
     prefixes = {tuple(t.prompt_ids[:n]) for t in turns for n in range(1, len(t.prompt_ids) + 1)}
     assert tokens[0] == len(prefixes) < 2 * len(turns[0].prompt_ids)
-    assert sum(tokens[1:]) == sum(len(turn.ids) - 1 for turn in turns)  # Finished replies leave the batch.
+    # Finished completions leave the batch, and those that have been equal so far share a row.
+    decoded = {tuple(t.prompt_ids + t.ids[:n]) for t in turns for n in range(1, len(t.ids))}
+    assert sum(tokens[1:]) == len(decoded) < sum(len(turn.ids) - 1 for turn in turns)
 
     tokens.clear()
     for turn in turns:

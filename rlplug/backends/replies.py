@@ -39,6 +39,10 @@ class Replies:
         self.alive = [self.alive[place] for place in kept]
         return kept
 
+    def last_tokens(self) -> list[int]:
+        """Of each unfinished reply."""
+        return [self._ids[row][-1] for row in self.alive]
+
     def turns(self) -> list[Turn]:
         return [
             self._tokenizer.reply(request, self._ids[row], self._logprobs[row], self._stops[row])

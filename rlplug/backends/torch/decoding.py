@@ -1,4 +1,7 @@
-"""The fast sampler: prompts are prefilled as a tree, and a prompt's cache is kept and read once for all its replies."""
+"""The fast sampler. Prompts are prefilled as a tree, and a prompt's KV cache is read once for all its completions.
+
+Completions that have been equal so far are one *branch*, which takes one row of the batch until they differ.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -14,26 +17,28 @@ from rlplug.backends.torch.attention import TreeLayout, additive, hidden_states
 from rlplug.backends.torch.choice import choose
 from rlplug.backends.torch.cpu import packed_weights
 from rlplug.backends.torch.head import Head
-from rlplug.backends.tree import Tree, pack
+from rlplug.backends.tree import Ints, Tree, pack
 
 PREFILL_TOKENS = 4096
 ROOM = 32
-"""The replies' cache grows by so many tokens, and is read whole. So the products' shapes are aligned, and few."""
+"""The branches' cache grows by so many tokens, and is read whole. So the matmuls' shapes are aligned, and few."""
 
 
 def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies, dtype: torch.dtype) -> None:
     numbers: dict[tuple[int, ...], int] = {}
-    owners = [numbers.setdefault(tuple(request.prompt_ids), len(numbers)) for request in requests]
+    branches = np.array([numbers.setdefault(tuple(request.prompt_ids), len(numbers)) for request in requests])
     prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
-    hidden = prompts.fill(model)[owners]
-    cache = ReplyCache(prompts, owners)
+    hidden, cache = prompts.fill(model), BranchCache(prompts)
     with packed_weights(model, len(requests), dtype) if model.device.type == "cpu" else nullcontext():
         while True:
-            tokens, kept = choose(head.logits(hidden), replies)
+            _, kept = choose(head.logits(hidden)[branches], replies)
             if not kept:
                 return
-            cache.advance(kept)
-            hidden = hidden_states(model, tokens[kept], cache.positions(), cache)
+            continued = np.stack([branches[kept], replies.last_tokens()])
+            (parents, tokens), inverse = np.unique(continued, axis=1, return_inverse=True)
+            branches = inverse.ravel()
+            cache.advance(parents, len(kept))
+            hidden = hidden_states(model, tokens, cache.positions(), cache)
 
 
 class PromptCache:
@@ -65,33 +70,33 @@ class PromptCache:
         return self._tree.attend(layer, query, key, value, scale, window)
 
 
-class ReplyCache:
-    """The unfinished replies' own keys and values, [2, replies, kv heads, tokens, size], and attention over both parts.
+class BranchCache:
+    """The branches' own keys and values, [2, branches, kv heads, tokens, size], and attention over both caches.
 
-    For the prompt's part, queries are seated in a [prompts, seats] grid, so that it is one batched product.
+    For the prompt's part, queries are laid out in a [prompts, slots] grid, so that it is one batched matmul.
     """
 
-    def __init__(self, prompts: PromptCache, owners: list[int]) -> None:
-        self._prompts, self._owners = prompts, np.array(owners)
+    def __init__(self, prompts: PromptCache) -> None:
+        self._prompts, self._owners = prompts, np.arange(len(prompts.lengths))
         self._layers: dict[int, Tensor] = {}
         self._length = 0
 
-    def advance(self, kept: list[int]) -> None:
-        """Drops finished replies, and makes room for the others' next token."""
-        if len(kept) < len(self._owners):
-            self._owners = self._owners[kept]
-            first = next((place for place, row in enumerate(kept) if place != row), len(kept))
+    def advance(self, parents: Ints, unfinished: int) -> None:
+        """Each new branch continues a parent. There can never be more of them than `unfinished` completions."""
+        self._owners, self._capacity = self._owners[parents], unfinished
+        if len(moved := np.flatnonzero(parents != np.arange(len(parents)))):
+            first = moved[0]
             for cache in self._layers.values():
-                cache[:, first : len(kept), :, : self._length] = cache[:, kept[first:], :, : self._length]
+                cache[:, first : len(parents), :, : self._length] = cache[:, parents[first:], :, : self._length]
         self._length += 1
         self._room = self._length + -self._length % ROOM
-        seats = np.tril(self._owners == self._owners[:, None], -1).sum(1)
-        self._seats = int(seats.max()) + 1
-        self._places = torch.as_tensor(self._owners * self._seats + seats, device=self._prompts.lengths.device)
-        # Empty seats repeat the first reply, and their products are never read.
-        self._sitters = self._places.new_zeros(len(self._prompts.lengths) * self._seats)
-        self._sitters[self._places] = torch.arange(len(seats), device=self._places.device)
-        self._starts = self._prompts.lengths[self._places // self._seats]
+        slots = np.tril(self._owners == self._owners[:, None], -1).sum(1)
+        self._slots = int(slots.max()) + 1
+        self._cells = torch.as_tensor(self._owners * self._slots + slots, device=self._prompts.lengths.device)
+        # The grid's unused cells hold the first branch's query, and their scores are never read.
+        self._cell_branches = self._cells.new_zeros(len(self._prompts.lengths) * self._slots)
+        self._cell_branches[self._cells] = torch.arange(len(slots), device=self._cells.device)
+        self._starts = self._prompts.lengths[self._cells // self._slots]
         self._masks: dict[int | None, Tensor] = {}
 
     def positions(self) -> Tensor:
@@ -100,29 +105,29 @@ class ReplyCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         shared = self._prompts.layers[layer]
         own = self._store(layer, key.transpose(0, 1), value.transpose(0, 1), shared.dtype)
-        query = query.permute(2, 0, 1, 3).mul(scale).to(shared.dtype)  # [replies, kv heads, group, size]
+        query = query.permute(2, 0, 1, 3).mul(scale).to(shared.dtype)  # [branches, kv heads, group, size]
         scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
         weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
         on_prompt, on_own = weights.split([self._prompts.longest, self._room], -1)
         return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).permute(1, 2, 0, 3)
 
     def _store(self, layer: int, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-        cache, replies, at = self._layers.get(layer), len(key), self._length - 1
+        cache, branches, at = self._layers.get(layer), len(key), self._length - 1
         if cache is None or at == cache.shape[3]:
-            grown = key.new_zeros((2, *key.shape[:2], self._room, key.shape[2]), dtype=dtype)
+            grown = key.new_zeros((2, self._capacity, key.shape[1], self._room, key.shape[2]), dtype=dtype)
             if cache is not None:
-                grown[:, :, :, :at] = cache[:, :replies]
+                grown[:, :branches, :, :at] = cache[:, :branches]
             cache = self._layers[layer] = grown
-        own = cache[:, :replies]
+        own = cache[:, :branches]
         own[0, :, :, at], own[1, :, :, at] = key, value
         return own
 
     def _with_prompts(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each reply's rows times its prompt's matrix."""
+        """Each branch's rows times its prompt's matrix."""
         (_, heads, group, size), prompts = rows.shape, matrices.shape[1]
-        grid = rows.transpose(0, 1).index_select(1, self._sitters)
+        grid = rows.transpose(0, 1).index_select(1, self._cell_branches)
         products = grid.view(heads, prompts, -1, size) @ matrices
-        return products.view(heads, prompts * self._seats, group, -1).transpose(0, 1).index_select(0, self._places)
+        return products.view(heads, prompts * self._slots, group, -1).transpose(0, 1).index_select(0, self._cells)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
