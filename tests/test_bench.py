@@ -13,6 +13,6 @@ def test_it_times_both_trainers(model, tmp_path):
     (file := tmp_path / "rows.jsonl").write_text(
         "".join(json.dumps({"question": f"what is {n}?", "answer": f"#### {n}"}) + "\n" for n in range(170))
     )
-    options = "--gsm8k", file, "--model", model(), "--workloads", "short", "--steps", "2", "--trl-rows", "8"
+    options = "trl", "--gsm8k", file, "--model", model(), "--workloads", "short", "--steps", "2", "--trl-rows", "8"
     said = run(sys.executable, ROOT / "experiments/speed/bench.py", *options, cwd=tmp_path)
     assert re.search(r"short: rlplug .*\nshort: TRL, 8 at a time .*\n .* times as fast", said)

@@ -8,12 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from job import Job, Step
+from to_reward import time_to_reward
 from workloads import WORKLOADS
 
 from rlplug.backends.hub import DEFAULT_MODEL
 
+HEADER = f"{'':26}   step s sample s update s   tokens  peak GB"
+
+
+def both(job: Job, options: argparse.Namespace) -> None:
+    against_trl(job, options)
+    time_to_reward(job, options)
+
 
 def against_trl(job: Job, options: argparse.Namespace) -> None:
+    print(HEADER)
     for name in options.workloads:
         job = replace(job, workload=WORKLOADS[name])
         peer = replace(job, trainer="trl", precision=options.trl_precision or job.precision)
@@ -35,6 +44,7 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
 
 
 def on_mlx(job: Job, options: argparse.Namespace) -> None:
+    print(HEADER)
     for name in options.workloads:
         small = replace(job, workload=WORKLOADS[f"{name} on MLX"], overrides=["backend=mlx", *job.overrides])
         ours = show(f"{name}: rlplug", small, options)
@@ -48,6 +58,7 @@ def on_mlx(job: Job, options: argparse.Namespace) -> None:
 def scaling(job: Job, options: argparse.Namespace) -> None:
     # The base is small, so that ten times it is quick. It still fills this micro-batch, as real runs fill theirs.
     job = replace(job, workload=WORKLOADS["base"], overrides=["trainer.max_tokens=384", *job.overrides])
+    print(HEADER)
     base = show("base", job, options)
     for size in ("prompts", "group_size", "new_tokens", "tasks"):
         larger = replace(job.workload, **{size: 10 * getattr(job.workload, size)})
@@ -83,9 +94,9 @@ def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
 
 
 def main() -> None:
-    suites = {"trl": against_trl, "mlx": on_mlx, "scaling": scaling}
+    suites = {"both": both, "trl": against_trl, "reward": time_to_reward, "mlx": on_mlx, "scaling": scaling}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=suites, default="trl")
+    parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl and then reward")
     parser.add_argument("--gsm8k", type=Path, help="its training file; by default the hub's")
     parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -94,6 +105,8 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--trl-precision", choices=["fp32", "bf16"], help="by default the same, which is its best")
     parser.add_argument("--trl-rows", nargs="+", type=int, help="micro-batches; the fastest counts")
+    parser.add_argument("--learning-rates", nargs="+", type=float, default=[3e-5, 1e-4, 1e-5], help="for reward")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="for reward")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for rlplug")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -101,7 +114,7 @@ def main() -> None:
     if device.startswith("cuda"):  # TRL refuses to run with several in sight.
         visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.partition(":")[2]
         os.environ["CUDA_VISIBLE_DEVICES"], device = visible.split(",")[int(index)] if visible else index, "cuda"
-    print(f"{f'{device}, {precision}':26}   step s sample s update s   tokens  peak GB", flush=True)
+    print(f"On {device}, in {precision}.", flush=True)
     job = Job("rlplug", WORKLOADS["short"], options.model, options.steps, device, precision, overrides=options.set)
     suites[options.suite](job, options)
 
