@@ -92,7 +92,7 @@ def start(toy, tmp_path, request):
     """Loads the toy run without training it, and gives its runtime."""
     from contextlib import ExitStack
 
-    from rlplug.runs.assembly import assemble
+    from rlplug.api.assembly import assemble
 
     with ExitStack() as stack:
 

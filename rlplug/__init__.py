@@ -4,8 +4,9 @@ The public names are those here, in `rlplug.toolkit` and in `rlplug.testing`.
 """
 
 from rlplug.api import compare, configure, evaluate, export, train
-from rlplug.arrays import ArrayNamespace
-from rlplug.components import (
+from rlplug.config.registry import component
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.components import (
     Advantage,
     Aggregation,
     Generator,
@@ -16,17 +17,14 @@ from rlplug.components import (
     TaskSource,
     Tracker,
 )
-from rlplug.config.schema import Config
-from rlplug.engine import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
-from rlplug.errors import RlplugError
-from rlplug.hookspecs import hookimpl
-from rlplug.learners import Critic, Policy
-from rlplug.options import Component, option
-from rlplug.registry import component
-from rlplug.runs.result import Result
-from rlplug.runtime import Runtime
-from rlplug.terms import KL
-from rlplug.types import (
+from rlplug.interfaces.compute import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.hookspecs import hookimpl
+from rlplug.interfaces.learners import Critic, Policy
+from rlplug.interfaces.loss_terms import KL
+from rlplug.interfaces.options import Component, option
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import (
     Array,
     Floats,
     Group,
@@ -42,6 +40,8 @@ from rlplug.types import (
     Task,
     Turn,
 )
+from rlplug.runs.result import Result
+from rlplug.training.runtime import Runtime
 
 __all__ = [
     "KL",

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file
 
 import rlplug
 from rlplug import Group, Request, Sampling, Stop, Task
-from rlplug.loop import score
-from rlplug.metrics import Metrics
-from rlplug.update import update
+from rlplug.training.loop import score
+from rlplug.training.metrics import Metrics
+from rlplug.training.update import update
 
 ROOT = Path(__file__).parents[1]
 TASK = Task("task", "prompt", "42")

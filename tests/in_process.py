@@ -52,7 +52,7 @@ def _command(log, overrides, prepare):
 
 def _watch(hook):
     """Adds event hooks to the runs of this process, as an installed package would."""
-    from rlplug.registry import Plugin, registry
+    from rlplug.config.registry import Plugin, registry
 
     vars(module := sys.modules[__name__]).update({hook.__name__: rlplug.hookimpl(hook)})
     registry().plugins.append(Plugin("watcher", "0", module))

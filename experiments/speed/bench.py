@@ -11,7 +11,7 @@ from job import Job, Step
 from to_reward import time_to_reward
 from workloads import WORKLOADS
 
-from rlplug.backends.hub import DEFAULT_MODEL
+from rlplug.backends.hf.hub import DEFAULT_MODEL
 
 HEADER = f"{'':26}   step s sample s update s   tokens  peak GB"
 

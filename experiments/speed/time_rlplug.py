@@ -10,16 +10,16 @@ from workloads import noise
 
 import rlplug
 from rlplug import toolkit
-from rlplug.arrays import Padding
-from rlplug.backends import tree
-from rlplug.backends.replies import Replies
-from rlplug.backends.tree import Tree, inputs
+from rlplug.backends import prefix_tree
+from rlplug.backends.completions import Replies
+from rlplug.backends.prefix_tree import Tree, inputs
+from rlplug.interfaces.arrays import Padding
 
 CONVERSIONS = [
     (Tree, "of"),
     (Tree, "mask"),
     (Tree, "blocks"),
-    (tree, "pack"),
+    (prefix_tree, "pack"),
     (Padding, "__init__"),
     (Padding, "constant"),
 ]

@@ -18,7 +18,7 @@ from typing import Any
 from job import Job
 
 import rlplug
-from rlplug.seeding import epoch_order
+from rlplug.interfaces.seeding import epoch_order
 
 TARGET, OVER_STEPS = 0.5, 2
 

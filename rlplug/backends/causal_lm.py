@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 from rlplug import Backend, Config, Model, Network, RlplugError
-from rlplug.backends.adapter_files import read_adapter, write_adapter
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.hub import DEFAULT_MODEL, fetch, model_folder
-from rlplug.backends.language import LanguageNetwork, Snapshot
+from rlplug.backends.hf.adapter_files import read_adapter, write_adapter
+from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder
+from rlplug.backends.hf.model_files import read_config, write_config
+from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.language_network import LanguageNetwork, Snapshot
 from rlplug.backends.lora import Adapter, LoRA, Shapes, new_adapter
-from rlplug.backends.model_files import read_config, write_config
-from rlplug.backends.tokenizer import ChatTokenizer
 
 
 @dataclass(kw_only=True)

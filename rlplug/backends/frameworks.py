@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
 from rlplug import AdamW, ArrayNamespace, Backend, Config, Floats, Network, Optimizer, RlplugError, Turn, option
-from rlplug.engine import several_processes
+from rlplug.interfaces.compute import several_processes
 
 
 @dataclass(kw_only=True)
@@ -84,7 +84,9 @@ class Torch(Framework):
     def processes(self) -> AbstractContextManager[bool]:
         if not several_processes():
             return super().processes()
-        joined: AbstractContextManager[bool] = import_module("rlplug.backends.torch.spread").processes(self)
+        joined: AbstractContextManager[bool] = import_module(
+            "rlplug.backends.torch.distributed.data_parallel"
+        ).processes(self)
         return joined
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlplug import Floats, RlplugError, option
-from rlplug.seeding import derive
+from rlplug.interfaces.seeding import derive
 from rlplug.toolkit import unknown
 
 Shapes = Mapping[str, tuple[int, int]]

@@ -7,8 +7,8 @@ from importlib import import_module
 
 from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
 from rlplug.backends.frameworks import require
-from rlplug.backends.hub import model_folder
-from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.backends.hf.hub import model_folder
+from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.toolkit import name_tasks
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from rlplug.errors import RlplugError, unknown
-from rlplug.interrupts import Interrupted
-from rlplug.terminal import say, show_log
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.interrupts import Interrupted
+from rlplug.toolkit.terminal import say, show_log
 
 COMMANDS = {
     "train": "train a model; -m sweeps",

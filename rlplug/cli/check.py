@@ -5,10 +5,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from rlplug.errors import RlplugError
-from rlplug.registry import registry
-from rlplug.terminal import printable
+from rlplug.config.registry import registry
+from rlplug.interfaces.errors import RlplugError
 from rlplug.testing.kit import check_each
+from rlplug.toolkit.terminal import printable
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlplug.api import compare
 from rlplug.comparison.table import LEGEND, table
-from rlplug.terminal import printable, say
+from rlplug.toolkit.terminal import printable, say
 
 
 def main(arguments: Sequence[str]) -> None:

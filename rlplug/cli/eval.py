@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from rlplug.api import evaluate
-from rlplug.terminal import printable
+from rlplug.toolkit.terminal import printable
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from rlplug.api import export
-from rlplug.terminal import say
+from rlplug.toolkit.terminal import say
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -20,18 +20,18 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from rlplug.api.run import run
 from rlplug.cli.sweep import Sweep, run_job
 from rlplug.config.compose import compose, escaped, read_yaml, rebuild
 from rlplug.config.overrides import parse, settings
+from rlplug.config.registry import registry
 from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import TYPE, describe
-from rlplug.engine import several_processes
-from rlplug.errors import RlplugError
-from rlplug.registry import registry
-from rlplug.runs.data import load_data
-from rlplug.runs.places import fresh_path
-from rlplug.runs.training import run
-from rlplug.terminal import say
+from rlplug.interfaces.compute import several_processes
+from rlplug.interfaces.errors import RlplugError
+from rlplug.runs.run_dirs import fresh_path
+from rlplug.toolkit.terminal import say
+from rlplug.training.data import load_data
 
 OPTUNA_DEFAULTS = {"direction": "maximize", "max_failure_rate": 1.0}
 

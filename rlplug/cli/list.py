@@ -8,12 +8,12 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any
 
+from rlplug.config.registry import registry
 from rlplug.config.values import TYPE, describe, flatten
-from rlplug.errors import unknown
-from rlplug.hookspecs import KINDS, PRESET_KINDS
-from rlplug.options import options_of
-from rlplug.registry import registry
-from rlplug.terminal import printable
+from rlplug.interfaces.errors import unknown
+from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
+from rlplug.interfaces.options import options_of
+from rlplug.toolkit.terminal import printable
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -14,10 +14,10 @@ import yaml
 
 from rlplug.config.compose import read_yaml
 from rlplug.config.overrides import assign
-from rlplug.errors import RlplugError
-from rlplug.hookspecs import KINDS
-from rlplug.registry import registry
-from rlplug.terminal import say
+from rlplug.config.registry import registry
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.hookspecs import KINDS
+from rlplug.toolkit.terminal import say
 
 CHOICES = ("advantage", "loss", "reward", "selector", "generator")
 

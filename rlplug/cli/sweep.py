@@ -17,16 +17,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlplug import terminal
+from rlplug.api.run import run
 from rlplug.config.compose import rebuild
-from rlplug.config.schema import Config
 from rlplug.config.values import describe, flatten, within
-from rlplug.errors import RlplugError
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.settings import Config
 from rlplug.runs.folder import RunFolder
-from rlplug.runs.places import error_file, sweep_errors
 from rlplug.runs.result import Result
-from rlplug.runs.training import run
-from rlplug.seeding import derive
+from rlplug.runs.run_dirs import error_file, sweep_errors
+from rlplug.toolkit import terminal
 
 
 @dataclass(frozen=True)

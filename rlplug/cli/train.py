@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from rlplug.hookspecs import KINDS, PRESET_KINDS
-from rlplug.registry import registry
+from rlplug.config.registry import registry
+from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
 
 EXAMPLES = """examples:
   rlplug train

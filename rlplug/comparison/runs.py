@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.config.values import TYPE, flatten, within
-from rlplug.errors import RlplugError
-from rlplug.paths import existing_path
+from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.folder import RunFolder
-from rlplug.runs.places import sweep_errors
+from rlplug.runs.run_dirs import sweep_errors
+from rlplug.toolkit.paths import existing_path
 
 Settings = dict[str, str]
 ABSENT = "-"

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlplug.comparison.inference import FEWEST_SEEDS, Difference, differences, interval
 from rlplug.comparison.runs import ABSENT, Run, Settings, grouped, load_runs, typed
-from rlplug.errors import RlplugError, unknown
+from rlplug.interfaces.errors import RlplugError, unknown
 
 
 @dataclass

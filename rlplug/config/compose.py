@@ -16,14 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlplug.config.merge import Layer, Merger
 from rlplug.config.overrides import assign
-from rlplug.config.schema import Config
+from rlplug.config.registry import registry
 from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import check_values, describe
-from rlplug.errors import RlplugError, first_line
-from rlplug.options import components
-from rlplug.paths import existing_path
-from rlplug.registry import registry
-from rlplug.stored import read_info
+from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.options import components
+from rlplug.interfaces.settings import Config
+from rlplug.runs.format import read_info
+from rlplug.toolkit.paths import existing_path
 
 
 def compose(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, dataclass, is_dataclass, replace
 from typing import Any, get_args, get_origin
 
+from rlplug.config.registry import registry
 from rlplug.config.values import TYPE, convert, describe, option_types
-from rlplug.errors import RlplugError, unknown
-from rlplug.options import Component, join, options_of
-from rlplug.registry import registry
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.options import Component, join, options_of
 
 ADD = "+"
 """The key under which `+reward=NAME` lists additions."""

@@ -9,7 +9,7 @@ from hydra.errors import HydraException
 
 from rlplug.config.merge import ADD
 from rlplug.config.values import TYPE
-from rlplug.errors import RlplugError
+from rlplug.interfaces.errors import RlplugError
 
 
 def parse(lines: Sequence[str]) -> list[Override]:

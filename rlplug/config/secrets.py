@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlplug.config.values import flatten
-from rlplug.errors import RlplugError
+from rlplug.interfaces.errors import RlplugError
 
 _WORDS = (
     r"api[_-]?key|(?:access|secret|private)[_-]key|(?:access|api|auth|hf|hub)[_-]token|secret|password|authorization"

@@ -11,9 +11,9 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from rlplug.errors import RlplugError, unknown
-from rlplug.options import BOUNDS, Component, join, options_of, walk
-from rlplug.registry import registry
+from rlplug.config.registry import registry
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.options import BOUNDS, Component, join, options_of, walk
 
 TYPE = "type"
 """The key under which a section names its component."""

@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 
 from rlplug.config.compose import read_yaml
-from rlplug.config.schema import Config
 from rlplug.config.values import describe, flatten, within
-from rlplug.errors import RlplugError
-from rlplug.options import join, options_of, walk
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.options import join, options_of, walk
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import Group
+from rlplug.runs.format import FORMAT, read_info
 from rlplug.runs.records import rollout_file, rollout_lines
-from rlplug.stored import FORMAT, read_info
-from rlplug.types import Group
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rlplug.errors import RlplugError
-from rlplug.stored import read_info
-from rlplug.types import Group, Sampling, Stop, Task, Turn
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.types import Group, Sampling, Stop, Task, Turn
+from rlplug.runs.format import read_info
 
 
 def rollout_file(run_dir: Path, step: int) -> Path:

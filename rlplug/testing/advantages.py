@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlplug.loop import per_token, score
-from rlplug.options import components
+from rlplug.interfaces.options import components
+from rlplug.interfaces.types import Floats, Group
 from rlplug.testing.bench import Subject, expect
-from rlplug.types import Floats, Group
+from rlplug.training.loop import per_token, score
 
 Rewards = Sequence[float | None]
 

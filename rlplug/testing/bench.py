@@ -12,11 +12,11 @@ from tempfile import mkdtemp
 from typing import Any
 
 from rlplug.api import configure
-from rlplug.components import Reward
-from rlplug.config.schema import Config
-from rlplug.options import Component
-from rlplug.runs.assembly import Assembly, assemble
-from rlplug.types import Turn
+from rlplug.api.assembly import Assembly, assemble
+from rlplug.interfaces.components import Reward
+from rlplug.interfaces.options import Component
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import Turn
 
 BACKENDS = [name for name, module in (("torch", "torch"), ("mlx", "mlx_lm")) if find_spec(module)]
 

@@ -11,15 +11,15 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from rlplug.api import configure
-from rlplug.errors import RlplugError, unknown
-from rlplug.hookspecs import PRESET_KINDS
-from rlplug.options import Component, components
-from rlplug.registry import plugin_manager, registry
-from rlplug.terminal import console
+from rlplug.config.registry import plugin_manager, registry
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.hookspecs import PRESET_KINDS
+from rlplug.interfaces.options import Component, components
 from rlplug.testing import advantages, losses, rewards, rollouts
 from rlplug.testing.bench import BACKENDS, Bench, Mismatch, Subject
 from rlplug.testing.resuming import state
-from rlplug.worker import explain
+from rlplug.toolkit.terminal import console
+from rlplug.toolkit.worker import explain
 
 Check = Callable[[Subject], str | None]
 """Raises if its property does not hold. It may return why it could not tell."""

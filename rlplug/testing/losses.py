@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import numpy as np
 
-from rlplug.loop import score
-from rlplug.metrics import Metrics
-from rlplug.runtime import Runtime
+from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Group, Request, Stop, Task
 from rlplug.testing.bench import BACKENDS, Subject, expect
-from rlplug.types import DEFAULT_POLICY, Floats, Group, Request, Stop, Task
-from rlplug.update import update_once
+from rlplug.training.loop import score
+from rlplug.training.metrics import Metrics
+from rlplug.training.runtime import Runtime
+from rlplug.training.update import update_once
 
 ALONE = "with each turn in a micro-batch of its own"
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from rlplug.api.assembly import assemble
+from rlplug.api.provenance import provenance
+from rlplug.api.run import take_step
 from rlplug.config.values import describe
-from rlplug.runs import checkpoints
-from rlplug.runs.assembly import assemble
 from rlplug.runs.folder import RunFolder
-from rlplug.runs.provenance import provenance
 from rlplug.runs.records import rollout_file
-from rlplug.runs.training import take_step
 from rlplug.testing.bench import Mismatch, Subject
+from rlplug.training import checkpoints
 
 SAVED, LAST = 2, 3
 

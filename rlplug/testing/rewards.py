@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlplug.rewarding import reward_turns
+from rlplug.interfaces.types import Turn
 from rlplug.testing.bench import Subject, expect
-from rlplug.types import Turn
+from rlplug.training.rewarding import reward_turns
 
 ODD_TEXTS = ("", " \n", "é 数 \U0001f600 \ufffd", "{x} ${y} %s \\boxed{ <answer> (*", "-", "9" * 5000)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from rlplug.interfaces.types import Group
 from rlplug.runs.records import task_lines
 from rlplug.testing.bench import Mismatch, Subject, expect
-from rlplug.types import Group
 
 
 def forest(subject: Subject) -> None:

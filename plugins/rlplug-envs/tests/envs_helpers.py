@@ -13,7 +13,7 @@ import tiny
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import rlplug
-from rlplug.runs.assembly import assemble
+from rlplug.api.assembly import assemble
 
 SAMPLES = Path(__file__).with_name("envs_samples.py")
 CALLS = [f'<tool_call>{{"name": "add", "arguments": {{"a": {a}, "b": 1}}}}</tool_call>' for a in range(20)]

@@ -17,7 +17,7 @@ from transformers.utils import get_json_schema
 
 import rlplug
 from rlplug import RlplugError, Task
-from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.backends.hf.tokenizer import ChatTokenizer
 
 CHAT = ["experiment=dialogue", "task=seeds", "task.count=6", "task.held_out=3", f"generator.env={SAMPLES}:Chat"]
 TOOLS = ["generator=tools", "task.largest=2", "task.system=null"]

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 import rlplug
-from rlplug.runs.assembly import assemble
+from rlplug.api.assembly import assemble
 
 SMALL = (
     "backend=torch",

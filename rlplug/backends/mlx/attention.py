@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from rlplug.backends.tree import Ints, Tree
+from rlplug.backends.prefix_tree import Ints, Tree
 
 BLOCK = {"cpu": 32, "gpu": 128}
 """Queries that share their keys. Fewer waste less on masked pairs, and more suit a GPU."""

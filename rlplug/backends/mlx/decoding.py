@@ -7,11 +7,11 @@ import mlx.core as mx
 import numpy as np
 
 from rlplug import Request
+from rlplug.backends.completions import Replies
 from rlplug.backends.mlx.attention import TreeCache, gather, stacked
-from rlplug.backends.mlx.choice import choose
 from rlplug.backends.mlx.head import Head
-from rlplug.backends.replies import Replies
-from rlplug.backends.tree import Tree, pack
+from rlplug.backends.mlx.sampling import choose
+from rlplug.backends.prefix_tree import Tree, pack
 
 PREFILL_TOKENS = 4096
 GROWTH = 64

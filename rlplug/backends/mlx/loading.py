@@ -12,10 +12,10 @@ from mlx_lm.models import cache, gpt2
 from rlplug import RlplugError
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework
+from rlplug.backends.hf.model_files import read_config
 from rlplug.backends.lora import block_of
 from rlplug.backends.mlx import lora
-from rlplug.backends.model_files import read_config
-from rlplug.errors import first_line
+from rlplug.interfaces.errors import first_line
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from mlx import nn
 from mlx.utils import tree_map
 
 from rlplug import Request, RlplugError, Turn
-from rlplug.backends import tree
+from rlplug.backends import prefix_tree
+from rlplug.backends.completions import Replies
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.language import LanguageNetwork
+from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.mlx import attention, decoding, lora, plain
 from rlplug.backends.mlx.head import Head
-from rlplug.backends.replies import Replies
-from rlplug.backends.tokenizer import ChatTokenizer
 
 MERGEABLE = attention.EXACT | {"gemma2", "gpt2", "phi"}
 """For other architectures mlx-lm may rearrange weights as it loads them, and transformers would misread the result."""
@@ -71,9 +71,9 @@ class Transformer(LanguageNetwork):
     def hidden(self, turns: Sequence[Turn]) -> tuple[mx.array, mx.array]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
         if self.shares_prefixes:
-            packed = tree.Tree.of([tree.inputs(turn) for turn in turns])
+            packed = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
             layout = attention.TreeCache(packed)
-            hidden, slots = layout.hidden_states(self.model), layout.slots[tree.predictors(turns, packed.paths)]
+            hidden, slots = layout.hidden_states(self.model), layout.slots[prefix_tree.predictors(turns, packed.paths)]
         else:
             hidden, slots = plain.forward(self.model.model, turns)
         distinct, rows = np.unique(slots, return_inverse=True)
@@ -83,7 +83,7 @@ class Transformer(LanguageNetwork):
 class PolicyNetwork(Transformer):
     def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
-        targets = mx.array(tree.targets(turns))
+        targets = mx.array(prefix_tree.targets(turns))
         with self.computing(self.options.gradient_checkpointing):
             if self.head:
                 chunk_bytes = self.options.head_chunk_bytes(mx.default_device() == mx.cpu)

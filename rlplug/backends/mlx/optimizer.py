@@ -10,7 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
-from rlplug.backends.model_files import check_shapes
+from rlplug.backends.hf.model_files import check_shapes
 
 Arrays = dict[str, mx.array]
 

@@ -9,19 +9,19 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from rlplug import Request, Turn
-from rlplug.backends import tree
+from rlplug.backends import prefix_tree
+from rlplug.backends.completions import Replies
+from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.mlx.attention import stacked
-from rlplug.backends.mlx.choice import choose
-from rlplug.backends.replies import Replies
-from rlplug.backends.tokenizer import ChatTokenizer
+from rlplug.backends.mlx.sampling import choose
 
 
-def forward(module: Any, turns: Sequence[Turn]) -> tuple[mx.array, tree.Ints]:
+def forward(module: Any, turns: Sequence[Turn]) -> tuple[mx.array, prefix_tree.Ints]:
     """The module's output at every position, and the position that predicts each sampled token."""
-    sequences = [np.array(tree.inputs(turn)) for turn in turns]
+    sequences = [np.array(prefix_tree.inputs(turn)) for turn in turns]
     values = module(mx.array(stacked(sequences)), cache=None)  # A causal model never sees padding on the right.
     paths = [row * values.shape[1] + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
-    return values.flatten(0, 1), tree.predictors(turns, paths)
+    return values.flatten(0, 1), prefix_tree.predictors(turns, paths)
 
 
 def score(logits: mx.array, targets: mx.array, temperature: float) -> tuple[mx.array, mx.array]:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from rlplug import Request
-from rlplug.backends.replies import Replies
-from rlplug.backends.torch.attention import TreeLayout, additive, hidden_states
-from rlplug.backends.torch.choice import choose
-from rlplug.backends.torch.cpu import packed_weights
-from rlplug.backends.torch.head import Head
-from rlplug.backends.tree import Ints, Tree, pack
+from rlplug.backends.completions import Replies
+from rlplug.backends.prefix_tree import Ints, Tree, pack
+from rlplug.backends.torch.kernels.attention import TreeLayout, additive, hidden_states
+from rlplug.backends.torch.kernels.cpu import packed_weights
+from rlplug.backends.torch.kernels.head import Head
+from rlplug.backends.torch.sampling import choose
 
 PREFILL_TOKENS = 4096
 ROOM = 32

@@ -14,7 +14,7 @@ from rlplug import RlplugError
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework, require
 from rlplug.backends.torch import lora
-from rlplug.errors import first_line
+from rlplug.interfaces.errors import first_line
 
 
 def from_folder(auto: Any, folder: Path, what: str, trust_remote_code: bool, **options: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlplug.backends.lora import Adapter, Shapes
-from rlplug.backends.torch.sharding import whole
+from rlplug.backends.torch.distributed.sharding import whole
 
 
 class Adapted(nn.Module):

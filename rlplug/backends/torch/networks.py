@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from rlplug import Request, Turn
-from rlplug.backends import tree
+from rlplug.backends import prefix_tree
+from rlplug.backends.completions import Replies
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.language import LanguageNetwork
+from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
-from rlplug.backends.replies import Replies
-from rlplug.backends.tokenizer import ChatTokenizer
-from rlplug.backends.torch import attention, decoding, lean, lora, plain
-from rlplug.backends.torch.head import Head
+from rlplug.backends.torch import decoding, lora, plain
+from rlplug.backends.torch.distributed.sharding import whole, writes
+from rlplug.backends.torch.kernels import attention, recomputation
+from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
-from rlplug.backends.torch.sharding import whole, writes
 
 
 class Transformer(LanguageNetwork):
@@ -34,7 +35,7 @@ class Transformer(LanguageNetwork):
         if options.gradient_checkpointing:
             recompute_layers(model)
         elif self.shares_prefixes:
-            lean.slim(model, dtype)
+            recomputation.slim(model, dtype)
         shrink_frozen(model, dtype)
         self.module = self.model = model if model.device == device else model.to(device)
 
@@ -72,10 +73,10 @@ class Transformer(LanguageNetwork):
         """The distinct states that predict sampled tokens, and which of them predicts each."""
         with self.autocast():
             if self.shares_prefixes:
-                packed = tree.Tree.of([tree.inputs(turn) for turn in turns])
+                packed = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
                 layout = attention.TreeLayout(packed, self.model.device, self.dtype)
                 hidden = attention.hidden_states(self.model, packed.tokens, packed.positions, layout)
-                nodes = tree.predictors(turns, packed.paths)
+                nodes = prefix_tree.predictors(turns, packed.paths)
             else:
                 hidden, nodes = plain.forward(self.model.base_model, turns, "last_hidden_state")
         distinct, rows = np.unique(nodes, return_inverse=True)
@@ -84,14 +85,14 @@ class Transformer(LanguageNetwork):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    def tensor(self, values: tree.Ints) -> Tensor:
+    def tensor(self, values: prefix_tree.Ints) -> Tensor:
         return torch.as_tensor(values, device=self.model.device)
 
 
 class PolicyNetwork(Transformer):
     def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
-        targets = self.tensor(tree.targets(turns))
+        targets = self.tensor(prefix_tree.targets(turns))
         if self.head:
             hidden, rows = self.hidden(turns)
             chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)

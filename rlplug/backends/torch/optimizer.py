@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
-from rlplug.backends.model_files import check_shapes
-from rlplug.backends.torch.sharding import is_shard, local, placed_like, whole, writes
+from rlplug.backends.hf.model_files import check_shapes
+from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
 
 MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from rlplug import Request, Turn
-from rlplug.backends import tree
-from rlplug.backends.replies import Replies
-from rlplug.backends.torch.choice import choose
+from rlplug.backends import prefix_tree
+from rlplug.backends.completions import Replies
+from rlplug.backends.torch.sampling import choose
 
 
 def padded(sequences: Sequence[list[int]], side: str, device: torch.device) -> dict[str, Tensor]:
@@ -23,12 +23,12 @@ def padded(sequences: Sequence[list[int]], side: str, device: torch.device) -> d
     }
 
 
-def forward(module: Any, turns: Sequence[Turn], output: str) -> tuple[Tensor, tree.Ints]:
+def forward(module: Any, turns: Sequence[Turn], output: str) -> tuple[Tensor, prefix_tree.Ints]:
     """One of the module's outputs at every position, and the position that predicts each sampled token."""
-    sequences = [tree.inputs(turn) for turn in turns]
+    sequences = [prefix_tree.inputs(turn) for turn in turns]
     values = module(**padded(sequences, "right", module.device), use_cache=False)[output]
     paths = [row * values.shape[1] + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
-    return values.flatten(0, 1), tree.predictors(turns, paths)
+    return values.flatten(0, 1), prefix_tree.predictors(turns, paths)
 
 
 def score(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,76 @@
+"""Loads what a config names into a runtime."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pluggy
+
+from rlplug.config.registry import plugin_manager, registry
+from rlplug.interfaces.learners import Policy
+from rlplug.interfaces.options import blame
+from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.settings import Config
+from rlplug.training.data import Data, drop_long_prompts, load_data
+from rlplug.training.overlap import Overlap
+from rlplug.training.runtime import RunState, Runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runtime: Runtime
+    state: RunState
+    data: Data
+    hooks: pluggy.HookRelay
+    overlap: Overlap
+
+
+@contextmanager
+def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[Assembly]:
+    """What is quick to refuse comes first. Components are closed on the way out."""
+    parts = list({id(part): part for part in config.parts(training).values()}.values())
+    hooks = plugin_manager(*(plugin.module for plugin in registry().plugins), *map(_Events, parts)).hook
+    with ExitStack() as stack:
+        for part in parts:
+            stack.callback(part.close)
+        data = load_data(config)
+        if not training:
+            data.train = ()
+        hardware = config.backend.hardware()
+        with blame(config.model):
+            tokenizer = config.model.tokenizer()
+        drop_long_prompts(data, config, tokenizer)
+        named = (value if isinstance(value, str) else f"{value} {name}" for name, value in hardware.items())
+        logger.info("Running on %s.", ", ".join(named))
+
+        state = RunState()
+        for name in config.generator.policies():
+            state.policies[name] = _policy(config, state, with_reference=training and config.needs().ref_logprobs)
+        runtime = Runtime(config, run_dir, tokenizer, data.train, state)
+        for part in parts:
+            with blame(part):
+                part.setup(runtime)
+        yield Assembly(runtime, state, data, hooks, Overlap(runtime, state))
+
+
+def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:
+    backend, model, trainer, reference = config.backend, config.model, config.trainer, None
+    with blame(model):
+        backend.seed(derive(config.seed, "weights"))
+        first = next(iter(state.policies.values()), None)
+        network = model.load(backend) if first is None else model.load_another(backend, first.network)
+        if with_reference:
+            backend.seed(derive(config.seed, "weights"))
+            reference = model.load_reference(backend, network)
+    return Policy(network, backend, trainer, trainer.max_tokens, lambda: trainer.lr_factor(state.step), reference)
+
+
+class _Events:
+    """A component's hook methods alone. pluggy would take two components with equal options for one."""
+
+    def __init__(self, component: object) -> None:
+        vars(self).update({name: getattr(component, name) for name in dir(component) if name.startswith("rlplug_")})

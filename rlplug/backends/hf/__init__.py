@@ -1,0 +1,1 @@
+"""Hugging Face's files: the hub, model configs, tokenizers and PEFT adapters."""

@@ -1,0 +1,70 @@
+"""What a language model offers on either back end."""
+
+import copy
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+from rlplug import Array, Network, Turn
+from rlplug.backends import prefix_tree
+from rlplug.backends.frameworks import Framework
+from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.lora import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+class LanguageNetwork(Network):
+    tokenizer: ChatTokenizer
+    options: Framework
+    shares_prefixes = False
+
+    def choose_path(self, fast: bool, obstacle: str | None) -> None:
+        self.shares_prefixes = fast and obstacle is None
+        if fast and obstacle:
+            logger.warning("The model takes the plain path, without prefix sharing: %s.", obstacle)
+
+    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
+        split = prefix_tree.pack_turns if self.shares_prefixes else super().split
+        return [batch for alike in prefix_tree.by_temperature(turns) for batch in split(alike, max_tokens)]
+
+    def twin(self) -> Self:
+        """A copy with trained weights of its own. So several adapters cost one base model."""
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.tokenizer, self.options, *self.constants())})
+
+    @abstractmethod
+    def constants(self) -> Iterable[Any]:
+        """The frozen weights, and whatever else a twin need not copy."""
+
+    @abstractmethod
+    def adapter(self) -> Adapter | None:
+        """As it is now."""
+
+    @abstractmethod
+    def trained_weights(self) -> Any:
+        """A copy, for `using`."""
+
+    @abstractmethod
+    def using(self, weights: Any) -> AbstractContextManager[None]:
+        """Puts `weights` in the place of the trained ones for a while."""
+
+    @abstractmethod
+    def save_merged(self, folder: Path, dtype: str) -> None:
+        """Writes safetensors that are dequantised and have the adapter added in. That uses the adapter up."""
+
+
+class Snapshot(Network):
+    """A network with its trained weights as they are now. For an adapter, that is a reference at little cost."""
+
+    def __init__(self, network: LanguageNetwork) -> None:
+        self._network, self._weights = network, network.trained_weights()
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
+        with self._network.using(self._weights):
+            return self._network.forward(turns)
+
+    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
+        return self._network.split(turns, max_tokens)

@@ -1,0 +1,193 @@
+"""Several processes as one network and one optimiser, so that nothing above the back end knows of them.
+
+The loss stays in the first process. The others send it their log-probs, and get back its derivatives by them.
+"""
+
+import logging
+import signal
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from rlplug import AdamW, Floats, Network, Objective, Optimizer, Request, Task, Turn
+from rlplug.backends.causal_lm import CausalLM
+from rlplug.backends.frameworks import Torch
+from rlplug.backends.language_network import LanguageNetwork
+from rlplug.backends.lora import Adapter
+from rlplug.backends.torch.distributed.process_group import Team
+from rlplug.backends.torch.distributed.rank import Member
+from rlplug.backends.torch.engine import Engine
+from rlplug.interfaces.interrupts import handling
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def processes(options: Torch) -> Iterator[bool]:
+    engine = Engine(options)
+    team = Team(member := Member(engine, options.shard), engine.device)
+    if not team.leads:
+        with handling(signal.SIG_IGN):  # The first process saves a checkpoint with their help, and then ends them.
+            team.serve()
+        yield False
+        return
+    options.engine = SpreadEngine(options, team, member)
+    try:
+        yield True
+    finally:
+        team.dismiss()
+
+
+class SpreadEngine(Engine):
+    def __init__(self, options: Torch, team: Team, member: Member) -> None:
+        super().__init__(options)
+        self.team, self.member, self.shard = team, member, options.shard
+
+    def load(self, model: CausalLM, critic: bool, device: torch.device | None = None) -> Any:
+        recipe = replace(model), critic, self.options.last_seed  # A copy without the files that it has opened.
+        return SpreadNetwork(self, self.team.call("load", *recipe)[0], recipe)
+
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
+        if isinstance(network, SpreadNetwork):
+            return SpreadOptimizer(network, settings)
+        logger.warning("Only model=causal_lm is spread over processes. This one trains in the first alone.")
+        return super().optimizer(network, settings)
+
+    def hardware(self) -> dict[str, Any]:
+        return super().hardware() | {"processes": self.team.size}
+
+
+class Round(list[Turn]):
+    """At most one micro-batch for each process."""
+
+    def __init__(self, parts: list[list[Turn]]) -> None:
+        super().__init__(turn for part in parts for turn in part)
+        self.parts = parts
+
+
+class SpreadNetwork(LanguageNetwork):
+    def __init__(self, engine: SpreadEngine, place: int, recipe: tuple[Any, ...]) -> None:
+        self.team, self.place, self._engine, self._recipe = engine.team, place, engine, recipe
+        self._own = engine.member.networks[place]
+        self.module = self._own.module
+
+    def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
+        """As few rounds as the budget allows, with the tokens spread evenly over all their places."""
+        size = self.team.size
+        places = -(-len(self._own.split(turns, max_tokens)) // size) * size
+        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= places)
+        parts = self._own.split(turns, budget)
+        return [Round(parts[start : start + size]) for start in range(0, len(parts), size)]
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, torch.Tensor]:
+        """The outputs are leaves. `backward` takes their gradients on."""
+        parts = [[_bare(turn) for turn in part] for part in getattr(turns, "parts", [turns])]
+        # FSDP needs every process in every pass. One without turns scores a token, which then counts for nothing.
+        filler = [replace(parts[0][0], prompt_ids=parts[0][0].prompt_ids[:1], ids=parts[0][0].ids[:1])]
+        shares, training = parts + [filler] * (self.team.size - len(parts)), torch.is_grad_enabled()
+        results = self.team.call("forward", self.place, training, each=shares)[: len(parts)]
+        self._sizes = [sum(len(turn.ids) for turn in share) for share in shares]
+        joined = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        return {name: self._engine.xp.asarray(values).requires_grad_(training) for name, values in joined.items()}
+
+    def backward(self, outputs: dict[str, torch.Tensor]) -> None:
+        shares: list[dict[str, Floats]] = [{} for _ in self._sizes]
+        for name, values in outputs.items():
+            if values.grad is not None:
+                padded = np.pad(values.grad.numpy(force=True), (0, sum(self._sizes) - len(values)))
+                for share, part in zip(shares, np.split(padded, np.cumsum(self._sizes)[:-1]), strict=True):
+                    share[name] = part
+        self.team.call("backward", each=shares)
+
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        places = np.array_split(np.arange(len(requests)), self.team.size)  # Neighbours tend to share a prompt.
+        shares = self.team.call("sample", self.place, each=[[_bare(requests[i]) for i in part] for part in places])
+        replies = zip(requests, (turn for share in shares for turn in share), strict=True)
+        return [request.reply(turn.ids, turn.sampler_logprobs, turn.text, turn.stop) for request, turn in replies]
+
+    def twin(self) -> Self:
+        # FSDP lets no two modules share a weight, so a sharded twin has a base model of its own.
+        order = ("load", *self._recipe) if self._engine.shard else ("twin", self.place)
+        twin = type(self)(self._engine, self.team.call(*order)[0], self._recipe)
+        twin.vocabulary_size = self.vocabulary_size
+        return twin
+
+    def constants(self) -> list[Any]:
+        return self._own.constants()
+
+    def adapter(self) -> Adapter | None:
+        adapter: Adapter | None = self.team.call("adapter", self.place)[0]
+        return adapter
+
+    def trained_weights(self) -> Any:
+        return self.team.call("snapshot", self.place)[0]
+
+    @contextmanager
+    def using(self, weights: Any) -> Iterator[None]:
+        self.team.call("swap_in", self.place, weights)
+        try:
+            yield
+        finally:
+            if not self.team.broken:
+                self.team.call("swap_out")
+
+    def save_merged(self, folder: Path, dtype: str) -> None:
+        self.team.call("save_merged", self.place, folder, dtype)
+
+
+class SpreadOptimizer(Optimizer):
+    def __init__(self, network: SpreadNetwork, settings: AdamW) -> None:
+        self._network, self._summed = network, False
+        network.team.call("make_optimizer", network.place, settings)
+
+    def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
+        assert not self._summed, "a gradient that has been read takes no more micro-batches"
+        with torch.enable_grad():
+            scalars = objective(outputs := self._network.forward(turns))
+            scalars["loss"].backward()
+        self._network.backward(outputs)
+        return {name: value.item() for name, value in scalars.items()}
+
+    def gradient_norm(self) -> float:
+        return float(self._on_sum("gradient_norm"))
+
+    def gradients(self) -> dict[str, Floats]:
+        return dict(self._on_sum("gradients"))
+
+    def step(self, lr: float, gradient_scale: float) -> None:
+        self._on_sum("step", lr, gradient_scale)
+
+    def clear(self) -> None:
+        self._summed = False
+        if not self._network.team.broken:
+            self._call("clear")
+
+    def save(self, folder: Path) -> None:
+        self._call("save", folder)
+
+    def load_weights(self, folder: Path) -> None:
+        self._call("load_weights", folder.resolve())
+
+    def load_moments(self, folder: Path) -> None:
+        self._call("load_moments", folder.resolve())
+
+    def _on_sum(self, method: str, *arguments: Any) -> Any:
+        if not self._summed:
+            self._network.team.call("sum_gradients", self._network.place)
+            self._summed = True
+        return self._call(method, *arguments)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._network.team.call("optimize", self._network.place, method, *arguments)[0]
+
+
+def _bare(request: Request) -> Any:
+    """Only what a language model reads. The rest may be large, or not survive pickling."""
+    bare = Request(Task("", ""), request.prompt_ids, request.sampling, seed=request.seed)
+    return bare.reply(request.ids, [], "", request.stop) if isinstance(request, Turn) else bare

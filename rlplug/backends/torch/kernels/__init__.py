@@ -1,0 +1,1 @@
+"""The fast computations, each equal to a plain one up to rounding."""

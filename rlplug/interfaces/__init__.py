@@ -1,0 +1,1 @@
+"""What a plugin sees: types, base classes, settings, hooks and errors."""

@@ -1,0 +1,118 @@
+"""The pluggy hooks. A package implements them in a module named in the `rlplug` entry-point group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from rlplug.interfaces.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.interfaces.compute import Backend, Model, Sampler
+from rlplug.interfaces.options import Component
+from rlplug.interfaces.types import Group
+
+if TYPE_CHECKING:
+    from rlplug.testing import Bench
+    from rlplug.training.runtime import Runtime
+
+hookspec = pluggy.HookspecMarker("rlplug")
+hookimpl = pluggy.HookimplMarker("rlplug")
+
+KINDS: dict[str, tuple[type[Component], str]] = {
+    "generator": (Generator, "rlplug_generators"),
+    "reward": (Reward, "rlplug_rewards"),
+    "advantage": (Advantage, "rlplug_advantages"),
+    "loss": (Loss, "rlplug_losses"),
+    "selector": (Selector, "rlplug_selectors"),
+    "task": (TaskSource, "rlplug_tasks"),
+    "model": (Model, "rlplug_models"),
+    "sampler": (Sampler, "rlplug_samplers"),
+    "backend": (Backend, "rlplug_backends"),
+    "tracker": (Tracker, "rlplug_trackers"),
+}
+PRESET_KINDS = ("algorithm", "experiment")
+
+
+@hookspec
+def rlplug_generators() -> Mapping[str, type[Generator]]:
+    """Generators by name."""
+
+
+@hookspec
+def rlplug_rewards() -> Mapping[str, type[Reward]]:
+    """Rewards by name."""
+
+
+@hookspec
+def rlplug_advantages() -> Mapping[str, type[Advantage]]:
+    """Advantage estimators by name."""
+
+
+@hookspec
+def rlplug_losses() -> Mapping[str, type[Loss]]:
+    """Losses by name."""
+
+
+@hookspec
+def rlplug_selectors() -> Mapping[str, type[Selector]]:
+    """Selectors by name."""
+
+
+@hookspec
+def rlplug_tasks() -> Mapping[str, type[TaskSource]]:
+    """Task sources by name."""
+
+
+@hookspec
+def rlplug_models() -> Mapping[str, type[Model]]:
+    """Kinds of model by name."""
+
+
+@hookspec
+def rlplug_samplers() -> Mapping[str, type[Sampler]]:
+    """Sampling engines by name."""
+
+
+@hookspec
+def rlplug_backends() -> Mapping[str, type[Backend]]:
+    """Back ends by name."""
+
+
+@hookspec
+def rlplug_trackers() -> Mapping[str, type[Tracker]]:
+    """Trackers by name."""
+
+
+@hookspec
+def rlplug_presets() -> Path:
+    """A folder that holds `algorithm/NAME.yaml` and `experiment/NAME.yaml`."""
+
+
+@hookspec(firstresult=True)
+def rlplug_check_settings(kind: str, name: str, bench: Bench) -> Mapping[str, Any] | None:
+    """For `rlplug check`: the keywords of `rlplug.train` that one of this package's components needs, if any."""
+
+
+# Events reach every installed package, and the run's components that implement them as methods.
+
+
+@hookspec
+def rlplug_run_start(runtime: Runtime) -> None:
+    """All is loaded and restored. `runtime.step` is 0 unless the run resumes."""
+
+
+@hookspec
+def rlplug_evaluation(runtime: Runtime, name: str, groups: Sequence[Group]) -> None:
+    """One evaluation set was sampled and rewarded. `runtime.log` adds to its metrics."""
+
+
+@hookspec
+def rlplug_step_end(runtime: Runtime, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+    """A step and its evaluation are recorded; its checkpoint comes next. Step 0 has no groups."""
+
+
+@hookspec
+def rlplug_run_end(runtime: Runtime, status: str) -> None:
+    """The run is "finished", "interrupted" or "failed"."""

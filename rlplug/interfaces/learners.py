@@ -1,0 +1,111 @@
+"""Networks under training: policies and critics."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rlplug.interfaces.arrays import ArrayNamespace, Padding
+from rlplug.interfaces.compute import AdamW, Backend, Network, Objective, Optimizer
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.interrupts import poll
+from rlplug.interfaces.types import Array, Floats, PerTurn, Turn
+
+
+@dataclass
+class Learner:
+    network: Network
+    _backend: Backend
+    _settings: AdamW
+    _max_tokens: int
+    _lr_factor: Callable[[], float]
+    version: int = field(default=0, init=False)
+    """The number of updates taken."""
+    optimizer: Optimizer = field(init=False)
+    _owner: "Learner | None" = field(default=None, kw_only=True)
+    """Another learner of the same weights, whose version counts these updates too."""
+
+    def __post_init__(self) -> None:
+        self.optimizer = self._backend.optimizer(self.network, self._settings)
+
+    def outputs(self, network: Network, turns: Sequence[Turn]) -> dict[str, dict[Turn, Floats]]:
+        """Each output of `network` for each turn, without gradients."""
+        outputs: dict[str, dict[Turn, Floats]] = {}
+        for batch in network.split(turns, self._max_tokens):
+            poll()
+            cuts = np.cumsum([len(turn.ids) for turn in batch])[:-1]
+            for name, flat in self._backend.score(network, batch).items():
+                outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
+        return outputs
+
+    def update(
+        self, turns: Sequence[Turn], objective: Callable[[Sequence[Turn]], Objective], source: str
+    ) -> dict[str, float]:
+        """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`."""
+        sums: Counter[str] = Counter()
+        try:
+            for batch in self.network.split(turns, self._max_tokens):
+                poll()
+                sums.update(self.optimizer.accumulate(batch, objective(batch)))
+            norm, limit = self.optimizer.gradient_norm(), self._settings.max_grad_norm
+            if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):
+                raise RlplugError(
+                    f"The {source} gave a loss of {sums['loss']:.3g} and a gradient norm of {norm:.3g}. "
+                    "The update was not applied. Look for a division by zero, a log of zero or too high a rate."
+                )
+            self.optimizer.step(self._settings.lr * self._lr_factor(), limit / norm if 0 < limit < norm else 1.0)
+        finally:
+            self.optimizer.clear()
+        self.version += 1
+        if self._owner:
+            self._owner.version += 1
+        return {**sums, "grad_norm": norm}
+
+
+@dataclass
+class Policy(Learner):
+    reference: Network | None = None
+
+    def with_optimizer(self, settings: AdamW) -> "Policy":
+        """The same weights under a new optimiser at a constant rate, as for a warm start. It is not checkpointed."""
+        return replace(self, _settings=settings, _lr_factor=lambda: 1.0, _owner=self._owner or self)
+
+
+@dataclass
+class Critic(Learner):
+    """A model with a scalar head, which the core optimises and checkpoints."""
+
+    def predict(self, turns: Sequence[Turn]) -> dict[Turn, Floats]:
+        """The value of the state before each sampled token. So the first depends on the prompt alone."""
+        return self.outputs(self.network, turns).get("values", {})
+
+    def predict_after(self, turns: Sequence[Turn]) -> dict[Turn, float]:
+        """The value of the state that each turn's last token led to."""
+        # That is the state before one more token, on which its value cannot depend.
+        longer = {turn: replace(turn, ids=[*turn.ids, turn.ids[-1]]) for turn in turns}
+        values = self.predict(list(longer.values()))
+        return {turn: float(values[longer[turn]][-1]) for turn in turns}
+
+    def fit(
+        self,
+        turns: Sequence[Turn],
+        loss: Callable[[Array, Mapping[str, Array], ArrayNamespace], Array],
+        **constants: PerTurn,
+    ) -> dict[str, float]:
+        """One step on the token mean of `loss(values, constants, xp)`, all shaped [turns, tokens]."""
+        xp, tokens = self._backend.xp, sum(len(turn.ids) for turn in turns)
+
+        def objective(batch: Sequence[Turn]) -> Objective:
+            padding = Padding(batch, xp)
+            padded = {name: padding.constant(rows[turn] for turn in batch) for name, rows in constants.items()}
+            return lambda outputs: {"loss": padding.total(loss(padding.spread(outputs["values"]), padded, xp)) / tokens}
+
+        return self.update(turns, objective, f"critic loss {getattr(loss, '__qualname__', loss)}")
+
+
+def clipped_value_loss(values: Array, old: Array, targets: Array, clip: float | None, xp: ArrayNamespace) -> Array:
+    """PPO's: half the squared error, or that of the value held within `clip` of the old one if that is larger."""
+    near = values if clip is None else xp.clip(values, old - clip, old + clip)
+    return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)

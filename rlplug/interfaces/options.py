@@ -1,0 +1,108 @@
+"""What all components share: options as dataclass fields, needs and state."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.types import Needs
+
+if TYPE_CHECKING:
+    from rlplug.interfaces.settings import Config
+    from rlplug.training.runtime import Runtime
+
+T = TypeVar("T")
+BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+def option(
+    default: T,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> T:
+    """A numeric dataclass field whose range is checked before the run starts."""
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    return field(default=default, metadata={name: bound for name, bound in bounds.items() if bound is not None})
+
+
+@dataclass(kw_only=True)
+class Component:
+    """A dataclass whose fields are its options. Fields with `init=False` are working state, not options."""
+
+    kind: ClassVar[str | None] = None
+    suggests: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for other parts of the config, below any preset: `{"generator": {"max_new_tokens": 16}}`."""
+    exempt: ClassVar[Mapping[str, str]] = {}
+    """The checks of `rlplug check` that do not apply to this method, each with the reason."""
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Its options that decide resources and not results. A resumed run may change them, and `compare` ignores them."""
+
+    config_key: str = field(default="", init=False, repr=False, compare=False)
+    """Where the config holds it, such as `reward.exact`. The core sets this."""
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def check(self, config: Config) -> None:
+        """Raises `RlplugError` if this component cannot work under `config`. No model is loaded yet."""
+
+    def setup(self, runtime: Runtime) -> None:
+        """Called once, after the policies load and before a checkpoint is restored."""
+
+    def close(self) -> None:
+        """Releases processes and connections. Called however the run ends, even before `setup`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold: JSON values, NumPy arrays, tasks and groups."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            raise RlplugError(f"{type(self).__name__} saves state, so it must define load_state_dict.")
+
+
+def options_of(section: Any) -> list[Field[Any]]:
+    return [f for f in fields(section) if f.init]
+
+
+def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dataclass in a config, with its dotted key."""
+    if is_dataclass(value) and not isinstance(value, type):
+        yield path, value
+        for f in options_of(value):
+            yield from walk(getattr(value, f.name), join(path, f.name))
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from walk(item, join(path, name))
+
+
+def components(value: Any) -> dict[str, Component]:
+    return {path: item for path, item in walk(value) if isinstance(item, Component)}
+
+
+def join(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def title(component: Component) -> str:
+    """How messages name a component: its kind, class and package."""
+    cls = type(component)
+    return f"{cls.kind or 'component'} {cls.__name__} (from {cls.__module__.partition('.')[0]})"
+
+
+@contextmanager
+def blame(component: Component) -> Iterator[None]:
+    """A bug in a component keeps its traceback, and gains the component's name."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, RlplugError):
+            error.add_note(f"This happened in the {title(component)}.")
+        raise

@@ -1,0 +1,147 @@
+"""The config's own keys. All other keys are components' fields."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from rlplug.interfaces.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.interfaces.compute import AdamW, Backend, Model, Sampler
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.options import Component, blame, components, option, title, walk
+from rlplug.interfaces.shaping import Shaping
+from rlplug.interfaces.types import Needs
+
+logger = logging.getLogger(__name__)
+TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
+
+
+@dataclass(kw_only=True)
+class Trainer(AdamW):
+    may_change = ("steps", "token_budget", "max_tokens", "eval_every", "checkpoint_every", "keep_checkpoints")
+
+    steps: int = option(20, at_least=0)
+    token_budget: int | None = option(None, at_least=1)
+    """Ends the run with the step in which training has generated so many tokens, if `steps` has not by then."""
+    prompts_per_step: int = option(8, at_least=1)
+    epochs: int = option(1, at_least=1)
+    """Passes over a rollout."""
+    minibatches: int = option(1, at_least=1)
+    """Updates in a pass."""
+    max_tokens: int = option(2048, at_least=1)
+    """A micro-batch's budget. It changes memory and speed, never the gradient."""
+    overlap: bool = False
+    """Samples the next step during this one's update, with a sampler that has weights of its own."""
+    warmup_steps: int = option(0, at_least=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
+    eval_every: int = option(10, at_least=0)
+    checkpoint_every: int = option(10, at_least=0)
+    keep_checkpoints: int = option(2, at_least=1)
+
+    def lr_factor(self, step: int) -> float:
+        """Steps count from 1. The decay would reach its floor just after the last, so that no step is wasted."""
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        done = max(step - 1 - self.warmup_steps, 0) / max(self.steps - self.warmup_steps, 1)
+        shape = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * shape
+
+
+@dataclass(kw_only=True)
+class Eval:
+    tasks: dict[str, TaskSource] = field(default_factory=dict)
+    """Named sets. By default, the training task's held-out part."""
+    reward: dict[str, Reward] = field(default_factory=dict)
+    """By default, the training rewards."""
+    samples: int = option(1, at_least=1)
+    temperature: float | None = option(None, at_least=0)
+    """By default, the generator's."""
+    limit: int = option(128, at_least=0)
+    """Tasks from each set; 0 takes all."""
+    pass_reward: float = 1.0
+    """The return from which an episode counts as correct in pass@k."""
+
+
+@dataclass(kw_only=True)
+class Config:
+    seed: int = option(0, at_least=0)
+    run_dir: Path | None = None
+    resume: bool = False
+    algorithm: str | None = None
+    experiment: str | None = None
+    model: Model
+    backend: Backend
+    sampler: Sampler
+    task: TaskSource
+    generator: Generator
+    reward: dict[str, Reward]
+    shaping: Shaping = field(default_factory=Shaping)
+    advantage: Advantage
+    loss: Loss
+    selector: Selector
+    tracker: Tracker
+    trainer: Trainer = field(default_factory=Trainer)
+    eval: Eval = field(default_factory=Eval)
+
+    def parts(self, training: bool = True) -> dict[str, Component]:
+        """The components by key, nested ones too. Evaluation alone leaves out those that only train."""
+        skipped = () if training else TRAINING_ONLY
+        return {key: part for key, part in components(self).items() if key.partition(".")[0] not in skipped}
+
+    def may_change(self) -> list[str]:
+        """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported."""
+        sections = [(path, cls) for path, section in walk(self) if path for cls in type(section).__mro__]
+        declared = [f"{path}.{name}" for path, cls in sections for name in vars(cls).get("may_change", ())]
+        return ["run_dir", "resume", "tracker", *declared]
+
+    def needs(self) -> Needs:
+        """All that the components ask to have computed."""
+        each = [component.needs() for component in self.parts().values()]
+        return Needs(
+            old_logprobs=any(needs.old_logprobs for needs in each),
+            ref_logprobs=any(needs.ref_logprobs for needs in each),
+            entropy=any(needs.entropy for needs in each),
+            greedy=any(needs.greedy for needs in each),
+            answers=any(needs.answers for needs in each),
+            group_size=max(needs.group_size for needs in each),
+            backend=next((needs.backend for needs in each if needs.backend), None),
+        )
+
+    def check(self, training: bool = True) -> None:
+        """Refuses an impossible combination."""
+        trainer, generator = self.trainer, self.generator
+        if trainer.minibatches > trainer.prompts_per_step:
+            raise RlplugError("A mini-batch holds whole groups: keep trainer.minibatches within prompts_per_step.")
+        if not all(0 <= beta < 1 for beta in trainer.betas):
+            raise RlplugError("Each of trainer.betas must be at least 0 and below 1.")
+        if math.isinf(trainer.lr):
+            raise RlplugError("trainer.lr must be finite.")
+        if self.loss.mismatch.min >= self.loss.mismatch.max:
+            raise RlplugError("Keep loss.mismatch.min below loss.mismatch.max.")
+        if training and trainer.overlap and not self.sampler.own_weights:
+            raise RlplugError("trainer.overlap needs a sampler with weights of its own, such as sampler=vllm.")
+        if training and trainer.overlap and self.loss.mismatch.mode == "none":
+            raise RlplugError("trainer.overlap trains on older samples. Set loss.mismatch.mode=token_truncate.")
+        for name, source in self.eval.tasks.items():
+            if source.chat_template_kwargs not in ({}, self.task.chat_template_kwargs):
+                raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")
+        if "" in generator.stop:
+            raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
+        if self.sampler.logprobs_mode == "raw" and generator.sampling.logprob_temperature != 1:
+            raise RlplugError(
+                f"The {title(self.sampler)} gives log-probs without temperature. Set generator.temperature=1."
+            )
+        for key, component in self.parts(training).items():
+            component.config_key, needs = key, component.needs()
+            if generator.group_size < needs.group_size:
+                raise RlplugError(
+                    f"The {title(component)} compares episodes: set generator.group_size to {needs.group_size} or more."
+                )
+            if needs.group_size > 1 and not generator.temperature:
+                logger.warning("At generator.temperature=0 a group's replies are alike, and teach nothing.")
+            if needs.backend not in (None, self.backend.framework):
+                raise RlplugError(f"The {title(component)} runs only with backend={needs.backend}.")
+            with blame(component):
+                component.check(self)

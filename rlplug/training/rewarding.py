@@ -1,0 +1,93 @@
+"""Calls the reward components, checks what they return, and totals it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlplug.interfaces.components import Reward
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.options import blame
+from rlplug.interfaces.types import Floats, Turn
+
+if TYPE_CHECKING:
+    from rlplug.training.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: Runtime) -> None:
+    """Fills in each turn's named rewards and total. Those that the generator gave have weight 1."""
+    for turn in turns:
+        turn.rewards = {name: _checked(value, name, turn, runtime) for name, value in turn.rewards.items()}
+    graded = [turn for turn in turns if turn.graded]
+    for name, reward in rewards.items() if graded else ():
+        for turn, score in zip(graded, _scores(reward, graded, runtime), strict=True):
+            if name in turn.rewards:
+                raise RlplugError(f"The generator already gives a reward named '{name}'. Label this one differently.")
+            turn.rewards[name] = score
+    for turn in turns:
+        _total(turn, rewards)
+    if turns and all(turn.reward is None and not turn.reward_failed for turn in turns):
+        logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
+
+
+def name_tasks(turns: Sequence[Turn]) -> str:
+    """The turns' tasks, for a message."""
+    ids = list(dict.fromkeys(turn.task.id for turn in turns))
+    more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
+    return f"{'task' if len(ids) == 1 else 'tasks'} {', '.join(ids[:8])}{more}"
+
+
+def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[float | Floats | None]:
+    with blame(reward):
+        given = reward.score_batch(turns, runtime)
+    if not hasattr(given, "__len__") or isinstance(given, Mapping) or len(given) != len(turns):
+        got = f"{len(given)} scores" if isinstance(given, list) else f"{given!r:.80}"
+        raise RlplugError(
+            f"The reward '{reward.label}' returned {got} for {len(turns)} completions ({name_tasks(turns)}). "
+            "Return a list with one score for each."
+        )
+    scores = [_checked(score, reward.label, turn, runtime) for turn, score in zip(turns, given, strict=True)]
+    verdicts = [_scores(verifier, turns, runtime) for verifier in reward.verifiers.values()]
+    for place, values in enumerate(zip(*verdicts, strict=True)):
+        failed = any(value is not None and np.sum(value) < 1 - 1e-6 for value in values)
+        runtime.log(f"reward/{reward.label}/gated", failed)
+        if failed and scores[place] is not None:
+            scores[place] = reward.verifier_penalty
+    return scores
+
+
+def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Floats | None:
+    if score is None:
+        return None
+    try:
+        values = np.asarray(score.tolist() if hasattr(score, "tolist") else score)
+    except ValueError:  # It is ragged.
+        values = np.asarray(None)
+    if values.dtype.kind not in "biuf" or values.shape not in ((), (len(turn.ids),)) or np.isinf(values).any():
+        raise RlplugError(
+            f"The reward '{name}' gave {score!r:.80} on task {turn.task.id}. "
+            "Return a finite number, or None where it does not apply."
+        )
+    if np.isnan(values).any():
+        logger.warning("The reward '%s' gave NaN on task %s, which counts as no score.", name, turn.task.id)
+        runtime.count(f"reward/{name}/nan")
+        turn.reward_failed = True
+        return None
+    return values.astype(np.float64) if values.ndim else float(values)
+
+
+def _total(turn: Turn, rewards: Mapping[str, Reward]) -> None:
+    parts = [
+        value * (rewards[name].weight if name in rewards else 1.0)
+        for name, value in turn.rewards.items()
+        if value is not None and not turn.reward_failed  # The others alone would count the failed one as 0.
+    ]
+    turn.token_rewards = np.zeros(len(turn.ids))
+    for part in parts:
+        turn.token_rewards[slice(None) if np.ndim(part) else -1] += part
+    turn.reward = float(turn.token_rewards.sum()) if parts else None

@@ -1,0 +1,232 @@
+"""What components can ask of a running run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlplug.interfaces.components import Generator, Reward
+from rlplug.interfaces.compute import AdamW, Tokenizer
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.interrupts import poll
+from rlplug.interfaces.learners import Critic, Learner, Policy
+from rlplug.interfaces.options import blame, title
+from rlplug.interfaces.seeding import derive, epoch_order
+from rlplug.interfaces.types import Floats, Group, Prompt, Request, Stop, Task, Turn
+from rlplug.training.metrics import Metrics
+from rlplug.training.rewarding import reward_turns
+
+if TYPE_CHECKING:
+    from rlplug.interfaces.settings import Config, Trainer
+
+
+@dataclass
+class RunState:
+    """What the core tracks behind the runtime. Components never see it."""
+
+    step: int = 0
+    drawn: int = 0
+    tokens: int = 0
+    """Generated for training."""
+    stopped: bool = False
+    policies: dict[str, Policy] = field(default_factory=dict)
+    critics: dict[str, Critic] = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=Metrics)
+    evaluating: str | None = None
+    """The name of the evaluation set being sampled."""
+    samples: Counter[str] = field(default_factory=Counter)
+    """How many were drawn for each task in this phase."""
+    generated: list[Group] = field(default_factory=list)
+    ahead: bool = False
+    """Whether this is the next step's state, while an update changes the weights."""
+
+    def learners(self) -> dict[str, Learner]:
+        """By their folders in a checkpoint."""
+        policies: dict[str, Learner] = {f"policies/{name}": policy for name, policy in self.policies.items()}
+        return policies | {f"critics/{name}": critic for name, critic in self.critics.items()}
+
+    def versions(self) -> dict[str, int]:
+        return {name: learner.version for name, learner in self.learners().items()}
+
+    def is_over(self, trainer: Trainer) -> bool:
+        return self.stopped or self.step >= trainer.steps or self.tokens >= (trainer.token_budget or np.inf)
+
+    def begin(self, evaluating: str | None = None) -> None:
+        """Starts a phase: a step's training, or one evaluation set."""
+        self.evaluating, self.samples, self.generated = evaluating, Counter(), []
+
+
+@dataclass(eq=False, repr=False)
+class Runtime:
+    config: Config
+    run_dir: Path
+    tokenizer: Tokenizer | None
+    tasks: Sequence[Task]
+    """The training tasks. A plugin may replace them, and must then do so again when a run resumes."""
+    _state: RunState
+
+    @property
+    def step(self) -> int:
+        """The step under way, counted from 1."""
+        return self._state.step
+
+    @property
+    def evaluating(self) -> bool:
+        return self._state.evaluating is not None
+
+    def rng(self, *key: int | str) -> np.random.Generator:
+        """A generator that depends only on the run's seed, the step and `key`."""
+        return np.random.default_rng(derive(self.config.seed, self.step, self._state.evaluating or "", *key))
+
+    def log(self, name: str, value: float) -> None:
+        """A metric of this step. Several values under one name are averaged."""
+        self._state.metrics.mean(name, value)
+
+    def count(self, name: str, amount: float = 1) -> None:
+        """A metric of this step. Several amounts under one name are summed."""
+        self._state.metrics.count(name, amount)
+
+    def stop(self) -> None:
+        """Finishes the run after this step."""
+        self._state.stopped = True
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return self._text().encode(prompt, **self.config.task.chat_template_kwargs)
+
+    def quote(self, text: str) -> str:
+        """For a model's words within a prompt: `encode` then keeps a special token that they spell out as text."""
+        return self._text().quote(text)
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return self._text().decode(ids, special)
+
+    def draw(self, count: int | None = None) -> list[Task]:
+        """The next tasks, epoch after epoch; `trainer.prompts_per_step` of them by default."""
+        source, size, start = self.config.task, len(self.tasks), self._state.drawn
+        self._state.drawn += self.config.trainer.prompts_per_step if count is None else count
+        places = (divmod(position, size) for position in range(start, self._state.drawn))
+        return [self.tasks[int(epoch_order(source.seed, e, size)[i]) if source.shuffle else i] for e, i in places]
+
+    def rollout(self, tasks: Sequence[Task]) -> list[Group]:
+        """Generates and rewards a group for each task. A group with a failed turn is dropped and counted."""
+        config, generator, rewards = self.config, self.config.generator, self.config.reward
+        if self.evaluating:
+            temperature = generator.temperature if config.eval.temperature is None else config.eval.temperature
+            return self._rollout(
+                generator.variant(config.eval.samples, temperature), config.eval.reward or rewards, tasks
+            )
+        groups = self._rollout(generator, rewards, tasks)
+        if groups and config.needs().greedy:
+            distinct = {group.task.id: group.task for group in groups}
+            greedy = {g.task.id: g for g in self._rollout(generator.variant(1, 0.0), rewards, [*distinct.values()])}
+            groups = [replace(group, greedy=greedy[group.task.id]) for group in groups if group.task.id in greedy]
+        self._state.generated += groups
+        return groups
+
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        """A turn for each request, in order."""
+        batches = defaultdict(list)
+        seeded = [self._admit(request) for request in requests]
+        for request in seeded:
+            batches[request.policy, request.sampling].append(request)
+        turns: dict[Request, Turn] = {}
+        sampler = self.config.sampler
+        if sampler.own_weights and not self._state.ahead:
+            with blame(sampler), self._state.metrics.timer("refresh"):
+                sampler.refresh(self)
+        for pending in batches.values():
+            for _ in range(1 + sampler.retries):
+                poll()
+                with blame(sampler), self._state.metrics.timer("sample"):
+                    replies = zip(pending, sampler.sample(pending, self), strict=True)
+                    turns |= {request: turn for request, turn in replies if turn is not None}
+                if not (pending := [request for request in pending if request not in turns]):
+                    break
+            turns |= {request: request.reply([], [], "", Stop.FAILED) for request in pending}
+        for turn in turns.values():
+            turn.version = self.policy(turn.policy).version
+            self.count("tokens/generated", len(turn.ids))
+            self._state.tokens += 0 if self.evaluating else len(turn.ids)
+        return [turns[request] for request in seeded]
+
+    def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
+        """The "logprobs" and "entropy" of any turns' `ids`, under their policies as they are now."""
+        if self._state.ahead:
+            raise RlplugError("A component scores turns while it selects them. Set trainer.overlap=false.")
+        scores: dict[str, dict[Turn, Floats]] = {"logprobs": {}, "entropy": {}}
+        for name in dict.fromkeys(turn.policy for turn in turns):
+            policy = self.policy(name)
+            if (network := policy.reference if reference else policy.network) is None:
+                raise RlplugError(
+                    "No reference is loaded. Return Needs(ref_logprobs=True) from the component's needs()."
+                )
+            for output, values in policy.outputs(network, [turn for turn in turns if turn.policy == name]).items():
+                scores.setdefault(output, {}).update(values)
+        return scores
+
+    def policy(self, name: str) -> Policy:
+        if name not in self._state.policies:
+            raise unknown("policy", name, self._state.policies)
+        return self._state.policies[name]
+
+    def critic(self, name: str, settings: AdamW) -> Critic:
+        """A new critic, built on the run's model. Make it in `setup`, so that a checkpoint can restore it."""
+        config, critics = self.config, self._state.critics
+        name = name if name not in critics else f"{name}-{len(critics)}"
+        config.backend.seed(derive(config.seed, "critic", name))
+        network = config.model.load_critic(config.backend)
+        critics[name] = Critic(
+            network, config.backend, settings, config.trainer.max_tokens, lambda: config.trainer.lr_factor(self.step)
+        )
+        return critics[name]
+
+    def _text(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RlplugError(f"The {title(self.config.model)} reads no text. Choose components that need none.")
+        return self.tokenizer
+
+    def _admit(self, request: Request) -> Request:
+        size, room = len(request.prompt_ids), request.sampling.max_new_tokens
+        if self.tokenizer is not None:
+            if size == 0:
+                raise RlplugError(f"The prompt of task {request.task.id} is empty.")
+            if (limit := self.tokenizer.context_length) and size + room > limit:
+                raise RlplugError(
+                    f"Task {request.task.id} needs {size} prompt and {room} new tokens, but the model holds {limit}. "
+                    "Lower generator.max_new_tokens or shorten the prompt."
+                )
+        self._state.samples[request.task.id] += 1
+        key = self._state.evaluating or "", request.task.id, self._state.samples[request.task.id]
+        return replace(request, seed=derive(self.config.seed, self.step, *key))
+
+    def _rollout(self, generator: Generator, rewards: Mapping[str, Reward], tasks: Sequence[Task]) -> list[Group]:
+        spent = self._state.tokens
+        with blame(generator):
+            groups = generator.generate(tasks, self)
+        whole = [group for group in groups if group.turns and all(t.stop is not Stop.FAILED for t in group.turns)]
+        if len(whole) < len(groups):
+            self.count("groups/dropped", len(groups) - len(whole))
+        if not self.evaluating:  # What a generator sampled and dropped was spent too; what it replays was once.
+            kept = sum(len(turn.ids) for group in groups for turn in group.turns)
+            self._state.tokens = max(self._state.tokens, spent + kept)
+        turns = [turn for group in whole for turn in group.turns]
+        for turn in turns:
+            if (
+                not turn.ids
+                or len(turn.sampler_logprobs) != len(turn.ids)
+                or not np.isfinite(turn.sampler_logprobs).all()
+            ):
+                raise RlplugError(
+                    f"The {title(generator)} with the {title(self.config.sampler)} gave a turn of task {turn.task.id} "
+                    "that has no tokens, or lacks a finite log-prob for each."
+                )
+        with self._state.metrics.timer("reward"):
+            reward_turns(turns, rewards, self)
+        for turn in () if self.evaluating else turns:
+            self.config.shaping.apply(turn)
+        return whole

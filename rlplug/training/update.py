@@ -1,0 +1,147 @@
+"""From groups with advantages to optimiser steps. Denominators span the update, so splitting it changes nothing."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from rlplug.interfaces.arrays import ArrayNamespace, Padding
+from rlplug.interfaces.components import Aggregation, Loss
+from rlplug.interfaces.compute import Objective
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.options import blame, title
+from rlplug.interfaces.types import Array, Group, LossInputs, LossOutput, PerTurn, Prepared, Turn
+from rlplug.training.metrics import Metrics
+from rlplug.training.runtime import Runtime
+
+
+def update(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> None:
+    trainer, loss = runtime.config.trainer, runtime.config.loss
+    for turn in (turn for group in groups for turn in group.turns if loss.mask_truncated and turn.truncated):
+        turn.weight = 0.0
+    groups = [group for group in groups if any(turn.weight for turn in group.turns)]
+    if not groups:
+        metrics.count("skipped")
+        return
+    for epoch in range(trainer.epochs):
+        order = runtime.rng("minibatches", epoch).permutation(len(groups))
+        for part in np.array_split(order, min(trainer.minibatches, len(groups))):
+            measured = update_once([groups[index] for index in sorted(part)], runtime, metrics)
+            for name, value in measured.items():
+                metrics.mean(name, value)
+            if "kl" in measured:
+                metrics.mean("kl_coef", loss.kl.beta)
+                loss.kl.adapt(measured["kl"])
+            with blame(loss):
+                loss.after_update(measured)
+
+
+def update_once(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> dict[str, float]:
+    """One optimiser step for each policy that has turns here."""
+    config, loss = runtime.config, runtime.config.loss
+    with blame(loss):
+        prepared = loss.prepare(groups, runtime)
+    kept = [turn for group in groups for turn in group.turns if turn.weight]
+    measured = Metrics()
+    for name in dict.fromkeys(turn.policy for turn in kept):
+        turns = [turn for turn in kept if turn.policy == name]
+        weights = aggregation_weights(turns, loss.aggregation, config.generator.max_new_tokens)
+        # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
+        turns = [turn for turn in turns if not vanishes(turn, loss, prepared)] or turns[:1]
+        build = partial(objective, loss, weights, prepared, config.backend.xp)
+        sums = runtime.policy(name).update(turns, build, title(loss))
+        tokens = sum(len(turn.ids) for turn in turns)
+        metrics.count("tokens/trained", tokens)
+        for key, total in sums.items():
+            if key in ("loss", "grad_norm"):
+                measured.mean(key, total)
+            else:
+                measured.mean(key, total / tokens, tokens)
+    return measured.take()
+
+
+def vanishes(turn: Turn, loss: Loss, prepared: Prepared) -> bool:
+    """Whether the turn is sure to add nothing to the loss or its gradient."""
+    if loss.kl.coef or loss.entropy_coef:
+        return False
+    unweighted = prepared.weights is not None and not np.any(prepared.weights[turn])
+    return unweighted or (loss.vanishes and not np.any(_known(turn.advantages)))
+
+
+def aggregation_weights(turns: Sequence[Turn], aggregation: Aggregation, max_new_tokens: int) -> dict[Turn, float]:
+    """The factor on each token's term."""
+    if aggregation == "token_mean":
+        return dict.fromkeys(turns, 1 / sum(len(turn.ids) for turn in turns))
+    if aggregation == "constant":
+        return dict.fromkeys(turns, 1 / (len(turns) * max_new_tokens))
+    return {turn: 1 / (len(turns) * len(turn.ids)) for turn in turns}
+
+
+def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: ArrayNamespace, turns: Sequence[Turn]) -> Objective:
+    """One micro-batch's share of the loss, and its metrics summed over tokens."""
+    padding = Padding(turns, xp)
+    pad = padding.constant
+
+    def evaluate(outputs: Mapping[str, Array]) -> dict[str, Array]:
+        logprobs = padding.spread(outputs["logprobs"])
+        has_old = pad(turn.old_logprobs is not None for turn in turns) > 0
+        old = pad(0.0 if turn.old_logprobs is None else turn.old_logprobs for turn in turns)
+        has_reference = all(turn.ref_logprobs is not None for turn in turns)
+        inputs = LossInputs(
+            logprobs=logprobs,
+            old_logprobs=xp.where(has_old, old, xp.stop_gradient(logprobs)),
+            sampler_logprobs=pad(turn.sampler_logprobs for turn in turns),
+            ref_logprobs=pad(_known(turn.ref_logprobs) for turn in turns) if has_reference else None,
+            entropy=padding.spread(outputs["entropy"]),
+            advantages=pad(_known(turn.advantages) for turn in turns),
+            mask=pad(1.0 for _ in turns),
+            lengths=padding.lengths,
+            constants={name: pad(values[turn] for turn in turns) for name, values in prepared.constants.items()},
+        )
+        with blame(loss):
+            own, added = own_terms(loss, inputs, xp), added_terms(loss, inputs, xp)
+            metrics = added.metrics | own.metrics
+            sums = {name: padding.total(xp.stop_gradient(values)) for name, values in metrics.items()}
+        own_weights = pad((prepared.weights or weights)[turn] * turn.weight for turn in turns)
+        terms = own.terms * own_weights + added.terms * pad(weights[turn] * turn.weight for turn in turns)
+        return sums | {"loss": padding.total(terms)}
+
+    return evaluate
+
+
+def own_terms(loss: Loss, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
+    """What the loss computes, with its policy gradient times the mismatch weight."""
+    output = loss.compute(inputs, xp)
+    turns, tokens = inputs.mask.shape
+    if not isinstance(output, LossOutput):
+        raise RlplugError(f"The {title(loss)} must return a LossOutput.")
+    for name, values in {"terms": output.terms, **output.metrics}.items():
+        if tuple(getattr(values, "shape", ())) not in ((turns, tokens), (turns, 1)):
+            raise RlplugError(
+                f"The {title(loss)} must give '{name}' for each token, shaped [turns, tokens]. The core averages."
+            )
+    if loss.mismatch.mode == "none":
+        return LossOutput(output.terms + output.regularizer, output.metrics)
+    correction = loss.mismatch.weights(inputs, xp)
+    return LossOutput(output.terms * correction + output.regularizer, {"mismatch_weight": correction} | output.metrics)
+
+
+def added_terms(loss: Loss, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
+    """The KL penalty and the entropy bonus, and the metrics that every loss has."""
+    terms = 0.0
+    metrics = {
+        "ratio": xp.exp(inputs.logprobs - inputs.old_logprobs),
+        "entropy": inputs.entropy,
+        "logprob_gap": xp.abs(inputs.old_logprobs - inputs.sampler_logprobs),
+    }
+    if loss.kl.coef:
+        metrics["kl"] = loss.kl.divergence(inputs.logprobs, inputs.ref_logprobs, xp)
+        terms = terms + loss.kl.beta * metrics["kl"] * (metrics["ratio"] if loss.kl.times_ratio else 1.0)
+    if loss.entropy_coef:
+        terms = terms - loss.entropy_coef * inputs.entropy
+    return LossOutput(terms, metrics)
+
+
+def _known(values: Array | None) -> Array:
+    assert values is not None, "the step fills this in before the update"
+    return values

@@ -1,0 +1,122 @@
+"""Gradients against TRL's real trainer, on its own samples, over two updates of one rollout."""
+
+import zlib
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+import tiny
+import trl
+from datasets import Dataset
+from helpers import assert_close
+from safetensors.numpy import save_file
+from transformers import TrainerCallback
+from trl.rewards import get_soft_overlong_punishment
+
+import rlplug
+from rlplug import Group, Request, Stop, Task
+from rlplug.training import loop
+from rlplug.training.metrics import Metrics
+
+LIMIT, TEMPERATURE = 20, 0.9
+METHODS = {
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": True},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.2},
+    "sapo": {"loss_type": "sapo"},
+}
+KL = {
+    "no_kl": ({}, []),
+    "kl": ({"beta": 0.5, "use_bias_correction_kl": False}, ["loss.kl.coef=0.5"]),
+    "kl_as_trl_defaults": ({"beta": 0.5}, ["loss.kl.coef=0.5", "loss.kl.times_ratio=true"]),
+}
+
+
+def noise(completion_ids, **_):
+    return [zlib.crc32(bytes(ids)) % 1000 / 1000 for ids in completion_ids]
+
+
+@dataclass
+class Record(TrainerCallback):
+    samples: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    weights: list = field(default_factory=list)
+
+    def on_pre_optimizer_step(self, *_, model, **__):
+        self.gradients.append({name: weight.grad.numpy().copy() for name, weight in model.named_parameters()})
+
+    def on_optimizer_step(self, *_, model, **__):
+        self.weights.append({name: weight.detach().numpy().copy() for name, weight in model.named_parameters()})
+
+
+@cache
+def run_trl(folder, method, kl):
+    record = Record()
+
+    def reward(prompts, completion_ids, **_):
+        record.samples += zip(prompts, completion_ids, strict=True)
+        return noise(completion_ids)
+
+    config = trl.GRPOConfig(
+        output_dir=str(folder / "trl"),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=4,
+        num_generations=4,
+        num_iterations=2,
+        max_steps=2,
+        max_completion_length=LIMIT,
+        temperature=TEMPERATURE,
+        learning_rate=3e-3,
+        max_grad_norm=0,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **METHODS[method] | KL[kl][0],
+    )
+    rewards = [reward, get_soft_overlong_punishment(LIMIT, 4)][: 1 + (method == "dapo")]
+    prompts = Dataset.from_dict({"prompt": ["a", "12b", "3+4=", "what is it?"]})
+    trl.GRPOTrainer(str(folder), rewards, config, prompts, callbacks=[record]).train()
+    return record
+
+
+@dataclass
+class Given(rlplug.Generator):
+    def generate(self, tasks, runtime):
+        groups = {}
+        for prompt, ids in self.samples:
+            request = Request(task := Task(prompt, prompt), runtime.encode(prompt), self.sampling)
+            stop = Stop.END if ids[-1] in (tiny.EOS, tiny.EOT) else Stop.LENGTH
+            groups.setdefault(prompt, Group(task, [])).turns.append(request.reply(ids, [0.0] * len(ids), "", stop))
+        return list(groups.values())
+
+
+@pytest.mark.parametrize("kl", KL)
+@pytest.mark.parametrize("method", METHODS)
+def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
+    from rlplug.api.assembly import assemble
+
+    record, generator = run_trl(model(), method, kl), Given(max_new_tokens=LIMIT, temperature=TEMPERATURE)
+    generator.samples = record.samples
+    assert {len(ids) == LIMIT for _, ids in record.samples} == {True, False}
+    options = [backend, f"algorithm={method}", "selector=all", "trainer.epochs=2", *KL[kl][1]]
+    options += ["loss.max_ratio=1.2"] * (method == "cispo")
+    usual = [override for override in toy if not override.startswith("generator.")]
+    with assemble(rlplug.configure(*usual, *options, generator=generator, reward=noise), tmp_path) as parts:
+        optimizer, gradients, metrics = parts.runtime.policy("default").optimizer, [], Metrics()
+
+        def follow_trl(*_):
+            """Takes TRL's new weights, so that the second update starts from the same point."""
+            save_file(record.weights[len(gradients)], tmp_path / "weights.safetensors")
+            gradients.append(optimizer.gradients())
+            optimizer.load_weights(tmp_path)
+
+        optimizer.step = follow_trl
+        loop.step(parts.runtime, metrics, parts.overlap)
+    for ours, theirs in zip(gradients, record.gradients, strict=True):
+        assert_close(ours, theirs, 1e-4)
+    assert method == "sapo" or metrics.take()["clip_fraction"] > 0.01

@@ -1,0 +1,61 @@
+"""What the fast path recomputes, and how it rounds."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import assert_close, flat_scores, forest, turns_of, update_with
+from torch.utils.flop_counter import FlopCounterMode
+
+from rlplug.backends.torch.kernels import attention, cpu, recomputation
+
+EXACT = [name for name, (model_type, _) in tiny.ARCHITECTURES.items() if model_type in attention.EXACT]
+
+
+def update_costs(runtime):
+    """The gradient, the operations of the linear layers, and the bytes of activations kept for the backward pass."""
+    weights = {weight.data_ptr() for weight in runtime.policy("default").network.model.parameters()}
+    kept = {}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x
+
+    with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        gradients, _ = update_with(runtime, forest())
+    operations = sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
+    return gradients, operations, sum(storage.nbytes() for at, storage in kept.items() if at not in weights)
+
+
+@pytest.mark.parametrize(("architecture", "share"), [("llama", 0.8), ("gemma3", 0.9)])
+def test_less_is_kept_for_the_same_gradient_and_products(start, model, architecture, share, monkeypatch):
+    """Gemma 3 has four more norms in a block, which stay as they are."""
+    option = f"model.name={model(architecture)}"
+    gradients, operations, kept = update_costs(start(option))
+    monkeypatch.setattr(recomputation, "slim", lambda *_: None)
+    stock_gradients, stock_operations, stock_kept = update_costs(start(option))
+    assert_close(gradients, stock_gradients, 1e-6)
+    assert operations == stock_operations > 0
+    assert kept < share * stock_kept
+
+
+@pytest.mark.parametrize("architecture", EXACT)
+def test_rounding_a_norm_early_changes_no_score(start, model, architecture, monkeypatch):
+    """Autocast would round it next anyway, unless it is a norm that joins the float32 residual."""
+    options = f"model.name={model(architecture)}", "backend.precision=bf16"
+    slim = start(*options)
+    monkeypatch.setattr(recomputation, "slim", lambda *_: None)
+    stock = start(*options)
+    turns = turns_of(forest())
+    np.testing.assert_array_equal(flat_scores(slim, turns), flat_scores(stock, turns))
+    assert_close(update_with(slim, forest())[0], update_with(stock, forest())[0], 0.03)
+
+
+def test_attention_by_products_equals_the_fused_kernel():
+    random = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, 2, size, 8, generator=random, requires_grad=True) for size in (5, 7, 7)]
+    mask = attention.additive(torch.ones(5, 7, dtype=torch.bool).tril(2), torch.float32)
+    weights = torch.randn(1, 2, 5, 8, generator=random)
+    ours, fused = (kernel(*inputs, mask, 0.3) for kernel in (cpu.attention_by_products, attention._fused))
+    torch.testing.assert_close(ours, fused)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, weights) for output in (ours, fused)))

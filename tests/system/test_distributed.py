@@ -1,0 +1,170 @@
+"""Two real processes over gloo, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+
+import numpy as np
+import on_processes
+import pytest
+import torch
+from helpers import ROOT, Echo, assert_close, final_weights, forest, rollouts, timeless, turns_of
+from safetensors.numpy import load_file
+from transformers import AutoModelForCausalLM
+
+import rlplug
+from rlplug.runs.folder import RunFolder
+
+pytestmark = pytest.mark.xdist_group("torchrun")
+shards = pytest.mark.parametrize("shard", ["false", "true"], ids=["replicated", "sharded"])
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        loopback = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
+    return [*map(str, [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *loopback, *arguments])]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, toy):
+    """`runs(name)` is a finished run's result. One torchrun takes them all, since starting it is most of the time."""
+    folder = tmp_path_factory.mktemp("runs")
+    uneven = on_processes.Uneven(group_size=5, max_new_tokens=6, temperature=0.8)
+    plain = [option for option in toy if not option.startswith("generator.")]
+    rlplug.train(*plain, "trainer.steps=3", generator=uneven, reward=Echo(), run_dir=folder / "recorded")
+    for name in on_processes.SCENARIOS:
+        on_processes.train(folder, name, name, *toy)
+    for shard in ("false", "true"):
+        on_processes.train(folder, "critic", f"from-one-{shard}", *toy, "+trainer.steps=2")
+    program = torchrun(ROOT / "tests/on_processes.py", folder, *toy)
+    done = subprocess.run(program, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return lambda name: rlplug.Result(folder / name, RunFolder(folder / name).metrics())
+
+
+def changes(result, start):
+    found = {}
+    for folder in max(result.run_dir.glob("checkpoints/step-*")).glob("*/*"):
+        before = load_file(start.run_dir / "start-0" / folder.name / "weights.safetensors")
+        found[folder.name] = {name: x - before[name] for name, x in load_file(folder / "weights.safetensors").items()}
+    return found
+
+
+def assert_same_training(result, expected):
+    for learner, changed in changes(expected, expected).items():
+        assert_close(changes(result, expected)[learner], changed, 1e-4)
+    for row, wanted in zip(timeless(result.metrics), timeless(expected.metrics), strict=True):
+        assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+
+
+@shards
+@pytest.mark.parametrize("scenario", on_processes.SCENARIOS)
+def test_two_processes_train_as_one_does(runs, scenario, shard):
+    one, two = runs(scenario), runs(f"{scenario}-{shard}")
+    assert RunFolder(two.run_dir).info()["hardware"]["processes"] == 2
+    assert [turn["ids"] for turn in rollouts(two)] == [turn["ids"] for turn in rollouts(one)]
+    updates = [defaultdict(dict), defaultdict(dict)]
+    for found, result in zip(updates, (one, two), strict=True):
+        for key, gradient in np.load(result.run_dir / "gradients.npz").items():
+            found[key.rpartition("/")[0]][key] = gradient
+    assert updates[0].keys() == updates[1].keys() and len(updates[0]) >= 3
+    for update, expected in updates[0].items():
+        if any(map(np.any, expected.values())):
+            assert_close(updates[1][update], expected, 1e-4)
+        else:
+            assert not any(map(np.any, updates[1][update].values()))
+    assert_same_training(two, one)
+
+
+def test_the_scenarios_meet_their_conditions(runs):
+    assert 0 < np.mean(runs("uneven_and_tied").series("groups/tied")) < 1
+    assert max(runs("one_turn").series("tokens/trained")) <= 6, "so a process has no turn in an update"
+    assert len(set(runs("controller").series("kl_coef"))) == 3 and max(runs("critic").series("advantage/kl_coef")) > 0
+    assert max(runs("refill").series("groups/uninformative")) > 0
+
+
+def test_sharded_bfloat16_trains_as_one_process_does(runs, toy):
+    two = runs("bf16")
+    one = on_processes.train(two.run_dir.parent, "controller", "bf16-one", *toy, "backend.precision=bf16")
+    assert_close(changes(two, one)["default"], changes(one, one)["default"], 0.1)
+
+
+@shards
+def test_a_checkpoint_resumes_at_another_process_count_and_exports(runs, toy, shard, tmp_path):
+    assert_same_training(runs(f"from-one-{shard}"), runs("critic"))
+    folder = runs(f"for-one-{shard}").run_dir
+    assert_same_training(on_processes.train(folder.parent, "critic", folder.name, *toy, "resume=true"), runs("critic"))
+    trained = runs(f"refill-{shard}")
+    exported = AutoModelForCausalLM.from_pretrained(rlplug.export(trained.run_dir, tmp_path / "out"))
+    for name, weight in final_weights(trained).items():
+        assert torch.equal(exported.get_parameter(name), torch.tensor(weight))
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_a_round_gives_each_process_about_as_many_tokens(start, processes):
+    from types import SimpleNamespace
+
+    from rlplug.backends.prefix_tree import Tree, inputs
+    from rlplug.backends.torch.distributed.data_parallel import SpreadNetwork
+
+    engine = SimpleNamespace(team=SimpleNamespace(size=processes), member=SimpleNamespace())
+    engine.member.networks = [start().policy("default").network]
+    turns = [turn for seed in range(4) for turn in turns_of(forest(seed, temperature=1.0))]
+    for budget in (150, 4096):
+        rounds = SpreadNetwork(engine, 0, ()).split(turns, budget)
+        sizes = [len(Tree.of([inputs(turn) for turn in part]).tokens) for each in rounds for part in each.parts]
+        assert len(sizes) == processes * len(rounds) and max(sizes) <= min(budget, 1.2 * np.mean(sizes))
+        assert sorted(map(id, turns)) == sorted(id(turn) for each in rounds for turn in each)
+
+
+KILLS = """
+import os, pathlib
+
+def score(completion_ids, trainer_state):
+    if trainer_state.global_step == 1:
+        pathlib.Path("waiting").touch()
+        while not pathlib.Path("killed").exists():
+            pass
+    return [sum(ids) for ids in completion_ids]
+"""
+
+
+def test_a_killed_process_ends_the_run_with_the_cause_and_it_resumes(toy, train, tmp_path):
+    (tmp_path / "kills.py").write_text(KILLS)
+    options = "reward=python", f"reward.python.function={tmp_path}/kills.py:score", "trainer.checkpoint_every=1"
+    options += "reward.python.timeout=0", "trainer.steps=3", f"run_dir={tmp_path}/out"
+    program = torchrun("--monitor-interval", 3, "-m", "rlplug", "train", *toy, *options, "backend.shard=true")
+    with subprocess.Popen(
+        program, env=os.environ | ENVIRONMENT, cwd=tmp_path, stderr=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            while not (tmp_path / "waiting").exists():
+                assert run.poll() is None, run.stderr.read()
+                time.sleep(0.1)
+            children = subprocess.check_output(["pgrep", "-P", str(run.pid)], text=True).split()
+            os.kill(max(map(int, children)), signal.SIGKILL)
+            (tmp_path / "killed").touch()
+            errors = run.communicate(timeout=60)[1]
+        finally:
+            run.terminate()
+    assert run.returncode == 1 and "SIGKILL" in errors
+    assert json.loads((tmp_path / "out/run.json").read_text())["status"] != "finished"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        assert rlplug.train(*toy, *options, "resume=true").series("step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [("backend=mlx", "runs in one process"), ("-m seed=0,1", "starts its own processes")]
+)
+def test_what_cannot_run_under_torchrun_says_so(toy, monkeypatch, capsys, arguments, message):
+    from rlplug.cli import main
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["train", *toy, *arguments.split()]) == 1 and message in capsys.readouterr().err

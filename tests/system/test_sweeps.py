@@ -1,0 +1,170 @@
+"""Sweeps, with real launchers, processes and a third party's components."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+from helpers import command, wandb_runs
+
+from rlplug.api.run import run
+from rlplug.cli import main
+from rlplug.config.compose import rebuild
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.run_dirs import claim
+
+FAULTY = """
+import os, pathlib
+
+def score(completions, mode):
+    with open("processes", "a") as file:
+        print(os.getpid(), file=file)
+    if not pathlib.Path("mended").exists():
+        if mode == "raises":
+            raise ValueError("no luck")
+        if mode == "dies":
+            os.kill(os.getpid(), 9)
+    return [len(text) for text in completions]
+"""
+
+
+def statuses(root):
+    return {file.parent.name: json.loads(file.read_text())["status"] for file in root.glob("*/run.json")}
+
+
+def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path):
+    """Fault 29 too: each job has a W&B run of its own, finished, though one raises."""
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    reward = "reward=python", "reward.python.function=faulty.py:score", "reward.python.timeout=0"
+    sweep = "train", *toy, *reward, "reward.python.kwargs.mode=raises,dies,works", "-m", "task.system='${x}'"
+    sweep += "tracker=wandb", "run_dir=sweep", "task.chat=false"
+    done, root = command(*sweep, cwd=tmp_path), tmp_path / "sweep"
+    raises, dies, works = (f"reward.python.kwargs.mode={mode}" for mode in ("raises", "dies", "works"))
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    summary = done.stderr.partition("These jobs failed")[2]
+    assert "no luck" in summary and "status -9" in summary and "works" not in summary
+    assert statuses(root) == {raises: "failed", dies: "running", works: "finished"}
+    assert len(set((tmp_path / "processes").read_text().split())) == 3, "a process a job frees all its memory"
+    assert RunFolder(root / works).config()["task"]["system"] == "${x}"
+
+    (failed,), (finished,) = wandb_runs(root / raises), wandb_runs(root / works)
+    assert failed["run"]["run_id"] != finished["run"]["run_id"]
+    for tracked, mode, code in ((failed, "raises", 1), (finished, "works", 0)):
+        assert (tracked["run"]["display_name"], tracked["run"]["run_group"]) == (
+            raises.replace("raises", mode),
+            "sweep",
+        )
+        assert tracked["run"]["config"]["update"]["reward"]["python"]["kwargs"] == {"mode": mode}
+        assert tracked["exit"].get("exit_code", 0) == code
+
+    assert "Add resume=true" in command(*sweep, cwd=tmp_path).stderr
+    (tmp_path / "mended").touch()
+    before = (root / works / "metrics.jsonl").stat().st_mtime_ns
+    done = command(*sweep, "resume=true", "tracker=none", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert set(statuses(root).values()) == {"finished"} and not list(root.glob("*.error"))
+    assert (root / works / "metrics.jsonl").stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("generator.group_size=4,1", "group_size to 2"),
+        ("hydra/sweeper=optuna trainer.eval_every=1 loss.clip_low=interval(-1.0,1.0)", "must be at least 0"),
+        ("hydra/sweeper=optuna seed=0,1", "Set trainer.eval_every above 0"),
+        ("hydra/sweeper=optuna seed=0,1 trainer.eval_every=1 task.eval_fraction=0", "holds nothing out"),
+        ("hydra/sweeper=optuna trainer.eval_every=1 trainer.lr=tag(log,interval(0,1e-4))", "Check the swept ranges"),
+    ],
+)
+def test_every_job_is_checked_before_the_first_starts(toy, tmp_path, capsys, overrides, message):
+    assert main(["train", "-m", *toy, *overrides.split(), f"run_dir={tmp_path}/sweep"]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "sweep").exists()
+
+
+def test_a_resumed_sweep_finds_its_jobs_though_other_keys_are_swept(toy, tmp_path, monkeypatch):
+    jobs = []
+    # In this process, since six others would take a minute to start.
+    monkeypatch.setattr("rlplug.cli.hydra_app.run_job", lambda described, **_: jobs.append(run(rebuild(described))))
+    sweep = ["train", "-m", *toy, "trainer.steps=1", f"run_dir={tmp_path}"]
+    assert main([*sweep, "loss=clipped,sapo", "trainer.max_tokens=9,99", "seed=0"]) == 0
+    assert main([*sweep, "seed=0,1", "trainer.max_tokens=99", "loss=sapo", "resume=true"]) == 0
+    assert [job.run_dir.name for job in jobs[4:]] == ["loss=sapo,trainer.max_tokens=99", "seed=1"]
+
+
+@pytest.fixture
+def on_loopback(with_example, tmp_path):
+    """Ray stays on this machine. Any web request would come to a proxy here, and fail the test."""
+    (home := tmp_path / "home").mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # Without it, Ray asks cloud metadata services.
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        environment = {name: value for name, value in with_example.items() if not name.lower().endswith("_proxy")}
+        environment |= {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
+        yield environment | {
+            "HOME": str(home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+RAY = "{_node_ip_address:127.0.0.1,include_dashboard:false,num_cpus:2}"
+
+
+@pytest.mark.parametrize(
+    "launcher", ["joblib", "submitit_local", f"ray +hydra.launcher.ray.init={RAY}"], ids=lambda x: x[:3]
+)
+def test_launchers(launcher, on_loopback, toy, tmp_path):
+    chosen = f"hydra/launcher={launcher}".split()
+    swept = "loss=glob(scal*)", "reward=[exact,vowels]", f"model.name=.,{toy[0].partition('=')[2]}"
+    done = command("train", "-m", *toy[1:], *chosen, *swept, "run_dir=sweep", env=on_loopback, cwd=tmp_path)
+    assert done.returncode == 1 and "loss=scaled,model.name=.: model.name: '.' has no config.json" in done.stderr
+    ((job, status),) = statuses(tmp_path / "sweep").items()
+    assert (
+        status == "finished"
+        and {"factor", "reward/vowels/mean"} < RunFolder(tmp_path / "sweep" / job).metrics()[0].keys()
+    )
+
+
+def test_optuna_maximises_the_final_evaluation_reward(with_example, toy, tmp_path):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra/sweeper/sampler=random"
+    search += "hydra.sweeper.sampler.seed=1", "reward=vowels", "reward.vowels.weight=1,5", "trainer.eval_every=1"
+    done = command("train", "-m", *toy, *search, "run_dir=sweep", env=with_example, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    finals = {
+        job: RunFolder(tmp_path / "sweep" / job).metrics()[-1]["eval/reward"] for job in statuses(tmp_path / "sweep")
+    }
+    best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
+    assert len(finals) == 2, "three trials of two values repeat one, which is not run again"
+    assert best["best_value"] == finals["reward.vowels.weight=5"] > finals["reward.vowels.weight=1"]
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "killed"])
+def test_a_job_ends_with_its_sweep(toy, tmp_path, ending):
+    arguments = [
+        sys.executable,
+        "-m",
+        "rlplug",
+        "train",
+        "-m",
+        *toy,
+        "trainer.steps=99999",
+        "seed=0,1",
+        "run_dir=sweep",
+    ]
+    with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        try:
+            while not list(tmp_path.glob("sweep/*/rollouts/step-*")):
+                assert process.poll() is None
+                time.sleep(0.1)
+        finally:
+            os.killpg(process.pid, signal.SIGINT) if ending == "Ctrl-C" else process.kill()
+    with claim(tmp_path / "sweep/seed=0", resume=True, wait=True):
+        assert statuses(tmp_path / "sweep") == {"seed=0": "interrupted"}
