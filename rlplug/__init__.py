@@ -3,10 +3,18 @@
 The public names are those here, in `rlplug.toolkit` and in `rlplug.testing`.
 """
 
-from rlplug.api import compare, configure, evaluate, export, train
+from rlplug.api import configure, evaluate, export, train
+from rlplug.comparison.report import compare
 from rlplug.config.registry import component
 from rlplug.interfaces.arrays import ArrayNamespace
-from rlplug.interfaces.components import (
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.component import Component
+from rlplug.interfaces.compute import Backend, Model, Sampler
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.hookspecs import hookimpl
+from rlplug.interfaces.learners import Critic, Policy
+from rlplug.interfaces.loss_terms import KL
+from rlplug.interfaces.methods import (
     Advantage,
     Aggregation,
     Generator,
@@ -17,12 +25,8 @@ from rlplug.interfaces.components import (
     TaskSource,
     Tracker,
 )
-from rlplug.interfaces.compute import AdamW, Backend, Model, Network, Objective, Optimizer, Sampler, Tokenizer
-from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.hookspecs import hookimpl
-from rlplug.interfaces.learners import Critic, Policy
-from rlplug.interfaces.loss_terms import KL
-from rlplug.interfaces.options import Component, option
+from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer, Tokenizer
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import (
     Array,
@@ -41,7 +45,6 @@ from rlplug.interfaces.types import (
     Turn,
 )
 from rlplug.runs.result import Result
-from rlplug.training.runtime import Runtime
 
 __all__ = [
     "KL",

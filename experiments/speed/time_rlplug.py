@@ -11,7 +11,7 @@ from workloads import noise
 import rlplug
 from rlplug import toolkit
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.prefix_tree import Tree, inputs
 from rlplug.interfaces.arrays import Padding
 
@@ -19,11 +19,11 @@ CONVERSIONS = [
     (Tree, "of"),
     (Tree, "mask"),
     (Tree, "blocks"),
-    (prefix_tree, "pack"),
+    (prefix_tree.packing, "pack"),
     (Padding, "__init__"),
     (Padding, "constant"),
 ]
-CONVERSIONS += [(Replies, name) for name in ("__init__", "uniforms", "extend", "turns")]
+CONVERSIONS += [(Completions, name) for name in ("__init__", "uniforms", "extend", "turns")]
 
 
 @dataclass

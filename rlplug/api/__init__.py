@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rlplug.config.registry import registry
+from rlplug.interfaces.component import Component
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import Component
 from rlplug.interfaces.settings import TRAINING_ONLY, Config
 from rlplug.runs.result import Result
 
@@ -66,33 +66,6 @@ def export(
     if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
         raise RlplugError("Each back end quantises in its own way. Merge on the run's own, or export with --adapter.")
     return export_checkpoint(config, checkpoint, Path(out).expanduser(), adapter, policy, dtype)
-
-
-def compare(
-    *folders: str | Path,
-    baseline: str | None = None,
-    metric: str = "eval/reward",
-    html: str | Path | None = None,
-    plot: str | Path | None = None,
-) -> dict[str, Any]:
-    """What `rlplug compare --json` prints. `html` and `plot` are files to write the page and its plot to."""
-    from rlplug.comparison import verdict
-
-    comparison = verdict.compare(folders, baseline, metric)
-    if html or plot:
-        from rlplug.comparison.page import page
-        from rlplug.comparison.plot import draw
-
-        png = draw(comparison)
-        for file, content in ((plot, png), (html, page(comparison, png).encode(errors="backslashreplace"))):
-            try:
-                if file:
-                    Path(file).expanduser().write_bytes(content)
-            except OSError as error:
-                raise RlplugError(
-                    f"Cannot write {file} ({error.strerror}). Choose another --html or --plot."
-                ) from error
-    return comparison.summary()
 
 
 def _compose(overrides: Sequence[str], settings: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:

@@ -9,20 +9,20 @@ from pathlib import Path
 import pluggy
 
 from rlplug.config.registry import plugin_manager, registry
+from rlplug.interfaces.component import blame
 from rlplug.interfaces.learners import Policy
-from rlplug.interfaces.options import blame
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config
 from rlplug.training.data import Data, drop_long_prompts, load_data
 from rlplug.training.overlap import Overlap
-from rlplug.training.runtime import RunState, Runtime
+from rlplug.training.runtime import LiveRuntime, RunState
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Assembly:
-    runtime: Runtime
+    runtime: LiveRuntime
     state: RunState
     data: Data
     hooks: pluggy.HookRelay
@@ -50,7 +50,7 @@ def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[A
         state = RunState()
         for name in config.generator.policies():
             state.policies[name] = _policy(config, state, with_reference=training and config.needs().ref_logprobs)
-        runtime = Runtime(config, run_dir, tokenizer, data.train, state)
+        runtime = LiveRuntime(config, run_dir, tokenizer, data.train, state)
         for part in parts:
             with blame(part):
                 part.setup(runtime)

@@ -6,9 +6,9 @@ from tempfile import TemporaryDirectory
 
 from rlplug.api.assembly import assemble
 from rlplug.api.resource_errors import naming_shortages
-from rlplug.interfaces.compute import AdamW
+from rlplug.interfaces.component import blame
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.options import blame
+from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.settings import Config
 from rlplug.runs.run_dirs import is_used
 from rlplug.training.checkpoints import step_of

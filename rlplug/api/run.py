@@ -9,6 +9,7 @@ from typing import Any
 from rlplug.api.assembly import Assembly, assemble
 from rlplug.api.provenance import provenance
 from rlplug.api.resource_errors import naming_shortages
+from rlplug.api.resuming import check_unchanged
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import Interrupted, poll, watching
@@ -44,7 +45,7 @@ def _lead(config: Config, wait: bool) -> Result:
     with claim(config.run_dir, config.resume, wait) as folder:
         earlier = folder.info() if is_used(folder.path) else None
         if earlier and (folder.path / "config.yaml").is_file():
-            folder.check_unchanged(config)
+            check_unchanged(folder, config)
             if earlier["status"] == "finished" and not _asks_for_more(config.trainer, folder):
                 logger.info("%s has finished. To train on, raise trainer.steps and any token_budget.", folder.path)
                 return Result(folder.path, folder.metrics())

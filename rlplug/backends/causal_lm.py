@@ -1,45 +1,25 @@
 """The component for a Hugging Face causal language model."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlplug import Backend, Config, Model, Network, RlplugError
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.hf.adapter_files import read_adapter, write_adapter
-from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder
+from rlplug.backends.hf.adapter_files import write_adapter
+from rlplug.backends.hf.hub import model_folder
 from rlplug.backends.hf.model_files import read_config, write_config
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork, Snapshot
-from rlplug.backends.lora import Adapter, LoRA, Shapes, new_adapter
+from rlplug.backends.lora import LoRA
+from rlplug.interfaces.compute import Backend
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.networks import Network
+from rlplug.interfaces.settings import Config
 
 
 @dataclass(kw_only=True)
-class CausalLM(Model):
+class CausalLM(Pretrained):
     """A causal language model from the Hugging Face hub or a folder."""
-
-    name: str = DEFAULT_MODEL
-    revision: str | None = None
-    lora: LoRA = field(default_factory=LoRA)
-    quantize: int = 0
-    """Bits for the frozen weights under an adapter; 0 leaves them as they are."""
-    adapter: str | None = None
-    """A PEFT adapter to train on. It brings its own rank, scale and layers."""
-    reference: str | None = None
-    """A model with the same vocabulary to measure KL from, in place of the starting policy."""
-    trust_remote_code: bool = False
-
-    @cached_property
-    def folder(self) -> Path:
-        return model_folder(self.name, "model.name", self.revision, self.trust_remote_code)
-
-    @cached_property
-    def text(self) -> ChatTokenizer:
-        return ChatTokenizer(self.folder, self.trust_remote_code)
-
-    @property
-    def has_adapter(self) -> bool:
-        return bool(self.lora.rank or self.adapter)
 
     def check(self, config: Config) -> None:
         if not isinstance(config.backend, Framework):
@@ -84,18 +64,9 @@ class CausalLM(Model):
         else:
             raise RlplugError("This run trained all the weights, so it has no adapter. Export it without --adapter.")
 
-    def starting_adapter(self, shapes: Shapes, backend: Framework) -> Adapter | None:
-        if self.adapter is None:
-            return new_adapter(self.lora, shapes, backend.last_seed) if self.lora.rank else None
-        adapter = read_adapter(fetch(self.adapter, "model.adapter"), self.name, backend.engine.read_tensors)
-        if self.lora.rank not in (0, adapter.rank):
-            raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
-        adapter.check_fits(shapes)
-        return adapter
-
     def _load(self, backend: Backend, critic: bool) -> Network:
         assert isinstance(backend, Framework)
-        network: Network = backend.engine.load(self, critic)
+        network = backend.engine.load(self, critic)
         config = read_config(self.folder)
         network.vocabulary_size = (config.get("text_config") or config).get("vocab_size")
         return network

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlplug import Floats, Request, Stop, Turn
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.interfaces.compute import several_processes
 from rlplug.interfaces.interrupts import poll
+from rlplug.interfaces.types import Floats, Request, Stop, Turn
 
 
-class Replies:
-    """Replies being sampled. Each has its own stream of random numbers, so batching does not change it."""
+class Completions:
+    """Completions being sampled. Each has its own stream of random numbers, so batching does not change it."""
 
     def __init__(self, requests: Sequence[Request], tokenizer: ChatTokenizer) -> None:
         self.sampling = requests[0].sampling

@@ -8,14 +8,21 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
-from rlplug import AdamW, ArrayNamespace, Backend, Config, Floats, Network, Optimizer, RlplugError, Turn, option
-from rlplug.interfaces.compute import several_processes
+from rlplug.backends.engine import Engine
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.compute import Backend, several_processes
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.networks import AdamW, Network, Optimizer
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import Floats, Turn
 
 
 @dataclass(kw_only=True)
 class Framework(Backend):
     requires: ClassVar[tuple[str, ...]]
     bits: ClassVar[tuple[int, ...]]
+    engine_class: ClassVar[str]
 
     may_change: ClassVar[tuple[str, ...]] = ("device", "gradient_checkpointing", "head_chunk_mb")
 
@@ -30,9 +37,11 @@ class Framework(Backend):
     last_seed: int = field(default=0, init=False, repr=False)
 
     @cached_property
-    def engine(self) -> Any:
+    def engine(self) -> Engine:
         require(f"backend={self.framework}", self.framework, *self.requires)
-        return import_module(f"rlplug.backends.{self.framework}.engine").Engine(self)
+        module = import_module(f"rlplug.backends.{self.framework}.engine")
+        engine: Engine = getattr(module, self.engine_class)(self)
+        return engine
 
     def head_chunk_bytes(self, on_cpu: bool) -> float:
         return (self.head_chunk_mb or (16 if on_cpu else 256)) * 2**20
@@ -43,25 +52,23 @@ class Framework(Backend):
 
     @property
     def xp(self) -> ArrayNamespace:
-        xp: ArrayNamespace = self.engine.xp
-        return xp
+        return self.engine.xp
 
     def seed(self, seed: int) -> None:
         self.last_seed = seed
         self.engine.seed(seed)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
-        return dict(self.engine.score(network, turns))
+        return self.engine.score(network, turns)
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
-        optimizer: Optimizer = self.engine.optimizer(network, settings)
-        return optimizer
+        return self.engine.optimizer(network, settings)
 
     def hardware(self) -> dict[str, Any]:
         return {"backend": self.framework, **self.engine.hardware()}
 
     def metrics(self) -> dict[str, float]:
-        return dict(self.engine.metrics())
+        return self.engine.metrics()
 
 
 @dataclass(kw_only=True)
@@ -70,6 +77,7 @@ class Torch(Framework):
 
     framework = "torch"
     requires = ("torch",)
+    engine_class = "TorchEngine"
     bits = (4,)  # bitsandbytes' 8 bits treat outliers by batch, so a log-prob would depend on its neighbours.
 
     may_change = ("shard",)
@@ -96,6 +104,7 @@ class MLX(Framework):
 
     framework = "mlx"
     requires = ("mlx", "mlx_lm")
+    engine_class = "MLXEngine"
     bits = (2, 3, 4, 5, 6, 8)
 
     may_change = ("cache_limit_mb",)

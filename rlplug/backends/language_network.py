@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-from rlplug import Array, Network, Turn
 from rlplug.backends import prefix_tree
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.lora import Adapter
+from rlplug.interfaces.networks import Network
+from rlplug.interfaces.types import Array, Turn
 
 logger = logging.getLogger(__name__)
 

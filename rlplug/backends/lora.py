@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlplug import Floats, RlplugError, option
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.types import Floats
 from rlplug.toolkit import unknown
 
 Shapes = Mapping[str, tuple[int, int]]

@@ -1,9 +1,11 @@
 """Registers the components that need a framework."""
 
-from rlplug import Backend, Model, Reward, hookimpl
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX, Torch
 from rlplug.backends.reward_model import RewardModel
+from rlplug.interfaces.compute import Backend, Model
+from rlplug.interfaces.hookspecs import hookimpl
+from rlplug.interfaces.methods import Reward
 
 
 @hookimpl

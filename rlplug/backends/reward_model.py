@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
-from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
 from rlplug.backends.frameworks import require
 from rlplug.backends.hf.hub import model_folder
 from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.runtime import Runtime
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import Turn
 from rlplug.toolkit import name_tasks
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlplug.api import compare
+from rlplug.comparison.report import compare
 from rlplug.comparison.table import LEGEND, table
 from rlplug.toolkit.terminal import printable, say
 

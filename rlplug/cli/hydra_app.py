@@ -22,13 +22,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rlplug.api.run import run
 from rlplug.cli.sweep import Sweep, run_job
-from rlplug.config.compose import compose, escaped, read_yaml, rebuild
+from rlplug.config.compose import compose, escaped, rebuild
 from rlplug.config.overrides import parse, settings
 from rlplug.config.registry import registry
 from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import TYPE, describe
 from rlplug.interfaces.compute import several_processes
 from rlplug.interfaces.errors import RlplugError
+from rlplug.runs.folder import read_yaml
 from rlplug.runs.run_dirs import fresh_path
 from rlplug.toolkit.terminal import say
 from rlplug.training.data import load_data

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.config.registry import registry
-from rlplug.config.values import TYPE, describe, flatten
+from rlplug.config.values import TYPE, describe
+from rlplug.interfaces.component import options_of
 from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
-from rlplug.interfaces.options import options_of
+from rlplug.interfaces.keys import flatten
 from rlplug.toolkit.terminal import printable
 
 

@@ -12,11 +12,11 @@ from string import Template
 
 import yaml
 
-from rlplug.config.compose import read_yaml
 from rlplug.config.overrides import assign
 from rlplug.config.registry import registry
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.hookspecs import KINDS
+from rlplug.runs.folder import read_yaml
 from rlplug.toolkit.terminal import say
 
 CHOICES = ("advantage", "loss", "reward", "selector", "generator")

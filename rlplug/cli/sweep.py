@@ -19,8 +19,9 @@ from typing import Any
 
 from rlplug.api.run import run
 from rlplug.config.compose import rebuild
-from rlplug.config.values import describe, flatten, within
+from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import flatten, within
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config
 from rlplug.runs.folder import RunFolder

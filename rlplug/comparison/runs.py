@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlplug.config.values import TYPE, flatten, within
+from rlplug.config.values import TYPE
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import flatten, within
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import sweep_errors
 from rlplug.toolkit.paths import existing_path

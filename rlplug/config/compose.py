@@ -9,7 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,9 +18,10 @@ from rlplug.config.overrides import assign
 from rlplug.config.registry import registry
 from rlplug.config.secrets import refuse_secrets
 from rlplug.config.values import check_values, describe
+from rlplug.interfaces.component import components
 from rlplug.interfaces.errors import RlplugError, first_line
-from rlplug.interfaces.options import components
 from rlplug.interfaces.settings import Config
+from rlplug.runs.folder import read_yaml
 from rlplug.runs.format import read_info
 from rlplug.toolkit.paths import existing_path
 
@@ -57,16 +57,6 @@ def rebuild(described: Mapping[str, Any]) -> Config:
     config: Config = Merger(lambda text, key: text).section(Config, [Layer(described)], "")
     config.check()
     return config
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise RlplugError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise RlplugError(f"{path} must hold KEY: VALUE settings.")
-    return content
 
 
 def escaped(value: Any) -> Any:

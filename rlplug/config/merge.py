@@ -9,8 +9,9 @@ from typing import Any, get_args, get_origin
 
 from rlplug.config.registry import registry
 from rlplug.config.values import TYPE, convert, describe, option_types
+from rlplug.interfaces.component import Component, options_of
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.options import Component, join, options_of
+from rlplug.interfaces.keys import join
 
 ADD = "+"
 """The key under which `+reward=NAME` lists additions."""

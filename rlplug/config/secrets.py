@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlplug.config.values import flatten
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import flatten
 
 _WORDS = (
     r"api[_-]?key|(?:access|secret|private)[_-]key|(?:access|api|auth|hf|hub)[_-]token|secret|password|authorization"

@@ -1,7 +1,7 @@
 """Single options: from what users type to typed values, and from a config back to plain data."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
@@ -12,8 +12,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import numpy as np
 
 from rlplug.config.registry import registry
+from rlplug.interfaces.bounds import BOUNDS
+from rlplug.interfaces.component import Component, options_of, walk
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.options import BOUNDS, Component, join, options_of, walk
+from rlplug.interfaces.keys import join
 
 TYPE = "type"
 """The key under which a section names its component."""
@@ -121,15 +123,3 @@ def describe(value: Any) -> Any:
         return value
     source = value if hasattr(value, "__qualname__") else type(value)
     return f"{source.__module__}:{source.__qualname__}"
-
-
-def within(key: str, keys: Iterable[str]) -> bool:
-    """Whether a dotted key is one of `keys`, or lies below one."""
-    return any(key == other or key.startswith(f"{other}.") for other in keys)
-
-
-def flatten(tree: Any, path: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
-    if not isinstance(tree, Mapping) or (path and not tree):
-        return {path: tree}
-    return {key: leaf for name, item in tree.items() for key, leaf in flatten(item, join(path, name)).items()}

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 
-from rlplug.interfaces.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.interfaces.component import Component
 from rlplug.interfaces.compute import Backend, Model, Sampler
-from rlplug.interfaces.options import Component
+from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Group
-
-if TYPE_CHECKING:
-    from rlplug.testing import Bench
-    from rlplug.training.runtime import Runtime
 
 hookspec = pluggy.HookspecMarker("rlplug")
 hookimpl = pluggy.HookimplMarker("rlplug")
@@ -91,8 +88,11 @@ def rlplug_presets() -> Path:
 
 
 @hookspec(firstresult=True)
-def rlplug_check_settings(kind: str, name: str, bench: Bench) -> Mapping[str, Any] | None:
-    """For `rlplug check`: the keywords of `rlplug.train` that one of this package's components needs, if any."""
+def rlplug_check_settings(kind: str, name: str, bench: Any) -> Mapping[str, Any] | None:
+    """For `rlplug check`: the keywords of `rlplug.train` that one of this package's components needs, if any.
+
+    `bench` is an `rlplug.testing.Bench`.
+    """
 
 
 # Events reach every installed package, and the run's components that implement them as methods.

@@ -4,20 +4,32 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
 from rlplug.interfaces.arrays import ArrayNamespace, Padding
-from rlplug.interfaces.compute import AdamW, Backend, Network, Objective, Optimizer
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import poll
+from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Array, Floats, PerTurn, Turn
+
+
+class Compute(Protocol):
+    """The part of a `Backend` that a learner uses."""
+
+    @property
+    def xp(self) -> ArrayNamespace: ...
+
+    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]: ...
+
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
 
 
 @dataclass
 class Learner:
     network: Network
-    _backend: Backend
+    _backend: Compute
     _settings: AdamW
     _max_tokens: int
     _lr_factor: Callable[[], float]
@@ -103,9 +115,3 @@ class Critic(Learner):
             return lambda outputs: {"loss": padding.total(loss(padding.spread(outputs["values"]), padded, xp)) / tokens}
 
         return self.update(turns, objective, f"critic loss {getattr(loss, '__qualname__', loss)}")
-
-
-def clipped_value_loss(values: Array, old: Array, targets: Array, clip: float | None, xp: ArrayNamespace) -> Array:
-    """PPO's: half the squared error, or that of the value held within `clip` of the old one if that is larger."""
-    near = values if clip is None else xp.clip(values, old - clip, old + clip)
-    return 0.5 * xp.maximum((values - targets) ** 2, (near - targets) ** 2)

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.component import Component
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import Component, option
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Array, Floats, LossInputs, Needs, Turn
-
-if TYPE_CHECKING:
-    from rlplug.training.runtime import Runtime
 
 
 @dataclass(kw_only=True)
@@ -50,7 +49,7 @@ class KL(Component):
             return gap
         return gap * gap / 2 if self.estimator == "k2" else xp.exp(-gap) - 1 + gap
 
-    def penalties(self, turns: Sequence[Turn], runtime: "Runtime") -> dict[Turn, Floats]:
+    def penalties(self, turns: Sequence[Turn], runtime: Runtime) -> dict[Turn, Floats]:
         """As reward shaping: what to take off each token's reward. It needs old log-probs.
 
         Call it once a step, since it also adapts the coefficient.

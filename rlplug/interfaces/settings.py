@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rlplug.interfaces.components import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
-from rlplug.interfaces.compute import AdamW, Backend, Model, Sampler
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.component import Component, blame, components, title, walk
+from rlplug.interfaces.compute import Backend, Model, Sampler
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import Component, blame, components, option, title, walk
+from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
+from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.shaping import Shaping
 from rlplug.interfaces.types import Needs
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlplug.interfaces.options import option
+from rlplug.interfaces.bounds import option
 from rlplug.interfaces.types import Turn
 
 

@@ -9,11 +9,7 @@ from typing import Any
 
 import yaml
 
-from rlplug.config.compose import read_yaml
-from rlplug.config.values import describe, flatten, within
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import join, options_of, walk
-from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Group
 from rlplug.runs.format import FORMAT, read_info
 from rlplug.runs.records import rollout_file, rollout_lines
@@ -36,15 +32,6 @@ class RunFolder:
             raise RlplugError(f"{file} is missing. Restore it, or put an empty file in its place.")
         *lines, _ = file.read_bytes().split(b"\n")
         return [json.loads(line) for line in lines]
-
-    def check_unchanged(self, config: Config) -> None:
-        was, now = flatten(self.config()), flatten(describe(config))
-        # An option added since the run began is no change, but a further entry is, such as a reward or a keyword.
-        options = (join(path, option.name) for path, section in walk(config) for option in options_of(section))
-        free = config.may_change() + [option for option in options if not any(within(key, [option]) for key in was)]
-        if keys := [key for key in was | now if was.get(key) != now.get(key) and not within(key, free)]:
-            changes = "; ".join(f"{key}: {was.get(key)!r} -> {now.get(key)!r}" for key in keys[:6])
-            raise RlplugError(f"The config differs from {self.path}'s ({changes}). Undo that, or use a new run_dir.")
 
     def begin(self, info: Mapping[str, Any], config: Mapping[str, Any], after_step: int) -> None:
         """Describes the run, and drops the records of steps that will be taken again."""
@@ -80,3 +67,13 @@ def write_atomically(file: Path, parts: Iterable[str]) -> None:
         out.flush()
         os.fsync(out.fileno())
     draft.replace(file)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise RlplugError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise RlplugError(f"{path} must hold KEY: VALUE settings.")
+    return content

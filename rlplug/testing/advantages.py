@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlplug.interfaces.options import components
+from rlplug.interfaces.component import components
 from rlplug.interfaces.types import Floats, Group
 from rlplug.testing.bench import Subject, expect
 from rlplug.training.loop import per_token, score

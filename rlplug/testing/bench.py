@@ -13,8 +13,8 @@ from typing import Any
 
 from rlplug.api import configure
 from rlplug.api.assembly import Assembly, assemble
-from rlplug.interfaces.components import Reward
-from rlplug.interfaces.options import Component
+from rlplug.interfaces.component import Component
+from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Turn
 

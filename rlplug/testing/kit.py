@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 from rlplug.api import configure
 from rlplug.config.registry import plugin_manager, registry
+from rlplug.interfaces.component import Component, components
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.hookspecs import PRESET_KINDS
-from rlplug.interfaces.options import Component, components
 from rlplug.testing import advantages, losses, rewards, rollouts
 from rlplug.testing.bench import BACKENDS, Bench, Mismatch, Subject
 from rlplug.testing.resuming import state

@@ -10,7 +10,7 @@ from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Group, Request, Stop
 from rlplug.testing.bench import BACKENDS, Subject, expect
 from rlplug.training.loop import score
 from rlplug.training.metrics import Metrics
-from rlplug.training.runtime import Runtime
+from rlplug.training.runtime import LiveRuntime
 from rlplug.training.update import update_once
 
 ALONE = "with each turn in a micro-batch of its own"
@@ -85,12 +85,12 @@ def backends(subject: Subject) -> str | None:
     return None
 
 
-def _runtimes(subject: Subject) -> Iterator[Runtime]:
+def _runtimes(subject: Subject) -> Iterator[LiveRuntime]:
     declared = subject.configure().loss.needs().backend
     return (subject.shared(backend=name).runtime for name in ([declared] if declared else BACKENDS))
 
 
-def _group(runtime: Runtime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3) -> Group:
+def _group(runtime: LiveRuntime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3) -> Group:
     """Rewards follow the advantages. With `drift`, the old policy is far enough for some clips to bind."""
     rng, request = (
         np.random.default_rng(0),
@@ -106,7 +106,7 @@ def _group(runtime: Runtime, lengths: Sequence[int], advantages: Sequence[float]
     return Group(request.task, turns)
 
 
-def _gradient(runtime: Runtime, groups: Sequence[Group]) -> Floats:
+def _gradient(runtime: LiveRuntime, groups: Sequence[Group]) -> Floats:
     """Unclipped. The weights stay as they are."""
     policy, seen = runtime.policy(DEFAULT_POLICY), []
     with (
@@ -121,7 +121,7 @@ def _gradient(runtime: Runtime, groups: Sequence[Group]) -> Floats:
     return _flat(seen[0])
 
 
-def _split_gap(runtime: Runtime, lengths: Sequence[int]) -> float:
+def _split_gap(runtime: LiveRuntime, lengths: Sequence[int]) -> float:
     groups = [_group(runtime, lengths, [1, -1.5, 2])]
     with patch.object(runtime.policy(DEFAULT_POLICY), "_max_tokens", 1):
         apart = _gradient(runtime, groups)

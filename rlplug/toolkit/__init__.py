@@ -2,14 +2,14 @@
 
 from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.interrupts import in_threads
-from rlplug.interfaces.learners import clipped_value_loss
 from rlplug.runs.records import read_rollouts
+from rlplug.toolkit.critics import clipped_value_loss
 from rlplug.toolkit.extraction import boxed_answer, tagged_answer
+from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.row_source import RowSource
 from rlplug.toolkit.rows import Row, file_rows, hub_rows
 from rlplug.toolkit.worker import Worker, WorkerError, check_target, explain, load_target
-from rlplug.training.rewarding import name_tasks
 
 __all__ = [
     "Row",

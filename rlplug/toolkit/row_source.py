@@ -7,19 +7,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlplug.interfaces.components import Split, TaskSource
+from rlplug.interfaces.bounds import option
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import option
+from rlplug.interfaces.methods import Split, TaskSource
+from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Task
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.rows import Row, file_rows, hub_rows
-
-if TYPE_CHECKING:
-    from rlplug.interfaces.settings import Config
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from rlplug.interfaces.component import blame, components
 from rlplug.interfaces.errors import RlplugError, first_line
-from rlplug.interfaces.options import blame, components
 from rlplug.interfaces.settings import Config
 from rlplug.runs.component_state import decode, encode
 from rlplug.runs.folder import RunFolder

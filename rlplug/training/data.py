@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplug.interfaces.components import TaskSource
-from rlplug.interfaces.compute import Tokenizer
+from rlplug.interfaces.component import blame, title
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import blame, title
+from rlplug.interfaces.methods import TaskSource
+from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Task
 from rlplug.runs.records import task_lines

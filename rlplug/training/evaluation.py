@@ -6,12 +6,12 @@ import pluggy
 
 from rlplug.interfaces.types import Group, Task
 from rlplug.training.metrics import Metrics
-from rlplug.training.runtime import RunState, Runtime
+from rlplug.training.runtime import LiveRuntime, RunState
 from rlplug.training.statistics import pass_rates, rollout_statistics
 
 
 def evaluate(
-    sets: Mapping[str, Sequence[Task]], runtime: Runtime, state: RunState, hooks: pluggy.HookRelay
+    sets: Mapping[str, Sequence[Task]], runtime: LiveRuntime, state: RunState, hooks: pluggy.HookRelay
 ) -> dict[str, list[Group]]:
     """Logs each named set under `eval/NAME/`, and the mean over the sets under `eval/`."""
     config, metrics, sampled = runtime.config.eval, state.metrics, {}

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rlplug.interfaces.component import Component, blame, title
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import Component, blame, title
 from rlplug.interfaces.types import Floats, Group, PerTurn, Turn
 from rlplug.training.metrics import Metrics
 from rlplug.training.overlap import Overlap
-from rlplug.training.runtime import Runtime
+from rlplug.training.runtime import LiveRuntime
 from rlplug.training.update import update
 
 
-def step(runtime: Runtime, metrics: Metrics, overlap: Overlap) -> list[Group]:
+def step(runtime: LiveRuntime, metrics: Metrics, overlap: Overlap) -> list[Group]:
     """Select, score, estimate, filter, update. Returns the selected groups."""
     config = runtime.config
     if (groups := overlap.take()) is None:
@@ -42,12 +42,12 @@ def step(runtime: Runtime, metrics: Metrics, overlap: Overlap) -> list[Group]:
     return groups
 
 
-def select(runtime: Runtime) -> list[Group]:
+def select(runtime: LiveRuntime) -> list[Group]:
     with blame(runtime.config.selector):
         return runtime.config.selector.select(runtime)
 
 
-def score(turns: Sequence[Turn], runtime: Runtime) -> None:
+def score(turns: Sequence[Turn], runtime: LiveRuntime) -> None:
     """Computes the log-probs that were asked for, and no others."""
     needs, trainer = runtime.config.needs(), runtime.config.trainer
     for turn in (turn for turn in turns if turn.old_logprobs is None):

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from rlplug.interfaces.component import blame
 from rlplug.interfaces.interrupts import in_background, pending
-from rlplug.interfaces.options import blame
 from rlplug.interfaces.types import Group
 from rlplug.training.metrics import Metrics
-from rlplug.training.runtime import RunState, Runtime
+from rlplug.training.runtime import LiveRuntime, RunState
 
 
 class Overlap:
     """The sampler keeps the weights from before the update throughout, so the lag is one step and runs repeat."""
 
-    def __init__(self, runtime: Runtime, state: RunState) -> None:
+    def __init__(self, runtime: LiveRuntime, state: RunState) -> None:
         self._runtime, self._state = runtime, state
         self._ready: tuple[list[Group], RunState] | None = None
 
@@ -36,7 +36,7 @@ class Overlap:
         return groups
 
     @contextmanager
-    def selecting(self, select: Callable[[Runtime], list[Group]]) -> Iterator[None]:
+    def selecting(self, select: Callable[[LiveRuntime], list[Group]]) -> Iterator[None]:
         runtime, state, trainer = self._runtime, self._state, self._runtime.config.trainer
         # Nothing is under way across a checkpoint, so it need not hold half a step.
         saving = trainer.checkpoint_every and state.step % trainer.checkpoint_every == 0

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rlplug.interfaces.components import Reward
+from rlplug.interfaces.component import blame
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import blame
+from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Floats, Turn
-
-if TYPE_CHECKING:
-    from rlplug.training.runtime import Runtime
+from rlplug.toolkit.messages import name_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +32,6 @@ def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: 
         _total(turn, rewards)
     if turns and all(turn.reward is None and not turn.reward_failed for turn in turns):
         logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
-
-
-def name_tasks(turns: Sequence[Turn]) -> str:
-    """The turns' tasks, for a message."""
-    ids = list(dict.fromkeys(turn.task.id for turn in turns))
-    more = f" and {len(ids) - 8} more" if len(ids) > 8 else ""
-    return f"{'task' if len(ids) == 1 else 'tasks'} {', '.join(ids[:8])}{more}"
 
 
 def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[float | Floats | None]:

@@ -1,4 +1,4 @@
-"""What components can ask of a running run."""
+"""The implementation of `Runtime`, and the state of a run behind it."""
 
 from __future__ import annotations
 
@@ -6,23 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlplug.interfaces.components import Generator, Reward
-from rlplug.interfaces.compute import AdamW, Tokenizer
+from rlplug.interfaces.component import blame, title
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.interrupts import poll
 from rlplug.interfaces.learners import Critic, Learner, Policy
-from rlplug.interfaces.options import blame, title
+from rlplug.interfaces.methods import Generator, Reward
+from rlplug.interfaces.networks import AdamW, Tokenizer
 from rlplug.interfaces.seeding import derive, epoch_order
+from rlplug.interfaces.settings import Config, Trainer
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Stop, Task, Turn
 from rlplug.training.metrics import Metrics
 from rlplug.training.rewarding import reward_turns
-
-if TYPE_CHECKING:
-    from rlplug.interfaces.settings import Config, Trainer
 
 
 @dataclass
@@ -62,17 +59,17 @@ class RunState:
 
 
 @dataclass(eq=False, repr=False)
-class Runtime:
+class LiveRuntime:
+    """`interfaces/runtime.py` says what each public member does."""
+
     config: Config
     run_dir: Path
     tokenizer: Tokenizer | None
     tasks: Sequence[Task]
-    """The training tasks. A plugin may replace them, and must then do so again when a run resumes."""
     _state: RunState
 
     @property
     def step(self) -> int:
-        """The step under way, counted from 1."""
         return self._state.step
 
     @property
@@ -80,40 +77,33 @@ class Runtime:
         return self._state.evaluating is not None
 
     def rng(self, *key: int | str) -> np.random.Generator:
-        """A generator that depends only on the run's seed, the step and `key`."""
         return np.random.default_rng(derive(self.config.seed, self.step, self._state.evaluating or "", *key))
 
     def log(self, name: str, value: float) -> None:
-        """A metric of this step. Several values under one name are averaged."""
         self._state.metrics.mean(name, value)
 
     def count(self, name: str, amount: float = 1) -> None:
-        """A metric of this step. Several amounts under one name are summed."""
         self._state.metrics.count(name, amount)
 
     def stop(self) -> None:
-        """Finishes the run after this step."""
         self._state.stopped = True
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self._text().encode(prompt, **self.config.task.chat_template_kwargs)
 
     def quote(self, text: str) -> str:
-        """For a model's words within a prompt: `encode` then keeps a special token that they spell out as text."""
         return self._text().quote(text)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self._text().decode(ids, special)
 
     def draw(self, count: int | None = None) -> list[Task]:
-        """The next tasks, epoch after epoch; `trainer.prompts_per_step` of them by default."""
         source, size, start = self.config.task, len(self.tasks), self._state.drawn
         self._state.drawn += self.config.trainer.prompts_per_step if count is None else count
         places = (divmod(position, size) for position in range(start, self._state.drawn))
         return [self.tasks[int(epoch_order(source.seed, e, size)[i]) if source.shuffle else i] for e, i in places]
 
     def rollout(self, tasks: Sequence[Task]) -> list[Group]:
-        """Generates and rewards a group for each task. A group with a failed turn is dropped and counted."""
         config, generator, rewards = self.config, self.config.generator, self.config.reward
         if self.evaluating:
             temperature = generator.temperature if config.eval.temperature is None else config.eval.temperature
@@ -129,7 +119,6 @@ class Runtime:
         return groups
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        """A turn for each request, in order."""
         batches = defaultdict(list)
         seeded = [self._admit(request) for request in requests]
         for request in seeded:
@@ -155,7 +144,6 @@ class Runtime:
         return [turns[request] for request in seeded]
 
     def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
-        """The "logprobs" and "entropy" of any turns' `ids`, under their policies as they are now."""
         if self._state.ahead:
             raise RlplugError("A component scores turns while it selects them. Set trainer.overlap=false.")
         scores: dict[str, dict[Turn, Floats]] = {"logprobs": {}, "entropy": {}}
@@ -175,7 +163,6 @@ class Runtime:
         return self._state.policies[name]
 
     def critic(self, name: str, settings: AdamW) -> Critic:
-        """A new critic, built on the run's model. Make it in `setup`, so that a checkpoint can restore it."""
         config, critics = self.config, self._state.critics
         name = name if name not in critics else f"{name}-{len(critics)}"
         config.backend.seed(derive(config.seed, "critic", name))

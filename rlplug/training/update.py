@@ -6,16 +6,16 @@ from functools import partial
 import numpy as np
 
 from rlplug.interfaces.arrays import ArrayNamespace, Padding
-from rlplug.interfaces.components import Aggregation, Loss
-from rlplug.interfaces.compute import Objective
+from rlplug.interfaces.component import blame, title
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.options import blame, title
+from rlplug.interfaces.methods import Aggregation, Loss
+from rlplug.interfaces.networks import Objective
 from rlplug.interfaces.types import Array, Group, LossInputs, LossOutput, PerTurn, Prepared, Turn
 from rlplug.training.metrics import Metrics
-from rlplug.training.runtime import Runtime
+from rlplug.training.runtime import LiveRuntime
 
 
-def update(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> None:
+def update(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics) -> None:
     trainer, loss = runtime.config.trainer, runtime.config.loss
     for turn in (turn for group in groups for turn in group.turns if loss.mask_truncated and turn.truncated):
         turn.weight = 0.0
@@ -36,7 +36,7 @@ def update(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> None:
                 loss.after_update(measured)
 
 
-def update_once(groups: Sequence[Group], runtime: Runtime, metrics: Metrics) -> dict[str, float]:
+def update_once(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics) -> dict[str, float]:
     """One optimiser step for each policy that has turns here."""
     config, loss = runtime.config, runtime.config.loss
     with blame(loss):

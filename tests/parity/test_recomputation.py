@@ -32,7 +32,7 @@ def test_less_is_kept_for_the_same_gradient_and_products(start, model, architect
     """Gemma 3 has four more norms in a block, which stay as they are."""
     option = f"model.name={model(architecture)}"
     gradients, operations, kept = update_costs(start(option))
-    monkeypatch.setattr(recomputation, "slim", lambda *_: None)
+    monkeypatch.setattr(recomputation, "recompute_cheap_ops", lambda *_: None)
     stock_gradients, stock_operations, stock_kept = update_costs(start(option))
     assert_close(gradients, stock_gradients, 1e-6)
     assert operations == stock_operations > 0
@@ -44,7 +44,7 @@ def test_rounding_a_norm_early_changes_no_score(start, model, architecture, monk
     """Autocast would round it next anyway, unless it is a norm that joins the float32 residual."""
     options = f"model.name={model(architecture)}", "backend.precision=bf16"
     slim = start(*options)
-    monkeypatch.setattr(recomputation, "slim", lambda *_: None)
+    monkeypatch.setattr(recomputation, "recompute_cheap_ops", lambda *_: None)
     stock = start(*options)
     turns = turns_of(forest())
     np.testing.assert_array_equal(flat_scores(slim, turns), flat_scores(stock, turns))
@@ -56,6 +56,6 @@ def test_attention_by_products_equals_the_fused_kernel():
     inputs = [torch.randn(1, 2, size, 8, generator=random, requires_grad=True) for size in (5, 7, 7)]
     mask = attention.additive(torch.ones(5, 7, dtype=torch.bool).tril(2), torch.float32)
     weights = torch.randn(1, 2, 5, 8, generator=random)
-    ours, fused = (kernel(*inputs, mask, 0.3) for kernel in (cpu.attention_by_products, attention._fused))
+    ours, fused = (kernel(*inputs, mask, 0.3) for kernel in (cpu.attention_by_matmuls, attention._fused))
     torch.testing.assert_close(ours, fused)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, weights) for output in (ours, fused)))

@@ -111,13 +111,13 @@ def test_a_round_gives_each_process_about_as_many_tokens(start, processes):
     from types import SimpleNamespace
 
     from rlplug.backends.prefix_tree import Tree, inputs
-    from rlplug.backends.torch.distributed.data_parallel import SpreadNetwork
+    from rlplug.backends.torch.distributed.data_parallel import DistributedNetwork
 
-    engine = SimpleNamespace(team=SimpleNamespace(size=processes), member=SimpleNamespace())
-    engine.member.networks = [start().policy("default").network]
+    engine = SimpleNamespace(group=SimpleNamespace(size=processes), rank=SimpleNamespace())
+    engine.rank.networks = [start().policy("default").network]
     turns = [turn for seed in range(4) for turn in turns_of(forest(seed, temperature=1.0))]
     for budget in (150, 4096):
-        rounds = SpreadNetwork(engine, 0, ()).split(turns, budget)
+        rounds = DistributedNetwork(engine, 0, ()).split(turns, budget)
         sizes = [len(Tree.of([inputs(turn) for turn in part]).tokens) for each in rounds for part in each.parts]
         assert len(sizes) == processes * len(rounds) and max(sizes) <= min(budget, 1.2 * np.mean(sizes))
         assert sorted(map(id, turns)) == sorted(id(turn) for each in rounds for turn in each)

@@ -8,10 +8,13 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from rlplug import Floats, RlplugError
 from rlplug.backends.lora import Adapter, block_of
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.types import Floats
 
 logger = logging.getLogger(__name__)
+TensorReader = Callable[[Path], dict[str, Floats]]
+"""Reads a safetensors file as float32. The framework supplies it, since NumPy has no bfloat16."""
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
@@ -19,8 +22,7 @@ UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication",
 _MOVES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def read_adapter(folder: Path, base: str, read_tensors: Callable[[Path], dict[str, Floats]]) -> Adapter:
-    """`read_tensors` is the back end's, since NumPy has no bfloat16."""
+def read_adapter(folder: Path, base: str, read_tensors: TensorReader) -> Adapter:
     if not ((folder / CONFIG).is_file() and (folder / WEIGHTS).is_file()):
         raise RlplugError(
             f"model.adapter: {folder} lacks {CONFIG} or {WEIGHTS}. For a run, first do: rlplug export RUN OUT --adapter"

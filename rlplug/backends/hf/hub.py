@@ -3,8 +3,7 @@
 from difflib import get_close_matches
 from pathlib import Path
 
-from rlplug import RlplugError
-from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.toolkit.paths import existing_path, nearest_paths
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlplug import RlplugError
+from rlplug.interfaces.errors import RlplugError
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlplug import Prompt, RlplugError, Tokenizer
-from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.networks import Tokenizer
+from rlplug.interfaces.types import Prompt
 
 logger = logging.getLogger(__name__)
 # These stand in for text while a template is rendered. No template trims, escapes or recases them.

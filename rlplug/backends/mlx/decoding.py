@@ -1,4 +1,4 @@
-"""The fast sampler: prompts are prefilled once, as a tree, and finished replies leave the batch."""
+"""The fast sampler: prompts are prefilled once, as a tree, and finished completions leave the batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,25 +6,25 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from rlplug import Request
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.mlx.attention import TreeCache, gather, stacked
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.sampling import choose
 from rlplug.backends.prefix_tree import Tree, pack
+from rlplug.interfaces.types import Request
 
 PREFILL_TOKENS = 4096
 GROWTH = 64
 
 
-def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies) -> None:
+def decode(model: Any, head: Head, requests: Sequence[Request], completions: Completions) -> None:
     prompts = [request.prompt_ids for request in requests]
     rows = Rows(mx.array([len(prompt) for prompt in prompts]), max(map(len, prompts)))
     hidden, stores = _prefill(model, prompts, rows.longest)
-    room = min(GROWTH, replies.sampling.max_new_tokens)
-    caches = [ReplyCache(rows, stores.pop(0), room) for _ in model.layers]
+    room = min(GROWTH, completions.sampling.max_new_tokens)
+    caches = [CompletionCache(rows, stores.pop(0), room) for _ in model.layers]
     while True:
-        tokens, kept = choose(head.logits(hidden), replies)
+        tokens, kept = choose(head.logits(hidden), completions)
         if not kept:
             return
         if len(kept) < len(tokens):
@@ -66,13 +66,13 @@ class _Recorder:
 
 
 class Rows:
-    """Where the unfinished replies are. All write to the same column, after the longest prompt."""
+    """Where the unfinished completions are. All write to the same column, after the longest prompt."""
 
     def __init__(self, starts: mx.array, longest: int) -> None:
         self.starts, self.longest, self.length = starts, longest, 0
 
 
-class ReplyCache:
+class CompletionCache:
     def __init__(self, rows: Rows, stores: list[mx.array], room: int) -> None:
         self._rows, self.stores, self._room = rows, stores, room
 

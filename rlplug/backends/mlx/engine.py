@@ -1,19 +1,21 @@
 """Devices, precision, memory and arrays on MLX."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from rlplug import AdamW, ArrayNamespace, Floats, Network, RlplugError, Turn
-from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.mlx.loading import load_model
 from rlplug.backends.mlx.networks import CriticNetwork, PolicyNetwork
-from rlplug.backends.mlx.optimizer import MLXOptimizer, read
+from rlplug.backends.mlx.optimizer import MLXOptimizer
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.networks import AdamW, Network
+from rlplug.interfaces.types import Floats, Turn
 
 
 class MLXNamespace(ArrayNamespace):
@@ -27,7 +29,7 @@ class MLXNamespace(ArrayNamespace):
         return mx.sum(x, axis, keepdims)
 
 
-class Engine:
+class MLXEngine:
     def __init__(self, options: MLX) -> None:
         self.options, self.xp = options, MLXNamespace(mx)
         present = ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]
@@ -45,12 +47,9 @@ class Engine:
     def seed(self, seed: int) -> None:
         mx.random.seed(seed)
 
-    def load(self, model: CausalLM, critic: bool) -> Network:
+    def load(self, model: Pretrained, critic: bool) -> Network:
         loaded = load_model(model, self.options, self.dtype)
         return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
-
-    def read_tensors(self, file: Path) -> dict[str, Floats]:
-        return {name: np.array(tensor.astype(mx.float32)) for name, tensor in read(file)[0].items()}
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         outputs = network.forward(turns)

@@ -1,26 +1,29 @@
 """Loads an mlx-lm model as it is."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 from mlx.utils import tree_unflatten
 from mlx_lm import utils
 from mlx_lm.models import cache, gpt2
 
-from rlplug import RlplugError
-from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.model_files import read_config
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import block_of
 from rlplug.backends.mlx import lora
-from rlplug.interfaces.errors import first_line
+from rlplug.backends.mlx.optimizer import read
+from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.types import Floats
 
 logger = logging.getLogger(__name__)
 
 
-def load_model(spec: CausalLM, backend: Framework, dtype: mx.Dtype) -> Any:
+def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> Any:
     """Trained weights are float32, and frozen ones `dtype`. The model is in evaluation mode, so without dropout."""
     config = read_config(spec.folder)
     options: dict[str, Any] = {"trust_remote_code": True} if spec.trust_remote_code else {}
@@ -33,7 +36,7 @@ def load_model(spec: CausalLM, backend: Framework, dtype: mx.Dtype) -> Any:
     _warn_of_ignored_window(model, config)
 
     was_quantised = any("scales" in layer for layer in model.modules())
-    adapter = spec.starting_adapter(lora.linear_shapes(model), backend)
+    adapter = spec.starting_adapter(lora.linear_shapes(model), backend.last_seed, read_tensors)
     if was_quantised and adapter is None and not spec.quantize:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
     if spec.quantize and not was_quantised:
@@ -73,3 +76,7 @@ class _GPT2(gpt2.Model):
 
     def sanitize(self, weights: dict[str, mx.array]) -> Any:
         return super().sanitize({name.removeprefix("transformer."): value for name, value in weights.items()})
+
+
+def read_tensors(file: Path) -> dict[str, Floats]:
+    return {name: np.array(tensor.astype(mx.float32)) for name, tensor in read(file)[0].items()}

@@ -11,15 +11,16 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_map
 
-from rlplug import Request, RlplugError, Turn
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.mlx import attention, decoding, lora, plain
 from rlplug.backends.mlx.head import Head
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.types import Request, Turn
 
 MERGEABLE = attention.EXACT | {"gemma2", "gpt2", "phi"}
 """For other architectures mlx-lm may rearrange weights as it loads them, and transformers would misread the result."""
@@ -97,8 +98,8 @@ class PolicyNetwork(Transformer):
         with self.computing():
             if not (self.head and self.shares_prefixes):
                 return plain.sample(self.model, requests, self.tokenizer)
-            decoding.decode(self.model, self.head, requests, replies := Replies(requests, self.tokenizer))
-        return replies.turns()
+            decoding.decode(self.model, self.head, requests, completions := Completions(requests, self.tokenizer))
+        return completions.turns()
 
 
 class CriticNetwork(Transformer):

@@ -9,8 +9,9 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
 from rlplug.backends.hf.model_files import check_shapes
+from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
+from rlplug.interfaces.types import Floats, Turn
 
 Arrays = dict[str, mx.array]
 

@@ -8,12 +8,12 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from rlplug import Request, Turn
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.mlx.attention import stacked
 from rlplug.backends.mlx.sampling import choose
+from rlplug.interfaces.types import Request, Turn
 
 
 def forward(module: Any, turns: Sequence[Turn]) -> tuple[mx.array, prefix_tree.Ints]:
@@ -38,11 +38,11 @@ def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer) ->
         by_length[len(request.prompt_ids)].append(place)
     turns: dict[int, Turn] = {}
     for places in by_length.values():
-        replies, cache = Replies([requests[place] for place in places], tokenizer), make_prompt_cache(model)
+        completions, cache = Completions([requests[place] for place in places], tokenizer), make_prompt_cache(model)
         tokens = mx.array([requests[place].prompt_ids for place in places])
-        while replies.alive:
-            alive, logits = mx.array(replies.alive), model(tokens, cache=cache)[:, -1]
+        while completions.alive:
+            alive, logits = mx.array(completions.alive), model(tokens, cache=cache)[:, -1]
             tokens = mx.zeros((len(places), 1), mx.int32)
-            tokens[alive, 0] = choose(logits[alive], replies)[0]
-        turns |= dict(zip(places, replies.turns(), strict=True))
+            tokens[alive, 0] = choose(logits[alive], completions)[0]
+        turns |= dict(zip(places, completions.turns(), strict=True))
     return [turns[place] for place in range(len(requests))]

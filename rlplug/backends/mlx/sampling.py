@@ -4,20 +4,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 
 
-def choose(logits: mx.array, replies: Replies) -> tuple[mx.array, list[int]]:
-    """Extends each unfinished reply. Returns the tokens, and the places of the replies that go on."""
-    sampling = replies.sampling
+def choose(logits: mx.array, completions: Completions) -> tuple[mx.array, list[int]]:
+    """Extends each unfinished reply. Returns the tokens, and the places of the completions that go on."""
+    sampling = completions.sampling
     probabilities = mx.softmax(logits.astype(mx.float32) / sampling.logprob_temperature, -1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdims=True)
     else:
-        tokens = _draw(probabilities, mx.array(replies.uniforms())[:, None], sampling.top_k, sampling.top_p)
+        tokens = _draw(probabilities, mx.array(completions.uniforms())[:, None], sampling.top_k, sampling.top_p)
     chosen: Any = tokens[:, 0], mx.log(mx.take_along_axis(probabilities, tokens, -1)[:, 0])
     mx.eval(chosen)
-    return chosen[0], replies.extend(chosen[0].tolist(), chosen[1].tolist())
+    return chosen[0], completions.extend(chosen[0].tolist(), chosen[1].tolist())
 
 
 def _draw(probabilities: mx.array, uniforms: mx.array, top_k: int, top_p: float) -> mx.array:

@@ -11,30 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlplug import Request
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.prefix_tree import Ints, Tree, pack
 from rlplug.backends.torch.kernels.attention import TreeLayout, additive, hidden_states
 from rlplug.backends.torch.kernels.cpu import packed_weights
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.sampling import choose
+from rlplug.interfaces.types import Request
 
 PREFILL_TOKENS = 4096
 ROOM = 32
 """The branches' cache grows by so many tokens, and is read whole. So the matmuls' shapes are aligned, and few."""
 
 
-def decode(model: Any, head: Head, requests: Sequence[Request], replies: Replies, dtype: torch.dtype) -> None:
+def decode(model: Any, head: Head, requests: Sequence[Request], completions: Completions, dtype: torch.dtype) -> None:
     numbers: dict[tuple[int, ...], int] = {}
     branches = np.array([numbers.setdefault(tuple(request.prompt_ids), len(numbers)) for request in requests])
     prompts = PromptCache([list(prompt) for prompt in numbers], model.device, dtype)
     hidden, cache = prompts.fill(model), BranchCache(prompts)
     with packed_weights(model, len(requests), dtype) if model.device.type == "cpu" else nullcontext():
         while True:
-            _, kept = choose(head.logits(hidden)[branches], replies)
+            _, kept = choose(head.logits(hidden)[branches], completions)
             if not kept:
                 return
-            continued = np.stack([branches[kept], replies.last_tokens()])
+            continued = np.stack([branches[kept], completions.last_tokens()])
             (parents, tokens), inverse = np.unique(continued, axis=1, return_inverse=True)
             branches = inverse.ravel()
             cache.advance(parents, len(kept))

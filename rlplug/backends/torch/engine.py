@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file
 
-from rlplug import AdamW, ArrayNamespace, Floats, Network, Optimizer, RlplugError, Turn
-from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.torch.loading import load_model
 from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.networks import AdamW, Network, Optimizer
+from rlplug.interfaces.types import Floats, Turn
 
 
 class TorchNamespace(ArrayNamespace):
@@ -33,7 +34,7 @@ class TorchNamespace(ArrayNamespace):
         return torch.sum(x, axis, keepdims)
 
 
-class Engine:
+class TorchEngine:
     def __init__(self, options: Framework) -> None:
         self.options = options
         self.device = find_device(options.device)
@@ -44,13 +45,10 @@ class Engine:
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def load(self, model: CausalLM, critic: bool, device: torch.device | None = None) -> Transformer:
+    def load(self, model: Pretrained, critic: bool, device: torch.device | None = None) -> Transformer:
         device = device or self.device
         loaded = load_model(model, self.options, device, self.dtype)
         return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, device, self.dtype)
-
-    def read_tensors(self, file: Path) -> dict[str, Floats]:
-        return {name: tensor.float().numpy() for name, tensor in load_file(file).items()}
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         with torch.no_grad():

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlplug import RlplugError
-from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Framework, require
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.torch import lora
-from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.types import Floats
 
 
 def from_folder(auto: Any, folder: Path, what: str, trust_remote_code: bool, **options: Any) -> Any:
@@ -31,7 +32,7 @@ def from_folder(auto: Any, folder: Path, what: str, trust_remote_code: bool, **o
     return model.eval()
 
 
-def load_model(spec: CausalLM, backend: Framework, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> Any:
     options = _quantisation(device, dtype) if spec.quantize else {}
     auto = transformers.AutoModelForCausalLM
     model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, **options)
@@ -44,7 +45,7 @@ def load_model(spec: CausalLM, backend: Framework, device: torch.device, dtype: 
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Otherwise bitsandbytes repacks the weights when it samples, and later gradients are wrong.
             layer.support_avx512bf16_for_cpu = False
-    if adapter := spec.starting_adapter(lora.linear_shapes(model), backend):
+    if adapter := spec.starting_adapter(lora.linear_shapes(model), backend.last_seed, read_tensors):
         lora.attach(model, adapter)
     elif getattr(model, "is_quantized", False) and not spec.quantize:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
@@ -79,3 +80,7 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def read_tensors(file: Path) -> dict[str, Floats]:
+    return {name: tensor.float().numpy() for name, tensor in load_file(file).items()}

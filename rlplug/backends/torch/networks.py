@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlplug import Request, Turn
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
@@ -21,6 +20,7 @@ from rlplug.backends.torch.distributed.sharding import whole, writes
 from rlplug.backends.torch.kernels import attention, recomputation
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
+from rlplug.interfaces.types import Request, Turn
 
 
 class Transformer(LanguageNetwork):
@@ -35,7 +35,7 @@ class Transformer(LanguageNetwork):
         if options.gradient_checkpointing:
             recompute_layers(model)
         elif self.shares_prefixes:
-            recomputation.slim(model, dtype)
+            recomputation.recompute_cheap_ops(model, dtype)
         shrink_frozen(model, dtype)
         self.module = self.model = model if model.device == device else model.to(device)
 
@@ -104,14 +104,14 @@ class PolicyNetwork(Transformer):
         return {"logprobs": logprobs, "entropy": entropy}
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        replies = Replies(requests, self.tokenizer)
+        completions = Completions(requests, self.tokenizer)
         # Autocast keeps its bfloat16 weights until the block ends, though not in inference mode.
         with torch.no_grad(), self.autocast():
             if self.head and self.shares_prefixes:
-                decoding.decode(self.model, self.head, requests, replies, self.dtype)
+                decoding.decode(self.model, self.head, requests, completions, self.dtype)
             else:
-                plain.decode(self.model, requests, replies)
-        return replies.turns()
+                plain.decode(self.model, requests, completions)
+        return completions.turns()
 
 
 class CriticNetwork(Transformer):

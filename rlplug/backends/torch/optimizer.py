@@ -8,9 +8,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from rlplug import AdamW, Floats, Network, Objective, Optimizer, Turn
 from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
+from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
+from rlplug.interfaces.types import Floats, Turn
 
 MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from rlplug import Request, Turn
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
 from rlplug.backends.torch.sampling import choose
+from rlplug.interfaces.types import Request, Turn
 
 
 def padded(sequences: Sequence[list[int]], side: str, device: torch.device) -> dict[str, Tensor]:
@@ -37,21 +37,21 @@ def score(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, 
     return logprobs[torch.arange(len(targets)), targets], entropy
 
 
-def decode(model: Any, requests: Sequence[Request], replies: Replies) -> None:
+def decode(model: Any, requests: Sequence[Request], completions: Completions) -> None:
     """`generate` runs the model's own cache, and is left no choice but the tokens that `choose` picks."""
 
     def force(ids: Tensor, logits: Tensor) -> Tensor:
-        alive, forced = replies.alive, torch.full_like(logits, -1.0)
+        alive, forced = completions.alive, torch.full_like(logits, -1.0)
         if alive:
-            forced[alive, choose(logits[alive].float(), replies)[0]] = 0.0
+            forced[alive, choose(logits[alive].float(), completions)[0]] = 0.0
         return forced
 
     def done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
-        return torch.full((len(ids),), not replies.alive, device=ids.device)
+        return torch.full((len(ids),), not completions.alive, device=ids.device)
 
     model.generate(
         **padded([request.prompt_ids for request in requests], "left", model.device),
-        generation_config=GenerationConfig(max_new_tokens=replies.sampling.max_new_tokens, do_sample=False),
+        generation_config=GenerationConfig(max_new_tokens=completions.sampling.max_new_tokens, do_sample=False),
         logits_processor=[force],
         stopping_criteria=[done],
     )

@@ -6,21 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlplug import Sampling
-from rlplug.backends.completions import Replies
+from rlplug.backends.completions import Completions
+from rlplug.interfaces.types import Sampling
 
 
-def choose(logits: Tensor, replies: Replies) -> tuple[Tensor, list[int]]:
-    """Extends each unfinished reply. Returns the tokens, and the places of the replies that go on."""
-    sampling = replies.sampling
+def choose(logits: Tensor, completions: Completions) -> tuple[Tensor, list[int]]:
+    """Extends each unfinished reply. Returns the tokens, and the places of the completions that go on."""
+    sampling = completions.sampling
     probabilities = (logits if sampling.logprob_temperature == 1 else logits / sampling.temperature).softmax(-1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        uniforms = torch.as_tensor(replies.uniforms(), device=logits.device)[:, None]
+        uniforms = torch.as_tensor(completions.uniforms(), device=logits.device)[:, None]
         whole = not sampling.top_k and sampling.top_p == 1
         tokens = _draw(probabilities, uniforms) if whole else _draw_top(probabilities, uniforms, sampling)
-    return tokens[:, 0], replies.extend(tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist())
+    return tokens[:, 0], completions.extend(tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist())
 
 
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:

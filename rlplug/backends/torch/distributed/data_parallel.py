@@ -15,52 +15,53 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from rlplug import AdamW, Floats, Network, Objective, Optimizer, Request, Task, Turn
-from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import Torch
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
-from rlplug.backends.torch.distributed.process_group import Team
-from rlplug.backends.torch.distributed.rank import Member
-from rlplug.backends.torch.engine import Engine
+from rlplug.backends.torch.distributed.process_group import ProcessGroup
+from rlplug.backends.torch.distributed.rank import Rank
+from rlplug.backends.torch.engine import TorchEngine
 from rlplug.interfaces.interrupts import handling
+from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
+from rlplug.interfaces.types import Floats, Request, Task, Turn
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def processes(options: Torch) -> Iterator[bool]:
-    engine = Engine(options)
-    team = Team(member := Member(engine, options.shard), engine.device)
-    if not team.leads:
+    engine = TorchEngine(options)
+    group = ProcessGroup(rank := Rank(engine, options.shard), engine.device)
+    if not group.is_first:
         with handling(signal.SIG_IGN):  # The first process saves a checkpoint with their help, and then ends them.
-            team.serve()
+            group.serve()
         yield False
         return
-    options.engine = SpreadEngine(options, team, member)
+    options.engine = DistributedEngine(options, group, rank)
     try:
         yield True
     finally:
-        team.dismiss()
+        group.shut_down()
 
 
-class SpreadEngine(Engine):
-    def __init__(self, options: Torch, team: Team, member: Member) -> None:
+class DistributedEngine(TorchEngine):
+    def __init__(self, options: Torch, group: ProcessGroup, rank: Rank) -> None:
         super().__init__(options)
-        self.team, self.member, self.shard = team, member, options.shard
+        self.group, self.rank, self.shard = group, rank, options.shard
 
-    def load(self, model: CausalLM, critic: bool, device: torch.device | None = None) -> Any:
+    def load(self, model: Pretrained, critic: bool, device: torch.device | None = None) -> Any:
         recipe = replace(model), critic, self.options.last_seed  # A copy without the files that it has opened.
-        return SpreadNetwork(self, self.team.call("load", *recipe)[0], recipe)
+        return DistributedNetwork(self, self.group.call("load", *recipe)[0], recipe)
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
-        if isinstance(network, SpreadNetwork):
-            return SpreadOptimizer(network, settings)
+        if isinstance(network, DistributedNetwork):
+            return DistributedOptimizer(network, settings)
         logger.warning("Only model=causal_lm is spread over processes. This one trains in the first alone.")
         return super().optimizer(network, settings)
 
     def hardware(self) -> dict[str, Any]:
-        return super().hardware() | {"processes": self.team.size}
+        return super().hardware() | {"processes": self.group.size}
 
 
 class Round(list[Turn]):
@@ -71,17 +72,17 @@ class Round(list[Turn]):
         self.parts = parts
 
 
-class SpreadNetwork(LanguageNetwork):
-    def __init__(self, engine: SpreadEngine, place: int, recipe: tuple[Any, ...]) -> None:
-        self.team, self.place, self._engine, self._recipe = engine.team, place, engine, recipe
-        self._own = engine.member.networks[place]
+class DistributedNetwork(LanguageNetwork):
+    def __init__(self, engine: DistributedEngine, index: int, recipe: tuple[Any, ...]) -> None:
+        self.group, self.index, self._engine, self._recipe = engine.group, index, engine, recipe
+        self._own = engine.rank.networks[index]
         self.module = self._own.module
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
-        """As few rounds as the budget allows, with the tokens spread evenly over all their places."""
-        size = self.team.size
-        places = -(-len(self._own.split(turns, max_tokens)) // size) * size
-        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= places)
+        """As few rounds as the budget allows, with the tokens spread evenly over all their slots."""
+        size = self.group.size
+        slots = -(-len(self._own.split(turns, max_tokens)) // size) * size
+        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= slots)
         parts = self._own.split(turns, budget)
         return [Round(parts[start : start + size]) for start in range(0, len(parts), size)]
 
@@ -90,8 +91,8 @@ class SpreadNetwork(LanguageNetwork):
         parts = [[_bare(turn) for turn in part] for part in getattr(turns, "parts", [turns])]
         # FSDP needs every process in every pass. One without turns scores a token, which then counts for nothing.
         filler = [replace(parts[0][0], prompt_ids=parts[0][0].prompt_ids[:1], ids=parts[0][0].ids[:1])]
-        shares, training = parts + [filler] * (self.team.size - len(parts)), torch.is_grad_enabled()
-        results = self.team.call("forward", self.place, training, each=shares)[: len(parts)]
+        shares, training = parts + [filler] * (self.group.size - len(parts)), torch.is_grad_enabled()
+        results = self.group.call("forward", self.index, training, each=shares)[: len(parts)]
         self._sizes = [sum(len(turn.ids) for turn in share) for share in shares]
         joined = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
         return {name: self._engine.xp.asarray(values).requires_grad_(training) for name, values in joined.items()}
@@ -103,18 +104,18 @@ class SpreadNetwork(LanguageNetwork):
                 padded = np.pad(values.grad.numpy(force=True), (0, sum(self._sizes) - len(values)))
                 for share, part in zip(shares, np.split(padded, np.cumsum(self._sizes)[:-1]), strict=True):
                     share[name] = part
-        self.team.call("backward", each=shares)
+        self.group.call("backward", each=shares)
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        places = np.array_split(np.arange(len(requests)), self.team.size)  # Neighbours tend to share a prompt.
-        shares = self.team.call("sample", self.place, each=[[_bare(requests[i]) for i in part] for part in places])
-        replies = zip(requests, (turn for share in shares for turn in share), strict=True)
-        return [request.reply(turn.ids, turn.sampler_logprobs, turn.text, turn.stop) for request, turn in replies]
+        slots = np.array_split(np.arange(len(requests)), self.group.size)  # Neighbours tend to share a prompt.
+        shares = self.group.call("sample", self.index, each=[[_bare(requests[i]) for i in part] for part in slots])
+        completions = zip(requests, (turn for share in shares for turn in share), strict=True)
+        return [request.reply(turn.ids, turn.sampler_logprobs, turn.text, turn.stop) for request, turn in completions]
 
     def twin(self) -> Self:
         # FSDP lets no two modules share a weight, so a sharded twin has a base model of its own.
-        order = ("load", *self._recipe) if self._engine.shard else ("twin", self.place)
-        twin = type(self)(self._engine, self.team.call(*order)[0], self._recipe)
+        order = ("load", *self._recipe) if self._engine.shard else ("twin", self.index)
+        twin = type(self)(self._engine, self.group.call(*order)[0], self._recipe)
         twin.vocabulary_size = self.vocabulary_size
         return twin
 
@@ -122,29 +123,29 @@ class SpreadNetwork(LanguageNetwork):
         return self._own.constants()
 
     def adapter(self) -> Adapter | None:
-        adapter: Adapter | None = self.team.call("adapter", self.place)[0]
+        adapter: Adapter | None = self.group.call("adapter", self.index)[0]
         return adapter
 
     def trained_weights(self) -> Any:
-        return self.team.call("snapshot", self.place)[0]
+        return self.group.call("snapshot", self.index)[0]
 
     @contextmanager
     def using(self, weights: Any) -> Iterator[None]:
-        self.team.call("swap_in", self.place, weights)
+        self.group.call("swap_in", self.index, weights)
         try:
             yield
         finally:
-            if not self.team.broken:
-                self.team.call("swap_out")
+            if not self.group.broken:
+                self.group.call("swap_out")
 
     def save_merged(self, folder: Path, dtype: str) -> None:
-        self.team.call("save_merged", self.place, folder, dtype)
+        self.group.call("save_merged", self.index, folder, dtype)
 
 
-class SpreadOptimizer(Optimizer):
-    def __init__(self, network: SpreadNetwork, settings: AdamW) -> None:
+class DistributedOptimizer(Optimizer):
+    def __init__(self, network: DistributedNetwork, settings: AdamW) -> None:
         self._network, self._summed = network, False
-        network.team.call("make_optimizer", network.place, settings)
+        network.group.call("make_optimizer", network.index, settings)
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
         assert not self._summed, "a gradient that has been read takes no more micro-batches"
@@ -165,7 +166,7 @@ class SpreadOptimizer(Optimizer):
 
     def clear(self) -> None:
         self._summed = False
-        if not self._network.team.broken:
+        if not self._network.group.broken:
             self._call("clear")
 
     def save(self, folder: Path) -> None:
@@ -179,12 +180,12 @@ class SpreadOptimizer(Optimizer):
 
     def _on_sum(self, method: str, *arguments: Any) -> Any:
         if not self._summed:
-            self._network.team.call("sum_gradients", self._network.place)
+            self._network.group.call("sum_gradients", self._network.index)
             self._summed = True
         return self._call(method, *arguments)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return self._network.team.call("optimize", self._network.place, method, *arguments)[0]
+        return self._network.group.call("optimize", self._network.index, method, *arguments)[0]
 
 
 def _bare(request: Request) -> Any:

@@ -11,28 +11,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rlplug import RlplugError
-from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.errors import RlplugError, first_line
 
 
-class Team:
-    """`member` is this process's. Arguments and results are pickled, so large tensors go by collectives instead."""
+class ProcessGroup:
+    """`rank` is this process's. Arguments and results are pickled, so large tensors go by collectives instead."""
 
-    def __init__(self, member: Any, device: torch.device) -> None:
-        self._member, self._device = member, device
+    def __init__(self, rank: Any, device: torch.device) -> None:
+        self._rank, self._device = rank, device
         _connect(device)
         self._thread = threading.current_thread()
-        self.size, self.leads = dist.get_world_size(), dist.get_rank() == 0
+        self.size, self.is_first = dist.get_world_size(), dist.get_rank() == 0
         self.broken = False
         """A call failed, so the processes may no longer be at the same point."""
         atexit.unregister(_disconnect)
 
     def call(self, method: str, *shared: Any, each: Sequence[Any] | None = None) -> list[Any]:
-        """Every member's result. Each gets the shared arguments, and then its own item of `each`."""
+        """Every rank's result. Each gets the shared arguments, and then its own item of `each`."""
         own = [()] * self.size if each is None else [(item,) for item in each]
         return self._exchange([(method, (*shared, *arguments)) for arguments in own]) or []
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         if not self.broken:
             self._exchange([None] * self.size)
 
@@ -49,8 +48,8 @@ class Team:
         with _naming_losses():
             dist.scatter_object_list(received, orders, src=0, group=_connect(self._device))
             if order := received[0]:
-                result = getattr(self._member, order[0])(*order[1])
-                dist.gather_object(result, results if self.leads else None, dst=0, group=_connect(self._device))
+                result = getattr(self._rank, order[0])(*order[1])
+                dist.gather_object(result, results if self.is_first else None, dst=0, group=_connect(self._device))
         self.broken = False
         if not order:  # Only after an orderly end. Otherwise NCCL would wait there for the others.
             atexit.register(_disconnect)

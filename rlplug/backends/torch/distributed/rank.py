@@ -8,21 +8,22 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlplug import AdamW, Floats, Request, Turn
-from rlplug.backends.causal_lm import CausalLM
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import Adapter
 from rlplug.backends.torch.distributed.sharding import Sharded
-from rlplug.backends.torch.engine import Engine
+from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.networks import Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
+from rlplug.interfaces.networks import AdamW
+from rlplug.interfaces.types import Floats, Request, Turn
 
 T = TypeVar("T")
 
 
-class Member:
-    """Networks and snapshots go by their places in lists that grow alike in all processes."""
+class Rank:
+    """Networks and snapshots go by their slots in lists that grow alike in all processes."""
 
-    def __init__(self, engine: Engine, shard: bool) -> None:
+    def __init__(self, engine: TorchEngine, shard: bool) -> None:
         self.networks: list[Transformer] = []
         self._engine, self._shard = engine, shard
         self._sharded: dict[int, Sharded] = {}
@@ -31,7 +32,7 @@ class Member:
         self._swapped = ExitStack()
         self._outputs: dict[str, torch.Tensor] = {}
 
-    def load(self, model: CausalLM, critic: bool, seed: int) -> int:
+    def load(self, model: Pretrained, critic: bool, seed: int) -> int:
         self._engine.options.last_seed = seed
         self._engine.seed(seed)
         # FSDP moves each block to the device as it shards it, so the whole model is never there.
@@ -41,21 +42,21 @@ class Member:
         self.networks.append(network)
         return len(self.networks) - 1
 
-    def twin(self, place: int) -> int:
-        self.networks.append(self.networks[place].twin())
+    def twin(self, index: int) -> int:
+        self.networks.append(self.networks[index].twin())
         return len(self.networks) - 1
 
-    def sample(self, place: int, requests: list[Request]) -> list[Turn]:
+    def sample(self, index: int, requests: list[Request]) -> list[Turn]:
         def decode() -> list[Turn]:
-            with self._sharded[place].gathered() if self._shard else nullcontext():
-                return self.networks[place].sample(requests) if requests else []
+            with self._sharded[index].gathered() if self._shard else nullcontext():
+                return self.networks[index].sample(requests) if requests else []
 
         with torch.no_grad():
-            return self._with_weights(place, decode)
+            return self._with_weights(index, decode)
 
-    def forward(self, place: int, training: bool, turns: list[Turn]) -> dict[str, Floats]:
+    def forward(self, index: int, training: bool, turns: list[Turn]) -> dict[str, Floats]:
         with torch.set_grad_enabled(training):
-            self._outputs = self._with_weights(place, lambda: self.networks[place].forward(turns))
+            self._outputs = self._with_weights(index, lambda: self.networks[index].forward(turns))
         return {name: values.numpy(force=True) for name, values in self._outputs.items()}
 
     def backward(self, cotangents: dict[str, Floats]) -> None:
@@ -65,31 +66,31 @@ class Member:
         given = [torch.as_tensor(values * factor, device=self._engine.device) for values in cotangents.values()]
         torch.autograd.backward([outputs[name] for name in cotangents], given)
 
-    def make_optimizer(self, place: int, settings: AdamW) -> None:
-        self._optimizers[place] = TorchOptimizer(self.networks[place], settings)
+    def make_optimizer(self, index: int, settings: AdamW) -> None:
+        self._optimizers[index] = TorchOptimizer(self.networks[index], settings)
 
-    def sum_gradients(self, place: int) -> None:
-        for gradient in () if self._shard else self._optimizers[place].accumulated().values():
+    def sum_gradients(self, index: int) -> None:
+        for gradient in () if self._shard else self._optimizers[index].accumulated().values():
             dist.all_reduce(gradient)
 
-    def optimize(self, place: int, method: str, *arguments: Any) -> Any:
+    def optimize(self, index: int, method: str, *arguments: Any) -> Any:
         if method in ("save", "gradients") and not self._takes_part():
             return None
-        return getattr(self._optimizers[place], method)(*arguments)
+        return getattr(self._optimizers[index], method)(*arguments)
 
-    def adapter(self, place: int) -> Adapter | None:
-        return self.networks[place].adapter() if self._takes_part() else None
+    def adapter(self, index: int) -> Adapter | None:
+        return self.networks[index].adapter() if self._takes_part() else None
 
-    def save_merged(self, place: int, folder: Path, dtype: str) -> None:
+    def save_merged(self, index: int, folder: Path, dtype: str) -> None:
         if self._takes_part():
-            self.networks[place].save_merged(folder, dtype)
+            self.networks[index].save_merged(folder, dtype)
 
-    def snapshot(self, place: int) -> int:
-        self._snapshots.append(self.networks[place].trained_weights())
+    def snapshot(self, index: int) -> int:
+        self._snapshots.append(self.networks[index].trained_weights())
         return len(self._snapshots) - 1
 
-    def swap_in(self, place: int, snapshot: int) -> None:
-        self._swapped.enter_context(self.networks[place].using(self._snapshots[snapshot]))
+    def swap_in(self, index: int, snapshot: int) -> None:
+        self._swapped.enter_context(self.networks[index].using(self._snapshots[snapshot]))
 
     def swap_out(self) -> None:
         self._swapped.close()
@@ -98,6 +99,6 @@ class Member:
         """In reading all the weights. Replicas are equal, so the first serves."""
         return self._shard or dist.get_rank() == 0
 
-    def _with_weights(self, place: int, compute: Callable[[], T]) -> T:
-        result: T = self._sharded[place](compute) if self._shard else compute()
+    def _with_weights(self, index: int, compute: Callable[[], T]) -> T:
+        result: T = self._sharded[index](compute) if self._shard else compute()
         return result

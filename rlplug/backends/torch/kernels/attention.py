@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from rlplug.backends.prefix_tree import Tree
-from rlplug.backends.torch.kernels.cpu import attention_by_products
+from rlplug.backends.torch.kernels.cpu import attention_by_matmuls
 
 NAME = "rlplug_tree"
 EXACT = {
@@ -74,7 +74,7 @@ class TreeLayout:
         keys, values = (x.to(self._dtype).index_select(1, self._keys)[None].split(sizes, 2) for x in (key, value))
         rows = query.to(self._dtype).transpose(1, 2).flatten(1, 2)[None]
         queries = rows.split([group * len(queries) for queries, _ in self._blocks], 2)
-        kernel = attention_by_products if query.is_cpu and self._dtype == torch.bfloat16 else _fused
+        kernel = attention_by_matmuls if query.is_cpu and self._dtype == torch.bfloat16 else _fused
         outputs = [kernel(*block, scale) for block in zip(queries, keys, values, self._masks[window], strict=True)]
         return torch.cat(outputs, 2).view(len(key), -1, group, value.shape[-1]).transpose(1, 2)
 

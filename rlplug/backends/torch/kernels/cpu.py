@@ -38,7 +38,7 @@ def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return product
 
 
-def attention_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def attention_by_matmuls(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """For one row of bfloat16, in which torch's fused CPU kernel is no faster than in float32."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-def slim(model: Any, dtype: torch.dtype) -> None:
+def recompute_cheap_ops(model: Any, dtype: torch.dtype) -> None:
     """For the architectures in `attention.EXACT`, whose parts these names are known to mean."""
     for block in getattr(model.base_model, "layers", ()):
         # Llama's "post-attention" norm feeds the MLP. That of Gemma 3 and OLMo 2 is added to the residual.

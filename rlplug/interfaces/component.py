@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import Field, dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import join
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Needs
-
-if TYPE_CHECKING:
-    from rlplug.interfaces.settings import Config
-    from rlplug.training.runtime import Runtime
-
-T = TypeVar("T")
-BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
-
-
-def option(
-    default: T,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-) -> T:
-    """A numeric dataclass field whose range is checked before the run starts."""
-    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    return field(default=default, metadata={name: bound for name, bound in bounds.items() if bound is not None})
 
 
 @dataclass(kw_only=True)
@@ -50,8 +31,8 @@ class Component:
     def needs(self) -> Needs:
         return Needs()
 
-    def check(self, config: Config) -> None:
-        """Raises `RlplugError` if this component cannot work under `config`. No model is loaded yet."""
+    def check(self, config: Any) -> None:
+        """Raises `RlplugError` if this component cannot work under the run's `Config`. No model is loaded yet."""
 
     def setup(self, runtime: Runtime) -> None:
         """Called once, after the policies load and before a checkpoint is restored."""
@@ -85,10 +66,6 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def components(value: Any) -> dict[str, Component]:
     return {path: item for path, item in walk(value) if isinstance(item, Component)}
-
-
-def join(path: str, name: object) -> str:
-    return f"{path}.{name}" if path else str(name)
 
 
 def title(component: Component) -> str:

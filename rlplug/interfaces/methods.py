@@ -6,12 +6,16 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.bounds import option
+from rlplug.interfaces.component import Component
 from rlplug.interfaces.loss_terms import KLTerm, Mismatch
-from rlplug.interfaces.options import Component, option
+from rlplug.interfaces.networks import Tokenizer
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import (
     DEFAULT_POLICY,
     Floats,
@@ -24,11 +28,6 @@ from rlplug.interfaces.types import (
     Task,
     Turn,
 )
-
-if TYPE_CHECKING:
-    from rlplug.interfaces.arrays import ArrayNamespace
-    from rlplug.interfaces.compute import Tokenizer
-    from rlplug.training.runtime import Runtime
 
 Aggregation: TypeAlias = Literal["token_mean", "sequence_mean", "constant"]
 

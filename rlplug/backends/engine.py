@@ -1,0 +1,29 @@
+"""What a back end asks of its framework. `torch/engine.py` and `mlx/engine.py` implement it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.networks import AdamW, Network, Optimizer
+from rlplug.interfaces.types import Floats, Turn
+
+
+class Engine(Protocol):
+    """A framework on one device, in one precision. `Backend` describes the methods that it shares."""
+
+    @property
+    def xp(self) -> ArrayNamespace: ...
+
+    def seed(self, seed: int) -> None: ...
+
+    def load(self, model: Pretrained, critic: bool) -> Network:
+        """As a policy, or with a value head as a critic."""
+
+    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]: ...
+
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
+
+    def hardware(self) -> dict[str, Any]: ...
+
+    def metrics(self) -> dict[str, float]: ...

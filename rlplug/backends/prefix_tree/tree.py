@@ -1,0 +1,54 @@
+"""The prefix tree: sequences packed into one row, in which a shared prefix appears once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes are tokens in depth-first order, so a node's descendants directly follow it."""
+
+    tokens: Ints
+    positions: Ints
+    ends: Ints
+    """One past each node's last descendant."""
+    paths: list[Ints]
+    """The nodes of each sequence."""
+
+    @staticmethod
+    def of(sequences: Sequence[list[int]]) -> "Tree":
+        most = sum(map(len, sequences))
+        tokens, positions, ends = (np.empty(most, np.int64) for _ in range(3))
+        paths, path, size = [tokens[:0]] * len(sequences), tokens[:0], 0
+        for index, shared in depth_first(sequences):
+            new = np.arange(size, size + len(sequences[index]) - shared)
+            size += len(new)
+            paths[index] = path = np.concatenate([path[:shared], new])
+            tokens[new], positions[path], ends[path] = sequences[index][shared:], np.arange(len(path)), size
+        return Tree(tokens[:size], positions[:size], ends[:size], paths)
+
+    def blocks(self, size: int) -> list[tuple[Ints, Ints]]:
+        """Runs of queries, each with the only keys that it can see: its first node's ancestors, and itself."""
+        runs = np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // size))
+        return [(run, np.concatenate([np.flatnonzero(self.ends[: run[0]] > run[0]), run])) for run in runs]
+
+    def mask(self, queries: Ints, keys: Ints, window: int | None = None) -> NDArray[np.bool_]:
+        """Whether each query sees each key."""
+        seen = (keys <= queries[:, None]) & (self.ends[keys] > queries[:, None])
+        return seen if window is None else seen & (self.positions[queries, None] - self.positions[keys] < window)
+
+
+def depth_first(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in sorted order, with the length of the prefix that it shares with the one before."""
+    previous = np.empty(0, np.int64)
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        current = np.array(sequences[index])
+        length = min(len(previous), len(current))
+        yield index, int(np.argmax(np.append(previous[:length] != current[:length], True)))
+        previous = current
