@@ -52,7 +52,7 @@ def export(
     *overrides: str,
     adapter: bool = False,
     policy: str | None = None,
-    dtype: Literal["float32", "bfloat16"] = "float32",
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
 ) -> Path:
     """Writes a run's policy as a Hugging Face folder: merged weights, or a PEFT adapter."""
     from rlplug.api.from_checkpoint import export_checkpoint
@@ -60,12 +60,20 @@ def export(
 
     folder, checkpoint = locate(run)
     saved = {key: folder.config()[key] for key in ("model", "backend")}
-    # A merge needs neither the run's accelerator nor its rounding.
+    saved["backend"].setdefault("rounding", _rounding_of_older_run(folder.info(), saved["model"], dtype))
+    # A merge needs neither the run's accelerator nor its precision. Its rounding holds on the other back end too.
     plain = {"backend": {"device": "cpu", "precision": "fp32"}}
-    config = _compose(overrides, plain, saved)
+    config = _compose([f"backend.rounding={saved['backend']['rounding']}", *overrides], plain, saved)
     if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
         raise RlplugError("Each back end quantises in its own way. Merge on the run's own, or export with --adapter.")
     return export_checkpoint(config, checkpoint, Path(out).expanduser(), adapter, policy, dtype)
+
+
+def _rounding_of_older_run(info: Mapping[str, Any], model: Mapping[str, Any], dtype: str) -> str:
+    """Full weights that trained in bfloat16 were evaluated at their nearest values. Any others lose less unbiased."""
+    has_adapter = model.get("adapter") or model.get("lora", {}).get("rank")
+    was_evaluated = info["hardware"].get("precision") == "bf16" and dtype == "bfloat16" and not has_adapter
+    return "nearest" if was_evaluated else "unbiased"
 
 
 def _compose(overrides: Sequence[str], settings: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:

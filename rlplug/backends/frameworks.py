@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
 from rlplug.backends.engine import Engine
+from rlplug.backends.rounding import Rounding
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.compute import Backend, several_processes
@@ -25,10 +26,13 @@ class Framework(Backend):
     engine_class: ClassVar[str]
 
     may_change: ClassVar[tuple[str, ...]] = ("device", "gradient_checkpointing", "head_chunk_mb")
+    stored_defaults = {"rounding": "nearest"}
 
     device: str = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of matrix products; auto is bf16 where the hardware has it. Trained weights are always float32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matmuls; auto is bf16 where the hardware has it. The optimiser's weights are always float32."""
+    rounding: Rounding = "unbiased"
+    """How trained weights become 16-bit ones. `nearest` hides small updates for many steps."""
     fast: bool = True
     """False takes the plain path: padded rows through the model's own forward pass."""
     gradient_checkpointing: bool = False

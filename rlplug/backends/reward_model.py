@@ -24,6 +24,7 @@ class RewardModel(Reward):
     """A Hugging Face sequence classifier's logit for the prompt and reply. It runs on torch under either back end."""
 
     may_change = ("device", "batch_size")
+    locations = ("name",)
 
     name: str
     output: int | None = option(None, at_least=0)

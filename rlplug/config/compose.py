@@ -31,7 +31,7 @@ def compose(
 ) -> Config:
     """`saved` is a run's config, which takes the place of the presets. The result is not checked as a whole yet."""
     given = [Layer(overrides, command_line=True), Layer(keywords or {})]
-    stored = _stored(given) if saved is None else [Layer(saved)]
+    stored = _stored(given) if saved is None else [Layer(saved, stored=True)]
     defaults = Layer({"backend": _default_backend()} | read_yaml(Path(str(files("rlplug.conf") / "defaults.yaml"))))
     # A resumed run holds all that its presets said, and their files may have moved since.
     experiment = _preset("experiment", _last([defaults, *given], "experiment")) if not stored else []
@@ -103,4 +103,4 @@ def _stored(given: list[Layer]) -> list[Layer]:
     if (run_dir := _last(given, "run_dir")) is None:
         raise RlplugError("resume=true needs the folder of the run to continue: add run_dir=FOLDER.")
     file = Path(str(run_dir)).expanduser() / "config.yaml"
-    return [Layer(read_yaml(file))] if file.is_file() and read_info(file.parent) else []
+    return [Layer(read_yaml(file), stored=True)] if file.is_file() and read_info(file.parent) else []

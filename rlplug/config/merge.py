@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from rlplug.config.registry import registry
 from rlplug.config.values import TYPE, convert, describe, option_types
-from rlplug.interfaces.component import Component, options_of
+from rlplug.interfaces.component import Component, options_of, stored_defaults
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.keys import join
 
@@ -24,6 +24,8 @@ class Layer:
     """Whether an option that the component lacks is an error."""
     command_line: bool = False
     preset: bool = False
+    stored: bool = False
+    """Whether a run stored it. An option that it lacks was added since, and takes its stored default."""
 
     def at(self, name: str) -> "list[Layer]":
         return [replace(self, value=self.value[name])] if name in self.value else []
@@ -42,6 +44,7 @@ class Merger:
             for name in layer.value if layer.strict else ():
                 if name not in hints:
                     raise unknown(f"option{owner}", join(path, name), (join(path, key) for key in hints))
+        layers = [replace(x, value=stored_defaults(cls) | x.value) if x.stored else x for x in layers]
         options = {}
         for f in options_of(cls):
             key = join(path, f.name)

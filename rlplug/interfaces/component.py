@@ -24,6 +24,13 @@ class Component:
     """The checks of `rlplug check` that do not apply to this method, each with the reason."""
     may_change: ClassVar[tuple[str, ...]] = ()
     """Its options that decide resources and not results. A resumed run may change them, and `compare` ignores them."""
+    stored_defaults: ClassVar[Mapping[str, Any]] = {}
+    """For options added after a release: the value that stands for how runs stored without the option behaved."""
+    locations: ClassVar[tuple[str, ...]] = ()
+    """Its text options that may name local code or weights, as PATH or PATH:NAME.
+
+    A run stores them as absolute paths, and notices when their content has changed.
+    """
 
     config_key: str = field(default="", init=False, repr=False, compare=False)
     """Where the config holds it, such as `reward.exact`. The core sets this."""
@@ -51,6 +58,11 @@ class Component:
 
 def options_of(section: Any) -> list[Field[Any]]:
     return [f for f in fields(section) if f.init]
+
+
+def stored_defaults(cls: type) -> dict[str, Any]:
+    """Those of a component or a section, with its bases'."""
+    return {name: value for base in cls.__mro__[::-1] for name, value in vars(base).get("stored_defaults", {}).items()}
 
 
 def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

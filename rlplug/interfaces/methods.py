@@ -88,6 +88,10 @@ class Reward(Component):
         """A number, a number per sampled token, or None where this reward does not apply."""
         raise NotImplementedError(f"{type(self).__name__} must define score or score_batch.")
 
+    def extracted_answer(self, turn: Turn) -> str | None:
+        """What it takes as the turn's final answer, if it grades one. A run shows that for a completion."""
+        return None
+
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[float | Floats | None]:
         scores = []
         for turn in turns:
@@ -167,6 +171,8 @@ class Selector(Component):
 class Split:
     train: Sequence[Task]
     held_out: Sequence[Task] = ()
+    notes: Sequence[str] = ()
+    """Lines on how the data was read, such as the columns used and unused. A run shows them when it starts."""
 
 
 @dataclass(kw_only=True)

@@ -14,6 +14,8 @@ from rlplug.interfaces.errors import RlplugError
 
 @dataclass(kw_only=True)
 class Pretrained(Model):
+    locations = ("name", "adapter", "reference")
+
     name: str = DEFAULT_MODEL
     revision: str | None = None
     lora: LoRA = field(default_factory=LoRA)

@@ -15,6 +15,8 @@ from rlplug.toolkit import check_target, existing_path, unknown
 class Python(TimedReward):
     """Your own function, FILE.py:NAME or module:NAME, as written for TRL, verl or OpenRLHF."""
 
+    locations = ("function",)
+
     function: str | Callable[..., Any]
     style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
     kwargs: dict[str, object] = field(default_factory=dict)

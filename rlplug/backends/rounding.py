@@ -1,0 +1,3 @@
+from typing import Literal
+
+Rounding = Literal["unbiased", "nearest"]
