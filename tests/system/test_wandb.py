@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 
 import pytest
@@ -35,6 +36,19 @@ def test_it_records_a_run_and_keeps_it_on_resuming(train):
 
     assert first["artifact"]["type"] != "model" == second["artifact"]["type"]
     assert "policies/default/weights.safetensors" in [x["path"] for x in second["artifact"]["manifest"]["contents"]]
+
+
+def test_steps_that_a_resumed_run_repeats_are_logged_again(train):
+    options = "tracker=wandb", "trainer.steps=3", "trainer.checkpoint_every=1", "trainer.keep_checkpoints=3"
+    folder = train(*options).run_dir
+    for step in (2, 3):
+        shutil.rmtree(folder / f"checkpoints/step-{step:06d}")
+    train(*options, "trainer.steps=4", "resume=true", run_dir=folder)
+    first, second = wandb_runs(folder)
+    logged = [entry["item"] for entry in first["history"] + second["history"]]
+    assert [item["step"] for item in logged] == [1, 2, 3, 2, 3, 4]
+    assert [item["_step"] for item in logged] == [1, 2, 3, 4, 5, 6], "W&B drops a row whose number does not rise"
+    assert (second["metric"]["glob_name"], second["metric"]["step_metric"]) == ("*", "step")
 
 
 @pytest.mark.parametrize("trouble", ["no key", "a silent server"])

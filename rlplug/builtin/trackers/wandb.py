@@ -68,7 +68,7 @@ class WandB(Tracker):
                 import wandb
 
                 table = {"completions": wandb.Table(columns=list(COLUMNS), data=rows)} if rows else {}
-                self._run.log({**metrics, **table}, step=runtime.step, commit=True)
+                self._run.log({**metrics, **table}, step=self._next_row(runtime), commit=True)
 
     @hookimpl
     def rlplug_run_end(self, runtime: Runtime, status: str) -> None:
@@ -96,7 +96,7 @@ class WandB(Tracker):
         info = json.loads((folder / "run.json").read_bytes())
         versions = {key: info[key] for key in ("packages", "plugins", "hardware")}
         in_sweep = (folder.parent / "multirun.yaml").is_file()
-        return wandb.init(
+        run = wandb.init(
             project=self.project,
             entity=self.entity,
             name=self.name or folder.name,
@@ -110,6 +110,21 @@ class WandB(Tracker):
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True, init_timeout=self.timeout, finish_timeout=self.timeout),
         )
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def _next_row(self, runtime: Runtime) -> int:
+        """W&B drops a row whose own `_step` does not rise, and a resumed run repeats the steps after its checkpoint.
+
+        So that number only counts rows, across all starts, and charts are drawn against the metric `step`.
+        """
+        file = runtime.run_dir / "wandb" / "next-row"
+        counted = file.read_text(encoding="utf-8") if file.exists() else ""
+        # Without a count, as for a run that an older version began, only the server knows.
+        row = max(runtime.step, int(counted or (self._run.resumed and self._run.step)))
+        file.write_text(str(row + 1), encoding="utf-8")
+        return row
 
     def _table_rows(self, runtime: Runtime, name: str, groups: Sequence[Group]) -> list[list[Any]]:
         turns = [turn for group in groups[: self.completions] for turn in group.episodes()[0]]
