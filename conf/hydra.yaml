@@ -1,4 +1,5 @@
 # Hydra's own settings. rlplug writes the run folder and the log itself.
+# A folder other than "." in run.dir or sweep.dir is the user's, and stands in for run_dir.
 defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -9,6 +10,7 @@ hydra:
   run:
     dir: .
   sweep:
+    dir: .
     subdir: .
   job:
     chdir: false

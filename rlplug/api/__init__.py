@@ -1,32 +1,44 @@
 """The commands, from Python. What they need is imported late, so that importing rlplug stays quick."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from rlplug.config.registry import registry
-from rlplug.interfaces.component import Component
+from rlplug.api.reuse import as_given
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.settings import TRAINING_ONLY, Config
 from rlplug.runs.result import Result
 
+if TYPE_CHECKING:
+    from rlplug.config.presets import Given
 
-def train(*overrides: str, **settings: Any) -> Result:
+
+def train(*overrides: str | Mapping[Any, Any], **settings: Any) -> Result:
     """Does what `rlplug train` does.
 
-    `overrides` are written as on the command line. `settings` are top-level keys, and take names, dictionaries of
-    options and component objects; `reward` also takes plain functions in TRL's style, and lists:
+    `overrides` are written as on the command line. One may be a whole config instead, such as the one that your own
+    `@hydra.main` receives. `settings` are top-level keys, and take names, dictionaries of options and component
+    objects. `reward` also takes plain functions in TRL's style, and lists. `task` also takes a `datasets.Dataset`, a
+    data frame or a list of rows:
 
-        train("task=gsm8k", loss=MyLoss(), reward=["math", my_function], trainer={"steps": 100})
+        train("model.lora.rank=8", task=rows, loss=MyLoss(), reward=["math", my_function], trainer={"steps": 100})
+
+    An object keeps the state that the run leaves in it, until another call starts it afresh.
     """
     from rlplug.api.run import run
+    from rlplug.config.compose import compose
 
-    return run(configure(*overrides, **settings))
+    with as_given(config := compose(_given(overrides, settings))):
+        config.check()
+        return run(config)
 
 
-def configure(*overrides: str, **settings: Any) -> Config:
+def configure(*overrides: str | Mapping[Any, Any], **settings: Any) -> Config:
     """The checked config that `train` would run with these arguments."""
-    config = _compose(overrides, settings)
+    from rlplug.config.compose import compose
+
+    config = compose(_given(overrides, settings))
     config.check()
     return config
 
@@ -34,16 +46,23 @@ def configure(*overrides: str, **settings: Any) -> Config:
 def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) -> dict[str, float]:
     """The `eval/` metrics of a run's last checkpoint, of the checkpoint that `run` names, or else of `model.name`."""
     from rlplug.api.from_checkpoint import evaluate_checkpoint
+    from rlplug.config.compose import compose, compose_saved
+    from rlplug.config.stored import stored_layer
     from rlplug.training.checkpoints import locate
 
     # A sweep's folders have "=" in their names.
     if isinstance(run, str) and "=" in run and "/" not in run.partition("=")[0] and not Path(run).is_dir():
         overrides, run = (run, *overrides), None
     folder, checkpoint = locate(run) if run is not None else (None, None)
-    saved = {key: value for key, value in folder.config().items() if key not in TRAINING_ONLY} if folder else None
-    config = _compose(overrides, settings, saved)
-    config.check(training=False)
-    return evaluate_checkpoint(config, checkpoint)
+    if folder:
+        stored = stored_layer(folder)
+        saved = {key: value for key, value in stored.value.items() if key not in TRAINING_ONLY}
+        config = compose_saved(_given(overrides, settings), replace(stored, value=saved))
+    else:
+        config = compose(_given(overrides, settings))
+    with as_given(config):
+        config.check(training=False)
+        return evaluate_checkpoint(config, checkpoint)
 
 
 def export(
@@ -56,14 +75,18 @@ def export(
 ) -> Path:
     """Writes a run's policy as a Hugging Face folder: merged weights, or a PEFT adapter."""
     from rlplug.api.from_checkpoint import export_checkpoint
+    from rlplug.config.compose import compose_saved
+    from rlplug.config.stored import stored_layer
     from rlplug.training.checkpoints import locate
 
     folder, checkpoint = locate(run)
-    saved = {key: folder.config()[key] for key in ("model", "backend")}
+    stored = stored_layer(folder)
+    saved = {key: stored.value[key] for key in ("model", "backend")}
     saved["backend"].setdefault("rounding", _rounding_of_older_run(folder.info(), saved["model"], dtype))
     # A merge needs neither the run's accelerator nor its precision. Its rounding holds on the other back end too.
     plain = {"backend": {"device": "cpu", "precision": "fp32"}}
-    config = _compose([f"backend.rounding={saved['backend']['rounding']}", *overrides], plain, saved)
+    given = _given([f"backend.rounding={saved['backend']['rounding']}", *overrides], plain)
+    config = compose_saved(given, replace(stored, value=saved))
     if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
         raise RlplugError("Each back end quantises in its own way. Merge on the run's own, or export with --adapter.")
     return export_checkpoint(config, checkpoint, Path(out).expanduser(), adapter, policy, dtype)
@@ -76,37 +99,9 @@ def _rounding_of_older_run(info: Mapping[str, Any], model: Mapping[str, Any], dt
     return "nearest" if was_evaluated else "unbiased"
 
 
-def _compose(overrides: Sequence[str], settings: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:
-    from rlplug.config import overrides as grammar
-    from rlplug.config.compose import compose
+def _given(arguments: Sequence[str | Mapping[Any, Any]], settings: Mapping[str, Any]) -> "Given":
+    from rlplug.config.from_python import given
     from rlplug.toolkit.terminal import show_log
 
     show_log()
-    if not all(isinstance(override, str) for override in overrides):
-        raise RlplugError('Positional arguments are overrides such as "trainer.steps=5". Pass the rest by keyword.')
-    keywords: dict[str, Any] = {}
-    for key, value in settings.items():
-        grammar.assign(keywords, key, value)
-    for section in (keywords, keywords.get("eval")):
-        if isinstance(section, dict) and "reward" in section:
-            section["reward"] = _rewards(section["reward"])
-    return compose(grammar.settings(grammar.parse(overrides)), keywords, saved)
-
-
-def _rewards(given: Any) -> Any:
-    """Gives a label to each function and object."""
-    if not isinstance(given, Mapping):
-        items, given = given if isinstance(given, list | tuple) else [given], {}
-        for item in items:
-            label = _label(item)
-            given[label if label not in given else f"{label}_{len(given) + 1}"] = item
-    return {
-        label: {"type": "python", "function": item} if callable(item) and not isinstance(item, Component) else item
-        for label, item in given.items()
-    }
-
-
-def _label(item: Any) -> str:
-    if isinstance(item, Component):
-        return registry().name_of(type(item)).rpartition(".")[2]
-    return item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__).strip("<>")
+    return given(arguments, settings)

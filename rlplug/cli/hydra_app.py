@@ -1,149 +1,182 @@
-"""Runs training as a Hydra application, so that Hydra's sweepers and launchers drive it.
-
-Hydra has no public way to set an application's config loader, so this module alone uses `hydra._internal`.
-"""
+"""Runs training as a Hydra application, so that Hydra's sweepers and launchers drive it."""
 
 import argparse
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
 from rlplug.api.run import run
+from rlplug.cli.devices import slurm_is_asked, wants_a_gpu
+from rlplug.cli.job_loader import JobLoader
 from rlplug.cli.sweep import Sweep, run_job
-from rlplug.config.compose import compose, escaped, rebuild
-from rlplug.config.overrides import parse, settings
-from rlplug.config.registry import registry
-from rlplug.config.secrets import refuse_secrets
-from rlplug.config.values import TYPE, describe
+from rlplug.cli.sweep_overrides import SweepOverrides
+from rlplug.config.compose import rebuild
+from rlplug.config.hydra_loader import ROOT, application
+from rlplug.config.overrides import parse
+from rlplug.config.presets import SEARCH_PATH
+from rlplug.config.values import describe
 from rlplug.interfaces.compute import several_processes
-from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.keys import flatten
+from rlplug.interfaces.settings import Config
 from rlplug.runs.folder import read_yaml
 from rlplug.runs.run_dirs import fresh_path
-from rlplug.toolkit.terminal import say
+from rlplug.toolkit.terminal import printable, say
 from rlplug.training.data import load_data
-
-OPTUNA_DEFAULTS = {"direction": "maximize", "max_failure_rate": 1.0}
-
-
-class Loader(ConfigLoaderImpl):
-    """Leaves the `hydra` section to Hydra, and merges the job's sections by rlplug's precedence."""
-
-    sweep: Sweep | None = None
-
-    def load_configuration(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        from_shell: bool = True,
-        validate_sweep_overrides: bool = True,
-    ) -> DictConfig:
-        parsed = parse(overrides)
-        ours = [override for override in parsed if not override.is_hydra_override()]
-        hydras = [str(override.input_line) for override in parsed if override.is_hydra_override()]
-        config = super().load_configuration(config_name, hydras, run_mode, from_shell, validate_sweep_overrides)
-        with open_dict(config):
-            config.hydra.overrides.task = escaped([override.input_line for override in ours])
-            if run_mode is RunMode.RUN:
-                values = {each.package or each.key_or_group: each.get_value_element_as_str() for each in ours}
-                given = settings(ours)
-                if self.sweep:
-                    given["run_dir"] = self.sweep.folder(values, compose(given | {"resume": False}))
-                (job_config := compose(given)).check()
-                config.merge_with(escaped(describe(job_config)))
-            elif self.sweep:
-                config.hydra.sweep.dir = escaped(str(self.sweep.root))
-                config.hydra.overrides.task = [override.input_line for override in ours]
-        return config
 
 
 def launch(options: argparse.Namespace) -> None:
-    for kind, entries in registry().entries.items():
-        for name, entry in entries.items():
-            ConfigStore.instance().store(name, {TYPE: name}, group=kind, provider=entry.package)
-    version.setbase("1.3")
-    loader = Loader(create_config_search_path("pkg://rlplug.conf"))
-    app = Hydra("rlplug", loader)
-    GlobalHydra.instance().initialize(app)
-    try:
-        if options.cfg:
-            app.show_cfg("hydra", options.overrides, options.cfg, options.package, options.resolve)
-        elif options.multirun:
-            _sweep(app, loader, parse(options.overrides))
+    loader, lines = JobLoader(options.config_dir, options.config_name), options.overrides
+    with application(loader) as app, _each_warning_once():
+        if options.info:
+            with _own_root_logger():
+                app.show_info(options.info, ROOT, lines)
+        elif options.cfg:
+            _show_config(app, loader, options)
+        elif options.dry_run:
+            if options.multirun:
+                raise RlplugError("--dry-run shows one job. Leave out -m, and give each swept key one value.")
+            from rlplug.api.dry_run import dry_run
+
+            dry_run(rebuild(_job_section(loader.load_configuration(ROOT, lines, RunMode.RUN))))
+        elif options.multirun or loader.hydra_section(parse(lines), RunMode.MULTIRUN).hydra.mode is RunMode.MULTIRUN:
+            _sweep(app, loader, parse(lines))
         else:
-            app.run("hydra", lambda config: run(rebuild(_plain(config))), options.overrides, False)
-    except HydraException as error:
-        raise RlplugError(str(error).partition("\nConfig search path")[0].strip()) from error
-    finally:
-        GlobalHydra.instance().clear()
+            app.run(ROOT, lambda config: run(rebuild(_job_section(config))), lines, False)
 
 
-def _sweep(app: Hydra, loader: Loader, overrides: Sequence[Override]) -> None:
+def _show_config(app: Any, loader: JobLoader, options: argparse.Namespace) -> None:
+    """The job's section is printed resolved, and with its text as it is, which Hydra would escape or refuse."""
+    names = [] if options.package in (None, "_global_") else options.package.split(".")
+    if options.cfg == "hydra" or (options.cfg == "all" and names[:1] in ([], ["hydra"])):
+        app.show_cfg(ROOT, options.overrides, "hydra", options.package, options.resolve)
+        if options.cfg == "hydra" or names:
+            return
+    shown = job = _job_section(loader.load_configuration(ROOT, options.overrides, RunMode.RUN))
+    for name in names:
+        if not isinstance(shown, dict) or name not in shown:
+            raise unknown("--package", options.package, {*job, *flatten(job)})
+        shown = shown[name]
+    if isinstance(shown, dict | list):
+        header = f"# @package {options.package}\n" if names else ""
+        print(header + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    else:
+        print(printable(str(shown)))
+
+
+def _sweep(app: Any, loader: JobLoader, typed: Sequence[Override]) -> None:
     if several_processes():
         raise RlplugError("A sweep starts its own processes. Run it without torchrun, or start torchrun for each job.")
-    lines = [str(override.input_line) for override in overrides]
-    fixed = [override for override in overrides if not (override.is_sweep_override() or override.is_hydra_override())]
-    refuse_secrets(given := settings(fixed))  # Hydra stores the overrides before it checks any job.
-    if given.get("resume") is True and "run_dir" not in given:
-        raise RlplugError("resume=true needs the folder of the sweep to continue: add run_dir=FOLDER.")
-    root = Path(str(given["run_dir"])).expanduser() if given.get("run_dir") else fresh_path()
-    sweep = loader.sweep = Sweep(root, frozenset(each.package or each.key_or_group for each in fixed))
-    sweep.begin(given.get("resume") is True)
+    master = loader.hydra_section(typed, RunMode.MULTIRUN)
+    sweeper: Any = OmegaConf.to_container(master.hydra.sweeper, resolve=False)
+    overrides = SweepOverrides.of(sweeper.get("params") or {}, typed)
+    hydras = [override for override in typed if override.is_hydra_override()]
+    # Hydra stores the overrides before it checks any job, so one that holds a secret has to be refused first.
+    jobs = []
+    for sample in ([*hydras, *parse(lines)] for lines in overrides.samples(loader)):
+        with loader.standing_in(loader.hydra_section(sample, RunMode.RUN), "sweep") as draft:
+            jobs.append(loader.job(sample, loader.output_folder(draft, "sweep", sample), resumes=False))
+    if searches := sweeper["_target_"].endswith("OptunaSweeper"):
+        _check_search(jobs)
+    lines = [str(override.input_line) for override in hydras] + _gpu_request(master, jobs) + ["hydra.mode=MULTIRUN"]
+    sweep = Sweep(root := _root(jobs))
+    loader.sweep = sweep, overrides
+    sweep.begin(jobs[0].resume)
     try:
-        if "hydra/sweeper=optuna" in lines:
-            _check_search(loader, overrides)
-            lines = [f"hydra.sweeper.{key}={value}" for key, value in OPTUNA_DEFAULTS.items()] + lines
-        app.multirun("hydra", _job, [*lines, "hydra.mode=MULTIRUN"], with_log_configuration=False)
+        app.multirun(ROOT, partial(_job, loader), [*overrides.lines, *lines], with_log_configuration=False)
     except ValueError as error:
-        if "hydra/sweeper=optuna" not in lines:
+        if not searches:
             raise
         sweep.report_failures()  # Optuna raises this also if no trial succeeded.
         raise RlplugError(f"Optuna cannot search ({error}). Check the swept ranges.") from error
     finally:
         sweep.tidy()
-    if "hydra/sweeper=optuna" in lines and "best_value" in (best := read_yaml(root / "optimization_results.yaml")):
+    if searches and "best_value" in (best := read_yaml(root / "optimization_results.yaml")):
         say(f"The best trial had {best['best_params']}, with a final eval/reward of {best['best_value']:.4g}.")
     say(f"The sweep is in {root}. To see what it found: rlplug compare {root}")
     sweep.report_failures()
 
 
-def _check_search(loader: Loader, overrides: Sequence[Override]) -> None:
-    """Trials are not known beforehand, so each swept key is tried at each of its choices, or at both its ends."""
-    choices = [_tried(override) for override in overrides if not override.is_hydra_override()]
-    for place in range(max(map(len, choices), default=1)):
-        config = loader.load_configuration(
-            "hydra", [lines[min(place, len(lines) - 1)] for lines in choices], RunMode.RUN
+def _root(jobs: Sequence[Config]) -> Path:
+    if len({job.run_dir for job in jobs}) > 1:
+        raise RlplugError(
+            "In a sweep, run_dir is the folder of the whole sweep, so it cannot depend on a swept key. "
+            "Each job gets a folder in it, named from its swept values."
         )
-        if not config.trainer.eval_every:
+    if jobs[0].resume and not jobs[0].run_dir:
+        raise RlplugError("resume=true needs the folder of the sweep to continue: add run_dir=FOLDER.")
+    return jobs[0].run_dir.expanduser() if jobs[0].run_dir else fresh_path()
+
+
+def _check_search(jobs: Sequence[Config]) -> None:
+    """Trials are not known beforehand, so `jobs` stand for them."""
+    for job in jobs:
+        job.check()
+        if not job.trainer.eval_every:
             raise RlplugError("Optuna optimises the final eval/reward. Set trainer.eval_every above 0.")
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    if not load_data(rebuild(_plain(job))).evaluation:
+    if not load_data(jobs[-1]).evaluation:
         raise RlplugError("Optuna optimises the final eval/reward, but the task holds nothing out. Set eval.tasks.")
 
 
-def _tried(override: Override) -> list[str]:
-    if not override.is_sweep_override():
-        return [str(override.input_line)]
-    span: Any = override.value()
-    values = (span.start, span.end) if override.is_interval_sweep() else override.sweep_string_iterator()
-    return [f"{override.get_key_element()}={value}" for value in values]
+def _gpu_request(master: DictConfig, jobs: Sequence[Config]) -> list[str]:
+    """Slurm gives a job no GPU unless it asks, and `backend.device=auto` would then train on the CPU."""
+    launcher: Any = OmegaConf.to_container(master.hydra.launcher, resolve=False)
+    if not launcher["_target_"].endswith("SlurmLauncher") or slurm_is_asked(launcher):
+        return []
+    if not any(wants_a_gpu(describe(job)) for job in jobs):
+        return []
+    say("Each job asks Slurm for one GPU. To change that, set hydra.launcher.gpus_per_node, or backend.device=cpu.")
+    return ["hydra.launcher.gpus_per_node=1"]
 
 
-def _job(config: DictConfig) -> float | None:
-    return run_job(_plain(config), in_parallel=HydraConfig.get().runtime.choices["hydra/launcher"] != "basic")
+def _job(loader: JobLoader, config: DictConfig) -> float | None:
+    # It is composed again, since only now does Hydra know what `${hydra:job.num}` and its like stand for.
+    hydra = HydraConfig.get()
+    search_path = [line for line in hydra.overrides.hydra if line.startswith(SEARCH_PATH)]
+    job = loader.job(parse([*search_path, *hydra.overrides.task]), config.run_dir)
+    launcher = str(hydra.launcher._target_).rpartition(".")[2]
+    described = describe(job, absolute=False)
+    return run_job(described, in_parallel=launcher != "BasicLauncher", shares_gpus=launcher == "JoblibLauncher")
 
 
-def _plain(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config, resolve=True)
+def _job_section(config: DictConfig) -> Any:
+    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    return OmegaConf.to_container(job, resolve=True)
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Hydra loads a config several times, and a sweep's for each job."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    (logger := logging.getLogger("rlplug.config")).addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+@contextmanager
+def _own_root_logger() -> Iterator[None]:
+    """Hydra prints its information through the root logger, and leaves that at the level DEBUG."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)

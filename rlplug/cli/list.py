@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.config.registry import registry
-from rlplug.config.values import TYPE, describe
+from rlplug.config.values import describe
 from rlplug.interfaces.component import options_of
 from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
-from rlplug.interfaces.keys import flatten
+from rlplug.interfaces.keys import TYPE, flatten
 from rlplug.toolkit.terminal import printable
 
 
@@ -53,7 +53,7 @@ def _options(cls: type) -> list[str]:
         default = f.default if f.default_factory is MISSING else f.default_factory()
         if default is MISSING:
             texts.append(f"{f.name}=???")
-        elif isinstance(described := describe(default), dict) and TYPE in described:
+        elif isinstance(described := describe(default, absolute=False), dict) and TYPE in described:
             texts.append(f"{f.name}={described[TYPE]}")
         else:
             texts += [f"{key}={_written(value)}" for key, value in flatten(described, f.name).items()]

@@ -12,13 +12,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlplug.api.run import run
+from rlplug.cli.devices import own_gpu
 from rlplug.config.compose import rebuild
+from rlplug.config.stored import aligned, canonical, origin_of
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.keys import flatten, within
@@ -33,25 +35,26 @@ from rlplug.toolkit import terminal
 @dataclass(frozen=True)
 class Sweep:
     root: Path
-    fixed: frozenset[str]
-    """The keys that the command line gives one value. A job's other overrides are the sweeper's."""
-
     earlier: dict[Path, dict[str, Any]] = field(default_factory=dict)
-    """The flat config of each job that the folder held when the sweep began."""
+    """The config of each job that the folder held when the sweep began."""
     old_errors: dict[Path, int] = field(default_factory=dict)
     """When each record of a failure that it held then was written."""
 
-    def folder(self, overrides: Mapping[str, str], config: Config) -> Path:
+    def folder(self, swept: Mapping[str, str], config: Config) -> Path:
         """A job's folder, named from its swept values, unless a sweep over other keys has begun the same job."""
-        name = ",".join(f"{key}={value}" for key, value in overrides.items() if key not in self.fixed) or "job"
+        name = ",".join(f"{key}={value}" for key, value in swept.items()) or "job"
         safe = re.sub(r"[^\w.,=+\[\]-]", "_", name)[:150]
         named = self.root / (name if safe == name else f"{safe}-{derive(name) % 16**6:06x}")
-        now, free = flatten(describe(config)), config.may_change()
+        described, free = canonical(describe(config), Path.cwd()), config.may_change()
 
         def same(folder: Path) -> bool:
-            swept = {part.partition("=")[0] for part in f"{name},{folder.name}".split(",")}
-            differing = {key for key in now | self.earlier[folder] if now.get(key) != self.earlier[folder].get(key)}
-            return all(within(key, free) and not {key, key.removesuffix(".type")} & swept for key in differing)
+            keys = {part.partition("=")[0] for part in f"{name},{folder.name}".split(",")}
+            configs, gaps = aligned([self.earlier[folder], described])
+            was, now = map(flatten, configs)
+            differing = {key for key in now | was if now.get(key) != was.get(key)}
+            # A swept value counts as it is, even if it is the default that an older job is otherwise taken to have.
+            differing |= keys & {gap.key for gap in gaps}
+            return all(within(key, free) and not {key, key.removesuffix(".type")} & keys for key in differing)
 
         return named if named in self.earlier else next(filter(same, self.earlier), named)
 
@@ -62,7 +65,8 @@ class Sweep:
             raise RlplugError(f"{self.root} holds a sweep. Add resume=true to continue it, or choose another run_dir.")
         self.old_errors.update({file: file.stat().st_mtime_ns for file in sweep_errors(self.root)})
         for file in sorted(self.root.glob("*/config.yaml")):
-            self.earlier[file.parent] = flatten(RunFolder(file.parent).config())
+            stored = RunFolder(file.parent).config()
+            self.earlier[file.parent] = canonical(stored, origin_of(file.parent, stored))
 
     def tidy(self) -> None:
         """Leaves no folder of a sweep that never started."""
@@ -78,13 +82,20 @@ class Sweep:
             raise RlplugError(f"These jobs failed. With resume=true, the sweep tries them again.{causes}")
 
 
-def run_job(described: Mapping[str, Any], in_parallel: bool) -> float | None:
+def run_job(described: Mapping[str, Any], in_parallel: bool, shares_gpus: bool = False) -> float | None:
     """Returns the final evaluation reward, or None after a failure, which it records beside the job's folder."""
     folder = Path(described["run_dir"])
     terminal.say(f"Job {folder.name}", "bold")
     error_file(folder).unlink(missing_ok=True)
     program = f"from {__name__} import serve; serve({in_parallel})"
-    with subprocess.Popen([sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True) as process:
+    placed: AbstractContextManager[dict[str, str]] = (
+        own_gpu(described, folder.parent) if shares_gpus else nullcontext({})
+    )
+    command = [sys.executable, "-P", "-c", program]
+    with (
+        placed as gpu,
+        subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=os.environ | gpu) as process,
+    ):
         assert process.stdin is not None
         with suppress(BrokenPipeError):  # Its status tells.
             print(json.dumps(described), file=process.stdin, flush=True)

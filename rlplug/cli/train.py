@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from rlplug.config.registry import registry
 from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
 
+INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 EXAMPLES = """examples:
   rlplug train
   rlplug train task=gsm8k 'reward=[math,exact]' reward.exact.weight=0.5 trainer.steps=100
   rlplug train task=file task.path=rows.jsonl reward=python reward.python.function=score.py:score
+  rlplug train loss=my_loss.py:MyLoss --dry-run
+  rlplug train --config-dir conf --config-name mine
   rlplug train run_dir=runs/first resume=true trainer.steps=60
   rlplug train -m seed=0,1,2 trainer.lr=3e-6,1e-5 run_dir=runs/rates
 
@@ -30,7 +33,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of the listed values")
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
     parser.add_argument("-p", "--package", help="with --cfg, print only this section")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve Hydra's own interpolations")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve the hydra section too")
+    parser.add_argument(
+        "-cd", "--config-dir", "-cp", "--config-path", metavar="FOLDER", help="look for configs and their groups here"
+    )
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="start from this config, in --config-dir or here")
+    parser.add_argument(
+        "-i", "--info", nargs="?", const="all", choices=INFO, help="print what Hydra composes, and stop"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show prompts, completions and rewards; write nothing")
     options = parser.parse_intermixed_args(arguments)
 
     from rlplug.cli.hydra_app import launch  # After parsing, so that --help is quick.

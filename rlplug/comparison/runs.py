@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlplug.config.values import TYPE
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.keys import flatten, within
+from rlplug.interfaces.keys import TYPE, flatten, within
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import sweep_errors
 from rlplug.toolkit.paths import existing_path
@@ -22,9 +22,14 @@ ABSENT = "-"
 class Run:
     path: Path
     info: dict[str, Any]
-    config: dict[str, Any]
-    """By dotted key."""
+    sections: dict[str, Any]
+    """Its config."""
     metrics: list[dict[str, float]]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """By dotted key."""
+        return flatten(self.sections)
 
     @property
     def seed(self) -> int:
@@ -75,7 +80,7 @@ def _load(path: Path, cause: str | None) -> Run | str:
     try:
         info = folder.info() if (path / "run.json").is_file() else {"status": "failed"}
         if info["status"] == "finished":
-            return Run(path, info, flatten(folder.config()), folder.metrics())
+            return Run(path, info, folder.config(), folder.metrics())
     except (RlplugError, OSError, ValueError, KeyError) as error:
         return f"unreadable: {error}"
     return f"failed: {cause}" if cause else {"running": "running, or killed"}.get(info["status"], str(info["status"]))
@@ -95,7 +100,7 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
         return is_length or (own_data and key == "task.path") or not within(key, may_change)
 
     keys = dict.fromkeys(key for run in runs for key in run.config if counts(key))
-    rows = [{key: _written(run.config[key]) if key in run.config else ABSENT for key in keys} for run in runs]
+    rows = [{key: written(run.config[key]) if key in run.config else ABSENT for key in keys} for run in runs]
     differing = [key for key in keys if len({row[key] for row in rows}) > 1]
     return [{key: row[key] for key in differing} for row in rows]
 
@@ -127,5 +132,5 @@ def typed(key: str) -> str:
     return key.removesuffix(f".{TYPE}")
 
 
-def _written(value: Any) -> str:
+def written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)

@@ -1,106 +1,101 @@
-"""Stacks the layers: defaults < suggestions < algorithm < experiment < a resumed run < command line < keywords."""
+"""Stacks the layers: defaults < suggestions < algorithm < config files < a resumed run < command line < keywords."""
 
+import logging
 import platform
-import re
 import sys
-from collections.abc import Mapping
-from dataclasses import MISSING
-from importlib.resources import files
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.utils import setup_globals
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from rlplug.config.checks import check_values, warn_of_unused
+from rlplug.config.interpolation import Cache, Resolver, referred_to
 from rlplug.config.merge import Layer, Merger
-from rlplug.config.overrides import assign
-from rlplug.config.registry import registry
-from rlplug.config.secrets import refuse_secrets
-from rlplug.config.values import check_values, describe
+from rlplug.config.overrides import as_list
+from rlplug.config.presets import Given, defaults, last, overlaid, stack
+from rlplug.config.secrets import NOT_SECRET, refuse_secrets
+from rlplug.config.stored import stored_layer
+from rlplug.config.values import describe, option_types
 from rlplug.interfaces.component import components
-from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.settings import Config
-from rlplug.runs.folder import read_yaml
-from rlplug.runs.format import read_info
-from rlplug.toolkit.paths import existing_path
+from rlplug.runs.folder import RunFolder
+
+logger = logging.getLogger("rlplug.config")
 
 
-def compose(
-    overrides: Mapping[str, Any], keywords: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | None = None
-) -> Config:
-    """`saved` is a run's config, which takes the place of the presets. The result is not checked as a whole yet."""
-    given = [Layer(overrides, command_line=True), Layer(keywords or {})]
-    stored = _stored(given) if saved is None else [Layer(saved, stored=True)]
-    defaults = Layer({"backend": _default_backend()} | read_yaml(Path(str(files("rlplug.conf") / "defaults.yaml"))))
-    # A resumed run holds all that its presets said, and their files may have moved since.
-    experiment = _preset("experiment", _last([defaults, *given], "experiment")) if not stored else []
-    algorithm = _preset("algorithm", _last([defaults, *experiment, *given], "algorithm")) if not stored else []
-    # A user's own file that is named again counts as it is now, so that an edit takes effect or is refused.
-    again = str(_last(given, "experiment")) if stored and saved is None else ""
-    edited = _preset("experiment", again) if _is_file(again) and Path(again).expanduser().is_file() else []
-    layers = [*algorithm, *experiment, *stored, *edited, *given]
-
-    # The draft tells which components make suggestions, and what interpolations refer to.
-    draft = Merger(lambda text, key: MISSING).section(Config, [defaults, *layers], "")
-    # What is only evaluated on has no say in training.
-    suggestions = [Layer(x.suggests, strict=False) for k, x in components(draft).items() if not k.startswith("eval.")]
-    layers = [defaults, *suggestions, *layers]
-    config: Config = Merger(lambda text, key: _expand(text, key, draft)).section(Config, layers, "")
-    check_values(config)
-    refuse_secrets(describe(config))
+def compose(given: Given, cache: Cache | None = None, resumes: bool = True) -> Config:
+    """The config of a run. It is not checked as a whole yet. Without `resumes`, no stored run is looked for."""
+    resolver, said = Resolver() if cache is None else Resolver(cache), given.layers()
+    stored = _stored(last(said, "resume"), last(said, "run_dir")) if resumes else None
+    merged = _merged(_layers(given, resolver, stored), resolver)
+    config = merged[0]
+    # A file or an interpolation may be what says to resume, or which run.
+    if resumes and not stored and config.resume:
+        if config.run_dir is None:
+            raise RlplugError("resume=true needs the folder of the run to continue: add run_dir=FOLDER.")
+        if stored := _stored(config.resume, config.run_dir):
+            resolver, pinned = Resolver(resolver.cache), Layer({"run_dir": config.run_dir, "resume": True})
+            merged = _merged([*_layers(given, resolver, stored), pinned], resolver)
+    config = _checked(*merged, stored)
+    warn_of_unused(config)
     return config
+
+
+def compose_saved(given: Given, saved: Layer) -> Config:
+    """With a run's config in the place of all presets, to evaluate or export that run."""
+    return _checked(*_merged([saved, *given.layers()], Resolver()), saved)
 
 
 def rebuild(described: Mapping[str, Any]) -> Config:
     """The config that `describe` wrote out."""
-    config: Config = Merger(lambda text, key: text).section(Config, [Layer(described)], "")
+    config: Config = Merger().section(Config, [Layer(described)], "")
     config.check()
     return config
 
 
-def escaped(value: Any) -> Any:
-    """Plain data that OmegaConf hands back unchanged."""
-    if isinstance(value, Mapping):
-        return {name: escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def _layers(given: Given, resolver: Resolver, stored: Layer | None) -> list[Layer]:
+    found = stack(given, resolver, optional=stored is not None)
+    if stored is None:
+        return [*found.algorithm, *found.files, *found.given]
+    # A user's own file that is named again counts as it is now, so that an edit takes effect or is refused.
+    return [stored, *(found.files if found.has_users_file else []), *found.given]
 
 
-def _expand(text: str, key: str, draft: Config) -> Any:
-    setup_globals()  # Hydra's resolvers, such as ${now:...}
-    try:
-        return OmegaConf.create(escaped(describe(draft)) | {"_": text})["_"]
-    except OmegaConfBaseException as error:
-        raise RlplugError(f"Cannot resolve {key}={text} ({first_line(error)}).") from error
+def _merged(layers: Sequence[Layer], resolver: Resolver) -> tuple[Config, Merger, list[str]]:
+    """Also returns the keys that are said to hold no secret."""
+    not_secret = [str(key) for layer in layers for key in as_list(layer.value.get(NOT_SECRET))]
+    # A top-level key of the user's own is no typo if an interpolation refers to it.
+    own = referred_to([layer.value for layer in layers]) - option_types(Config).keys()
+    variables = overlaid([Layer({key: x.value[key] for key in own & x.value.keys()}) for x in layers])
+    layers = [replace(x, value={k: v for k, v in x.value.items() if k not in {*own, NOT_SECRET}}) for x in layers]
+    base = Layer({"backend": _default_backend()} | defaults())
+    while True:
+        # The draft tells which components make suggestions. What is only evaluated on has no say in training.
+        draft = Merger(resolver).section(Config, [base, *layers], "")
+        parts = [part for key, part in components(draft).items() if not key.startswith("eval.")]
+        merger = Merger(resolver)
+        config: Config = merger.section(Config, [base, *(Layer(x.suggests, strict=False) for x in parts), *layers], "")
+        if not resolver.pending:
+            return config, merger, not_secret
+        resolver.advance(variables | describe(config, absolute=False))
+
+
+def _checked(config: Config, merger: Merger, not_secret: list[str], stored: Layer | None) -> Config:
+    check_values(config)
+    refuse_secrets(describe(config), not_secret, stored.value if stored else {})
+    merger.resolver.report()
+    for warning in merger.warnings:
+        logger.warning("%s", warning)
+    return config
 
 
 def _default_backend() -> str:
     return "mlx" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "torch"
 
 
-def _last(layers: list[Layer], key: str) -> Any:
-    return next((layer.value[key] for layer in reversed(layers) if key in layer.value), None)
-
-
-def _is_file(preset: Any) -> bool:
-    return str(preset).endswith((".yaml", ".yml"))
-
-
-def _preset(kind: str, name: Any) -> list[Layer]:
-    if name is None:
-        return []
-    preset: dict[str, Any] = {}
-    for key, value in read_yaml(existing_path(name, kind) if _is_file(name) else registry().find(kind, name)).items():
-        assign(preset, str(key), value)
-    return [Layer(preset, preset=True)]
-
-
-def _stored(given: list[Layer]) -> list[Layer]:
-    if _last(given, "resume") is not True:
-        return []
-    if (run_dir := _last(given, "run_dir")) is None:
-        raise RlplugError("resume=true needs the folder of the run to continue: add run_dir=FOLDER.")
-    file = Path(str(run_dir)).expanduser() / "config.yaml"
-    return [Layer(read_yaml(file), stored=True)] if file.is_file() and read_info(file.parent) else []
+def _stored(resume: Any, run_dir: Any) -> Layer | None:
+    if resume is not True or run_dir is None:
+        return None
+    folder = RunFolder(Path(str(run_dir)).expanduser())
+    return stored_layer(folder) if (folder.path / "config.yaml").is_file() and folder.info() else None

@@ -1,29 +1,55 @@
 """Reads overrides in Hydra's grammar into nested settings."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.overrides_parser import create_functions
+from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, OverrideLexer  # type: ignore[attr-defined]
+from hydra.grammar.gen.OverrideParser import OverrideParser
 
-from rlplug.config.merge import ADD
-from rlplug.config.values import TYPE
+from rlplug.config.literals import spelled
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import TYPE
+
+ADD = "+"
+"""The key under which `+reward=NAME` lists additions."""
+_SEVERAL = ("reward", "eval.reward", "eval.tasks")
+
+
+class _Visitor(HydraOverrideVisitor):
+    def visitPrimitive(self, ctx: Any) -> Any:
+        return spelled(super().visitPrimitive(ctx), ctx.getText().strip())
 
 
 def parse(lines: Sequence[str]) -> list[Override]:
-    parser = OverridesParser.create()
+    """As Hydra does, except that a number remembers how it was typed."""
     parsed = []
     for line in lines:
+        lexer = OverrideLexer(InputStream(line))
+        parser = OverrideParser(CommonTokenStream(lexer))
+        for stage in (lexer, parser):
+            stage.removeErrorListeners()
+            stage.addErrorListener(HydraErrorListener())
         try:
-            parsed += parser.parse_overrides([line])
-        except HydraException as error:
+            override = _visitor().visit(parser.override())  # type: ignore[no-untyped-call]
+        except (HydraException, ValueError) as error:
             raise RlplugError(
-                f"Cannot read the override {line!r}. Write KEY=VALUE, and quote text that has commas, "
+                f"Cannot read the override {line!r:.200}. Write KEY=VALUE, and quote text that has commas, "
                 """brackets or accents: 'task.system="Be brief, please."'"""
             ) from error
+        override.input_line = line
+        parsed.append(override)
     return parsed
+
+
+def accumulates(override: Override) -> bool:
+    """Whether it adds to an earlier override of its key, where others take that one's place."""
+    key = override.package or override.key_or_group
+    return key == "experiment" or (override.is_add() and key in _SEVERAL)
 
 
 def settings(overrides: Sequence[Override]) -> dict[str, Any]:
@@ -35,13 +61,24 @@ def settings(overrides: Sequence[Override]) -> dict[str, Any]:
                 "put a list in [brackets], or put text in quotes."
             )
         key, value = override.package or override.key_or_group, override.value()
-        if override.is_delete():
+        if key == "experiment" and override.is_delete() and value is not None:
+            tree[key] = [name for name in as_list(tree.get(key)) if name != value]
+        elif override.is_delete():
             assign(tree, key if value is None else f"{key}.{value}", None)
-        elif override.is_add() and key in ("reward", "eval.reward", "eval.tasks"):
-            added = _section(tree, key.split(".")).setdefault(ADD, [])
-            added += value if isinstance(value, list) else [value]
+        elif key == "experiment" and value is not None:
+            tree[key] = as_list(tree.get(key)) + as_list(value)
+        elif key != "experiment" and accumulates(override):
+            _section(tree, key.split(".")).setdefault(ADD, []).extend(as_list(value))
         else:
             assign(tree, key, value)
+    return tree
+
+
+def nested(flat: Mapping[Any, Any]) -> dict[str, Any]:
+    """Settings in which no key is dotted any more."""
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        assign(tree, str(key), value)
     return tree
 
 
@@ -59,9 +96,18 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
         section[name] = value
 
 
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _section(tree: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     for name in names:
         if not isinstance(tree.setdefault(name, {}), dict):
             tree[name] = {TYPE: tree[name]}
         tree = tree[name]
     return tree
+
+
+@cache
+def _visitor() -> _Visitor:
+    return _Visitor(create_functions())

@@ -1,6 +1,5 @@
 """Finds the installed plugins, and checks what they register."""
 
-import inspect
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 
 import pluggy
 
+from rlplug.config.classes import checked, is_target, load_class, target_of
 from rlplug.interfaces import hookspecs
 from rlplug.interfaces.errors import RlplugError, first_line, unknown
 from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
@@ -60,15 +60,18 @@ class Registry:
         self.plugins.append(Plugin(package, version, module))
 
     def find(self, kind: str, name: object) -> Any:
+        """What is registered under a name, or the class that `FILE.py:Class` or `module:Class` names."""
         if isinstance(name, str) and name in self.entries[kind]:
             return self.entries[kind][name].value
+        if isinstance(name, str) and kind in KINDS and is_target(name):
+            return load_class(name, kind)
         hints = [f" It may be in {package}, which failed to load ({why})." for package, why in self.broken.items()]
         raise RlplugError(f"{unknown(kind, name, self.entries[kind])}{''.join(hints)}")
 
     def name_of(self, cls: Any) -> str:
-        """A class's registered name, else its qualified one."""
+        """A class's registered name, else where it was loaded from, else its qualified name."""
         names = (name for name, entry in self.entries[cls.kind].items() if entry.value is cls)
-        return next(names, f"{cls.__module__}.{cls.__qualname__}")
+        return next(names, target_of(cls) or f"{cls.__module__}.{cls.__qualname__}")
 
 
 @cache
@@ -83,7 +86,7 @@ def registry() -> Registry:
 
 
 def component(kind: str, name: str, /, **options: Any) -> Any:
-    """A registered component: `component("advantage", "grpo")`."""
+    """A component by its name: `component("advantage", "grpo")`, or `component("loss", "mine.py:Mine")`."""
     if kind not in KINDS:
         raise unknown("kind of component", kind, KINDS)
     return registry().find(kind, name)(**options)
@@ -107,20 +110,10 @@ def _offers(module: ModuleType) -> list[tuple[str, str, Any]]:
     offers: list[tuple[str, str, Any]] = []
     for kind, (base, hook) in KINDS.items():
         for classes in getattr(hooks, hook)():
-            offers += [(kind, name, _checked(cls, base)) for name, cls in classes.items()]
+            offers += [(kind, name, checked(cls, base)) for name, cls in classes.items()]
     for folder in hooks.rlplug_presets():
         if not Path(folder).is_dir():
             raise RlplugError(f"its preset folder {folder} is missing; ship it as package data")
         for kind in PRESET_KINDS:
             offers += [(kind, file.stem, file) for file in sorted(Path(folder, kind).glob("*.yaml"))]
     return offers
-
-
-def _checked(cls: Any, base: type) -> type:
-    if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise RlplugError(f"{cls!r} must be a subclass of rlplug.{base.__name__}")
-    if inspect.isabstract(cls):
-        raise RlplugError(f"{cls.__name__} must define {', '.join(sorted(vars(cls)['__abstractmethods__']))}")
-    if inspect.get_annotations(cls) and "__dataclass_fields__" not in vars(cls):
-        raise RlplugError(f"{cls.__name__} needs the @dataclass decorator for its fields to be options")
-    return cls

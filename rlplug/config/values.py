@@ -1,7 +1,7 @@
 """Single options: from what users type to typed values, and from a config back to plain data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
@@ -11,15 +11,23 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from rlplug.config import locations
+from rlplug.config.literals import mapped, plain
 from rlplug.config.registry import registry
-from rlplug.interfaces.bounds import BOUNDS
-from rlplug.interfaces.component import Component, options_of, walk
+from rlplug.interfaces.component import Component, declared, holds_rows, is_section, options_of
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.keys import join
+from rlplug.interfaces.hookspecs import PRESET_KINDS
+from rlplug.interfaces.keys import TYPE, join
+from rlplug.interfaces.settings import Config
 
-TYPE = "type"
-"""The key under which a section names its component."""
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+class Opaque:
+    """A value that reaches its option as it is, and that nothing looks into on the way."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 def convert(value: Any, hint: Any, key: str) -> Any:
@@ -27,9 +35,9 @@ def convert(value: Any, hint: Any, key: str) -> Any:
     if origin in (Union, UnionType):
         return _convert_union(value, args, key)
     if origin is Literal:
-        if value not in args:
+        if value not in args and str(value) not in args:
             raise unknown(f"value of {key}", value, map(str, args))
-        return value
+        return plain(value) if value in args else str(value)
     if isinstance(origin, type) and issubclass(origin, Enum):
         names = tuple(origin.__members__)
         return value if isinstance(value, origin) else origin[convert(value, Literal[names], key)]
@@ -43,12 +51,12 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         if not isinstance(value, Mapping):
             raise RlplugError(f"{key} holds named values, as in {key}.NAME=VALUE, not {value!r}.")
         return {name: convert(item, args[1] if args else Any, join(key, name)) for name, item in value.items()}
-    return _convert_scalar(value, origin, key) if origin in _WORDS else value
+    return _convert_scalar(value, origin, key) if origin in _WORDS else plain(value)
 
 
 def _convert_union(value: Any, hints: tuple[Any, ...], key: str) -> Any:
-    if type(value) in hints and not isinstance(value, float):
-        return value
+    if type(plain(value)) in hints and not isinstance(value, float):
+        return plain(value)
     errors = []
     classes: list[Any] = [get_origin(hint) for hint in hints]
     containers = [hint for hint, cls in zip(hints, classes, strict=True) if type(value) is cls]
@@ -62,35 +70,25 @@ def _convert_union(value: Any, hints: tuple[Any, ...], key: str) -> Any:
 
 
 def _convert_scalar(value: Any, hint: type, key: str) -> Any:
+    if hint is bool and isinstance(value, str):  # An environment variable is always text.
+        value = {"true": True, "false": False}.get(value.lower(), value)
     wrong = RlplugError(f"{key} must be {_WORDS[hint]}, not {value!r}.")
     if isinstance(value, bool) != (hint is bool) or not isinstance(value, int | float | str | Path | np.number):
         raise wrong
     if hint in (str, Path):
         return hint(str(value))
+    value = plain(value)
     if hint is bool or type(value) is hint is int:
         return value
+    if hint is int and isinstance(value, str) and value.isdecimal() and len(value) < 100:
+        return int(value)  # A float would round a long seed.
     try:
-        number = float(str(value))  # YAML reads 1e-5 as text.
+        number = float(str(value))
     except ValueError:
         raise wrong from None
     if math.isnan(number) or (hint is int and not number.is_integer()):
         raise wrong
     return hint(number)
-
-
-def check_values(config: Any) -> None:
-    """Types and ranges, also of components that were made in Python."""
-    for path, section in walk(config):
-        cls: type = type(section)
-        hints = option_types(cls)
-        for f in options_of(section):
-            key, value = join(path, f.name), getattr(section, f.name)
-            if value is None and f.default is None:
-                continue
-            convert(value, hints[f.name], key)
-            for name, holds in BOUNDS.items():
-                if name in f.metadata and value is not None and not holds(value, f.metadata[name]):
-                    raise RlplugError(f"{key} must be {name.replace('_', ' ')} {f.metadata[name]}, not {value}.")
 
 
 @cache
@@ -104,22 +102,59 @@ def option_types(cls: type) -> dict[str, Any]:
     return hints
 
 
-def describe(value: Any) -> Any:
-    """Plain data from which the same config can be built."""
+def mentions(hint: Any, *types: Any) -> bool:
+    """Whether a type is one of `types`, or is made of one."""
+    return hint in types or any(mentions(inner, *types) for inner in get_args(hint))
+
+
+def sections_in(hint: Any) -> tuple[type | None, Any] | None:
+    """For an option that holds components or other sections: their container, if any, and their class."""
+    origin, args = get_origin(hint), [arg for arg in get_args(hint) if arg not in (NoneType, ...)]
+    if origin in (Union, UnionType):
+        return sections_in(args[0]) if len(args) == 1 else None
+    if origin is dict and is_dataclass(args[-1] if args else None):
+        return dict, args[-1]
+    if len(args) == 1 and is_section(args[0]) and origin is not type:
+        return tuple if origin is tuple else list, args[0]
+    return (None, hint) if is_dataclass(hint) else None
+
+
+def is_location(cls: type, name: str) -> bool:
+    """Whether an option may name a local file that the run reads."""
+    if cls is Config:
+        return False
+    return name in declared(cls, "locations") or mentions(option_types(cls).get(name), Path)
+
+
+def describe(value: Any, absolute: bool = True) -> Any:
+    """Plain data from which the same config can be built: in any working folder, or without `absolute` in this one."""
     if is_dataclass(value) and not isinstance(value, type):
         named = {TYPE: registry().name_of(type(value))} if isinstance(value, Component) and value.kind else {}
-        return named | {f.name: describe(getattr(value, f.name)) for f in options_of(value)}
+        return named | {f.name: _describe_option(value, f, absolute) for f in options_of(value)}
     if isinstance(value, Mapping):
-        return {name: describe(item) for name, item in value.items()}
+        return {name: describe(item, absolute) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
+        return [describe(item, absolute) for item in value]
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Path):
-        return str(value)
+        return locations.absolute_path(value) if absolute else str(value)
     if value is None or isinstance(value, bool | int | float | str):
-        return value
+        return plain(value)
     source = value if hasattr(value, "__qualname__") else type(value)
     return f"{source.__module__}:{source.__qualname__}"
+
+
+def _describe_option(section: Any, option: Any, absolute: bool) -> Any:
+    value = getattr(section, option.name)
+    if holds_rows(type(section), option) and value is not None and not isinstance(value, str):
+        return f"<{len(value)} rows from Python>" if isinstance(value, Sized) else "<rows from Python>"
+    if isinstance(section, Config) and option.name == "run_dir":
+        return describe(value, absolute=False)  # As typed, it tells later from which folder the run was started.
+    if absolute and isinstance(section, Config) and option.name in PRESET_KINDS and value:
+        return locations.absolute_presets(value)
+    if absolute and option.name in declared(type(section), "locations"):
+        value = mapped(value, lambda item, _: locations.absolute(item) if isinstance(item, str) else item)
+    return describe(value, absolute)

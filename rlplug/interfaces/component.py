@@ -12,6 +12,8 @@ from rlplug.interfaces.keys import join
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Needs
 
+ROW_OPTIONS = ("rows", "eval_rows")
+
 
 @dataclass(kw_only=True)
 class Component:
@@ -31,6 +33,8 @@ class Component:
 
     A run stores them as absolute paths, and notices when their content has changed.
     """
+    free_text: ClassVar[tuple[str, ...]] = ()
+    """Its options in which `${...}` is text and no interpolation, besides those named like `prompt` or `template`."""
 
     config_key: str = field(default="", init=False, repr=False, compare=False)
     """Where the config holds it, such as `reward.exact`. The core sets this."""
@@ -65,15 +69,37 @@ def stored_defaults(cls: type) -> dict[str, Any]:
     return {name: value for base in cls.__mro__[::-1] for name, value in vars(base).get("stored_defaults", {}).items()}
 
 
+def declared(cls: type, name: str) -> set[str]:
+    """The options that a class or any of its bases lists under `name`, such as "locations"."""
+    return {option for base in cls.__mro__ for option in vars(base).get(name, ())}
+
+
+def holds_rows(cls: type, option: Field[Any]) -> bool:
+    """Whether an option holds a data set in memory. That is no part of the config, which has only a label for it."""
+    return getattr(cls, "kind", None) == "task" and option.name in ROW_OPTIONS and option.type in (Any, "Any")
+
+
+def is_section(cls: Any) -> bool:
+    """Whether a class's fields are options also within a list. A frozen dataclass there, such as a `Task`, is data."""
+    if not (isinstance(cls, type) and is_dataclass(cls)):
+        return False
+    return issubclass(cls, Component) or not cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
 def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each dataclass in a config, with its dotted key."""
     if is_dataclass(value) and not isinstance(value, type):
         yield path, value
         for f in options_of(value):
-            yield from walk(getattr(value, f.name), join(path, f.name))
+            if not holds_rows(type(value), f):
+                yield from walk(getattr(value, f.name), join(path, f.name))
     elif isinstance(value, Mapping):
         for name, item in value.items():
             yield from walk(item, join(path, name))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            if isinstance(item, Mapping | list | tuple) or is_section(type(item)):
+                yield from walk(item, join(path, index))
 
 
 def components(value: Any) -> dict[str, Component]:

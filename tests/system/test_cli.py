@@ -1,15 +1,19 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
 
+import hydra
 import pytest
 import yaml
 from helpers import command
 
+import rlplug
 from rlplug.cli import main
+from rlplug.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize("arguments", [["list"], ["--help"], ["train", "--help"], ["train", "--cfg", "job"]])
@@ -80,3 +84,74 @@ def test_a_terminal_shows_a_bar_and_samples_as_text(toy, tmp_path):
     assert process.returncode == 0
     assert all(part in shown for part in ("━", "2/2", "reward 0.", " left", "eval/reward", "[red]", r"\x1b[2J"))
     assert "\x1b[2J" not in shown
+
+
+IDEAS = """
+from dataclasses import dataclass
+import rlplug
+
+@dataclass
+class MyLoss(rlplug.Loss):
+    factor: float = 1.0
+
+    def compute(self, inputs, xp):
+        return rlplug.LossOutput(-inputs.advantages * inputs.logprobs, {"factor": inputs.mask * self.factor})
+
+@dataclass
+class Letters(rlplug.TaskSource):
+    letters: str = "ab"
+
+    def load(self):
+        tasks = [rlplug.Task(letter, letter, letter) for letter in self.letters]
+        return rlplug.Split(tasks[1:], tasks[:1])
+
+@dataclass
+class Constant(rlplug.Reward):
+    value: float = 0.0
+
+    def score(self, turn):
+        return self.value
+"""
+
+
+def test_components_from_a_file_train_resume_evaluate_and_export_after_cd(toy, tmp_path, monkeypatch, capsys):
+    (project := tmp_path / "project").mkdir()
+    (project / "ideas.py").write_text(IDEAS)
+    shutil.copytree(toy[0].partition("=")[2], project / "tiny")
+    monkeypatch.chdir(project)
+    own = "loss=ideas.py:MyLoss", "loss.factor=3", "task=ideas.py:Letters", "task.letters=abcdef", "model.name=tiny"
+    own += "reward=ideas.py:Constant", "reward.constant.value=0.25"
+    assert main(["train", *(x for x in toy if not x.startswith("task")), *own, f"run_dir={tmp_path}/run"]) == 0
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "run_dir=run", "resume=true", "trainer.steps=3"]) == 0
+    assert [row["factor"] for row in RunFolder(tmp_path / "run").metrics()] == [3, 3, 3]
+    capsys.readouterr()
+    assert main(["eval", "run", "--json"]) == main(["export", "run", "out"]) == 0
+    assert json.loads(capsys.readouterr().out)["eval/reward"] == 0.25
+
+    (project / "ideas.py").write_text(IDEAS.replace("return self.value", "return 2 * self.value"))
+    assert main(["train", "run_dir=run", "resume=true", "trainer.steps=4"]) == main(["eval", "run"]) == 1
+    assert "accept_changes=true" in capsys.readouterr().err
+    assert main(["eval", "run", "--json", "accept_changes=true"]) == 0
+    assert json.loads(capsys.readouterr().out)["eval/reward"] == 0.5
+
+
+def test_a_users_own_hydra_app_trains(toy, tmp_path, monkeypatch):
+    (tmp_path / "app.yaml").write_text("run_dir: ${hydra:runtime.output_dir}/run\ntask: {seed: '${seed}'}\nseed: 0")
+    quiet = "hydra/job_logging=none", "hydra/hydra_logging=none"
+    monkeypatch.setattr(sys, "argv", ["app.py", "seed=3", f"hydra.run.dir={tmp_path}/out", *quiet])
+
+    @hydra.main(str(tmp_path), "app", version_base="1.3")
+    def app(cfg):
+        rlplug.train(cfg, *toy)
+
+    app()
+    folder = RunFolder(tmp_path / "out/run")
+    assert (folder.info()["status"], folder.config()["task"]["seed"]) == ("finished", 3)
+
+
+@pytest.mark.parametrize("place", [[], ["hydra.run.dir=out"]])
+def test_a_dry_run_writes_nothing(toy, tmp_path, monkeypatch, capsys, place):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--dry-run", *toy, "tracker=wandb", *place]) == 0
+    assert "dry run" in capsys.readouterr().err and not any(tmp_path.iterdir())

@@ -14,6 +14,7 @@ from helpers import command, wandb_runs
 
 from rlplug.api.run import run
 from rlplug.cli import main
+from rlplug.cli.devices import own_gpu
 from rlplug.config.compose import rebuild
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import claim
@@ -38,7 +39,7 @@ def statuses(root):
 
 
 def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path):
-    """Fault 29 too: each job has a W&B run of its own, finished, though one raises."""
+    """Nor do jobs share a W&B run: each has its own, with its own config and finished, though one raises."""
     (tmp_path / "faulty.py").write_text(FAULTY)
     reward = "reward=python", "reward.python.function=faulty.py:score", "reward.python.timeout=0"
     sweep = "train", *toy, *reward, "reward.python.kwargs.mode=raises,dies,works", "-m", "task.system='${x}'"
@@ -88,12 +89,49 @@ def test_every_job_is_checked_before_the_first_starts(toy, tmp_path, capsys, ove
 
 def test_a_resumed_sweep_finds_its_jobs_though_other_keys_are_swept(toy, tmp_path, monkeypatch):
     jobs = []
-    # In this process, since six others would take a minute to start.
+    # In this process, since four others would take a minute to start.
     monkeypatch.setattr("rlplug.cli.hydra_app.run_job", lambda described, **_: jobs.append(run(rebuild(described))))
     sweep = ["train", "-m", *toy, "trainer.steps=1", f"run_dir={tmp_path}"]
-    assert main([*sweep, "loss=clipped,sapo", "trainer.max_tokens=9,99", "seed=0"]) == 0
+    assert main([*sweep, "loss=choice(sapo)", "trainer.max_tokens=9,99", "seed=0"]) == 0
+    # As an older version stored it.
+    older = yaml.safe_load((file := jobs[1].run_dir / "config.yaml").read_text())
+    del older["backend"]["rounding"], older["loss"]["mismatch"]
+    file.write_text(yaml.safe_dump(older))
     assert main([*sweep, "seed=0,1", "trainer.max_tokens=99", "loss=sapo", "resume=true"]) == 0
-    assert [job.run_dir.name for job in jobs[4:]] == ["loss=sapo,trainer.max_tokens=99", "seed=1"]
+    assert [job.run_dir.name for job in jobs[2:]] == ["loss=sapo,trainer.max_tokens=99", "seed=1"]
+
+
+def test_parallel_jobs_are_spread_over_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    auto = {"backend": {"device": "auto"}}
+    with own_gpu(auto, tmp_path) as first:
+        with own_gpu(auto, tmp_path) as second, own_gpu(auto, tmp_path) as third:
+            assert [job["CUDA_VISIBLE_DEVICES"] for job in (first, second, third)] == ["2", "5", "2"]
+        with own_gpu(auto, tmp_path) as later:
+            assert later == second, "it takes the GPU that has come free"
+    for config in ({"backend": {"device": "cpu"}}, auto | {"reward": {"model": {"device": "cuda:1"}}}):
+        with own_gpu(config, tmp_path) as environment:
+            assert not environment
+
+
+@pytest.mark.parametrize(
+    ("overrides", "asked"),
+    [
+        ([], ["#SBATCH --gpus-per-node=1"]),
+        (["hydra.launcher.gres=gpu:2"], ["#SBATCH --gres=gpu:2"]),
+        (["backend.device=cpu"], []),
+    ],
+)
+def test_a_slurm_job_asks_for_a_gpu(tmp_path, monkeypatch, overrides, asked):
+    """Up to the script that submitit hands to sbatch, which here refuses it."""
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\necho refused >&2\nexit 1\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(RuntimeError, match="refused"):
+        main(["train", "-m", "hydra/launcher=submitit_slurm", *overrides, f"run_dir={tmp_path}/sweep"])
+    lines = (tmp_path / "script").read_text().splitlines()
+    assert [line for line in lines if line.startswith(("#SBATCH --gpus", "#SBATCH --gres"))] == asked
 
 
 @pytest.fixture
@@ -123,14 +161,22 @@ RAY = "{_node_ip_address:127.0.0.1,include_dashboard:false,num_cpus:2}"
 )
 def test_launchers(launcher, on_loopback, toy, tmp_path):
     chosen = f"hydra/launcher={launcher}".split()
-    swept = "loss=glob(scal*)", "reward=[exact,vowels]", f"model.name=.,{toy[0].partition('=')[2]}"
-    done = command("train", "-m", *toy[1:], *chosen, *swept, "run_dir=sweep", env=on_loopback, cwd=tmp_path)
-    assert done.returncode == 1 and "loss=scaled,model.name=.: model.name: '.' has no config.json" in done.stderr
+    # A worker has to find a user's config file and component again, and the job's number.
+    (tmp_path / "idea.py").write_text("import rlplug\nclass Mine(rlplug.Selector): pass")
+    (tmp_path / "mine.yaml").write_text("selector: idea.py:Mine\ntask: {seed: '${hydra:job.num}'}")
+    chosen += "--config-name", "mine"
+    (tmp_path / "empty.jsonl").touch()  # Its job fails before it imports a framework.
+    rows = next(override for override in toy if override.startswith("task.path=")).replace("=", "=empty.jsonl,")
+    swept = "loss=glob(scal*)", "reward=[exact,vowels]", rows
+    done = command("train", "-m", *toy, *chosen, *swept, "run_dir=sweep", env=on_loopback, cwd=tmp_path)
+    assert done.returncode == 1 and "task.path=empty.jsonl" in done.stderr.partition("These jobs failed")[2]
     ((job, status),) = statuses(tmp_path / "sweep").items()
     assert (
         status == "finished"
         and {"factor", "reward/vowels/mean"} < RunFolder(tmp_path / "sweep" / job).metrics()[0].keys()
     )
+    config = RunFolder(tmp_path / "sweep" / job).config()
+    assert (config["selector"]["type"], config["task"]["seed"]) == (f"{tmp_path}/idea.py:Mine", 1)
 
 
 def test_optuna_maximises_the_final_evaluation_reward(with_example, toy, tmp_path):

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 import rlplug
 from rlplug import RlplugError, configure
 from rlplug.builtin.losses.clipped import Clipped
-from rlplug.config.compose import escaped, rebuild
+from rlplug.config.compose import rebuild
+from rlplug.config.interpolation import escaped
 from rlplug.config.registry import Entry, registry
 from rlplug.config.values import describe
 
@@ -135,17 +136,33 @@ def test_keywords_take_names_options_objects_and_functions():
         ("steps", "Write KEY=VALUE"),
         ("resume=true", "run_dir=FOLDER"),
         ("task=file", "Set task.path"),
+        ("task.path=rows.csv", "task=file"),
+        ("loss.max_ratio=2", "It needs loss=cispo."),
+        ("experiment=nothing", "Unknown experiment 'nothing'"),
+        ("experiment=nothing.yaml", "'nothing.yaml' does not exist"),
+        ("algorithm=[grpo,dapo]", "one algorithm"),
+        ("reward=words reward.words.min=600", "Keep reward.words.min below reward.words.max: 600 is above 500"),
+        ("loss.mismatch.min=4", "loss.mismatch.min below loss.mismatch.max"),
+        (
+            "selector=informative selector.mean_above=0.9 selector.mean_below=0.1",
+            "mean_above below selector.mean_below",
+        ),
+        ("trainer.weight_decay=inf", "trainer.weight_decay must be finite"),
+        ("trainer.lr=1e999", "trainer.lr must be finite"),
+        ("algorithm=ppo advantage.critic.lr=inf", "advantage.critic.lr must be finite"),
+        ("reward.exact.weight=-inf", "reward.exact.weight must be finite"),
+        ("loss.kl.coef=inf", "loss.kl.coef must be finite"),
+        ("generator.temperature=inf", "generator.temperature must be finite"),
+        ("advantage=blend advantage.parts=[grpo] advantage.weights.grpo=inf", "advantage.weights must be finite"),
+        ("generator.group_size=1e8", "100,000,000 completions of each prompt"),
+        ("eval.samples=1e8", "eval.samples asks for"),
+        ("trainer.prompts_per_step=1e8", "800,000,000 completions in each step"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_fix(override, message):
     with pytest.raises(RlplugError) as caught:
-        configure(override)
+        configure(*override.split())
     assert message in str(caught.value)
-
-
-def test_numbers_and_paths_may_refer_to_other_keys_but_text_stays_text():
-    config = configure("seed=5", "task.seed=${seed}", "run_dir=runs/${seed}", "task.system='${seed} or ${x^2}'")
-    assert (config.task.seed, str(config.run_dir), config.task.system) == (5, "runs/5", "${seed} or ${x^2}")
 
 
 @given(st.text("$\\{}a :'"))
@@ -167,3 +184,99 @@ def test_an_experiment_may_serve_several_algorithms_but_not_hold_a_typo(tmp_path
     for chosen in ("algorithm=ppo", "advantage=gae"):
         with pytest.raises(RlplugError, match=r"Did you mean advantage\.critic_epochs"):
             configure(f"experiment={file}", chosen)
+
+
+def test_a_limit_may_be_infinite():
+    config = configure("loss.clip_high=inf", "trainer.max_grad_norm=inf", "loss.mismatch.max=inf", "shaping.clip=inf")
+    assert config.loss.clip_high == config.trainer.max_grad_norm == config.loss.mismatch.max == float("inf")
+
+
+def test_a_plugins_options_get_the_same_checks(caplog):
+    @dataclass
+    class Bounded(rlplug.Selector):
+        min_words: int = 1
+        max_words: int = 0
+        sharpness: float = 1.0
+
+    assert configure(selector=Bounded(min_words=3)).selector.max_words == 0, "its default of 0 stands for no maximum"
+    with pytest.raises(RlplugError, match=r"Keep selector\.min_words below selector\.max_words"):
+        configure(selector=Bounded(min_words=3, max_words=2))
+    configure(selector=Bounded(sharpness=float("inf")))
+    assert "selector.sharpness is infinite" in caplog.text
+
+
+def test_it_warns_of_settings_that_do_nothing(presets, caplog):
+    configure("model.reference=other/model", "loss.kl.coef=0.1")
+    configure("model.reference=other/model", "algorithm=ppo")
+    assert not caplog.text
+    configure("model.reference=other/model")
+    assert "Nothing uses model.reference" in caplog.text
+    configure(presets("experiment", {"task": {"path": "rows.csv"}}))
+    assert "'task.path'" in caplog.text and "task=file" in caplog.text
+
+
+def test_a_typo_is_found_also_where_a_keyword_chooses_the_component():
+    with pytest.raises(RlplugError, match=r"Did you mean task\.answer_key"):
+        configure("task.answr_key=a", task="gsm8k")
+
+
+@pytest.mark.parametrize("text", ["2024_01_02", "1234e56", "3.10", "1e-5", "+3", "1_000.50", "inf", "007", "12", ".5"])
+def test_text_that_looks_like_a_number_stays_as_typed(text, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        f"run_dir: {text}\nmodel: {{revision: {text}}}\nreward: {{keyword: {{type: keyword, keywords: [{text}]}}}}"
+    )
+    typed = f"run_dir={text}", f"model.revision={text}", "reward=keyword", f"reward.keyword.keywords=[{text}]"
+    for config in (configure(*typed), configure(f"experiment={file}")):
+        assert (str(config.run_dir), config.model.revision, config.reward["keyword"].keywords) == (text, text, [text])
+        assert type(config.model.revision) is str
+
+
+def test_numbers_are_still_plain_numbers(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("run_dir: 2024-01-02\ntask.chat_template_kwargs: {b: 1e-3, c: 0x10}")
+    config = configure(f"experiment={file}", "seed=1_000", "trainer.lr=1E-4", "task.chat_template_kwargs.a=[3.10]")
+    stored = yaml.safe_load(yaml.safe_dump(describe(config)))
+    assert (stored["seed"], stored["trainer"]["lr"], stored["run_dir"]) == (1000, 1e-4, "2024-01-02")
+    assert stored["task"]["chat_template_kwargs"] == {"a": [3.1], "b": 0.001, "c": 16}
+    assert type(config.seed) is int and type(config.task.chat_template_kwargs["a"][0]) is float
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("trainer: {steps: 1}\nseed: 1\ntrainer: {lr: 1}", "'trainer' twice, on lines 1 and 3"),
+        ("loss:\n  kl:\n    coef: 1\n    coef: 2", "'coef' twice, on lines 3 and 4"),
+        ("- a", "must hold KEY: VALUE"),
+        ("a: [", "not valid YAML"),
+        ("defaults: 3", "defaults must be a list"),
+        ("defaults: [missing]", "Could not load 'missing'"),
+        ("defaults: [mine]", "includes itself"),
+        ("model: {name: '???'}", "model.name is ???"),
+    ],
+)
+def test_a_faulty_file_is_named(content, message, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(RlplugError) as caught:
+        configure(f"experiment={file}")
+    assert message in str(caught.value)
+
+
+def test_yaml_anchors_are_no_repeated_keys(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        "reward:\n  a: &a {type: exact, weight: 2, ignore_case: true}\n  b: {<<: *a, weight: 3}"
+    )
+    assert [(x.weight, x.ignore_case) for x in configure(f"experiment={file}").reward.values()] == [
+        (2, True),
+        (3, True),
+    ]
+
+
+def test_what_only_looks_like_a_secret_can_be_let_through(tmp_path):
+    secret, key = "task.chat_template_kwargs.secret=cat", "task.chat_template_kwargs.api_key=abc"
+    with pytest.raises(RlplugError, match="seems to hold a secret") as caught:
+        configure(secret)
+    way_out = str(caught.value).split()[-1]
+    assert configure(secret, way_out).task.chat_template_kwargs == {"secret": "cat"}
+    with pytest.raises(RlplugError, match="api_key seems to hold a secret"):
+        configure(secret, way_out, key)
+    (file := tmp_path / "mine.yaml").write_text("not_secret: [task.chat_template_kwargs]")
+    assert len(configure(secret, key, f"experiment={file}").task.chat_template_kwargs) == 2

@@ -1,0 +1,96 @@
+"""What is checked in every section of a config, whichever component it belongs to."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import Field
+from typing import Any
+
+from rlplug.config.values import convert, mentions, option_types
+from rlplug.interfaces.bounds import BOUNDS
+from rlplug.interfaces.component import holds_rows, options_of, walk
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.keys import join
+from rlplug.interfaces.settings import Config
+
+logger = logging.getLogger("rlplug.config")
+MOST_IN_A_GROUP, MOST_IN_A_STEP = 100_000, 10_000_000
+_LIMIT = re.compile(r"(^|_)(max|min|clip|limit|timeout|threshold|horizon|above|below|pass|tau)(_(?!coef)|$)")
+_UPPER = {"min": "max", "minimum": "maximum", "above": "below"}
+
+
+def check_values(config: Config) -> None:
+    """Types and ranges, also of components that were made in Python."""
+    for path, section in walk(config):
+        for f in options_of(section):
+            _check_option(section, f, join(path, f.name))
+        _check_order(section, path)
+    _check_size(config)
+
+
+def warn_of_unused(config: Config) -> None:
+    if getattr(config.model, "reference", None) and not config.needs().ref_logprobs:
+        logger.warning("Nothing uses model.reference, since no KL penalty is set. Set loss.kl.coef above 0.")
+
+
+def _check_option(section: Any, option: Field[Any], key: str) -> None:
+    cls: type = type(section)
+    value, hint = getattr(section, option.name), option_types(cls)[option.name]
+    if holds_rows(cls, option) or (value is None and option.default is None):
+        return
+    convert(value, hint, key)
+    for name, holds in BOUNDS.items():
+        if name in option.metadata and value is not None and not holds(value, option.metadata[name]):
+            raise RlplugError(f"{key} must be {name.replace('_', ' ')} {option.metadata[name]}, not {value}.")
+    # A limit may be infinite, which lifts it. A rate or a coefficient would turn the weights into NaN.
+    may_be_infinite = _LIMIT.search(option.name) or any(map(math.isinf, _floats(option.default)))
+    if mentions(hint, float) and not may_be_infinite and any(map(math.isinf, _floats(value))):
+        owner = next(base for base in cls.__mro__ if option.name in vars(base).get("__annotations__", {}))
+        if owner.__module__.startswith("rlplug."):
+            raise RlplugError(f"{key} must be finite.")
+        logger.warning("%s is infinite. Make sure that %s allows that.", key, cls.__name__)
+
+
+def _check_order(section: Any, path: str) -> None:
+    """Of each pair of options such as `min` and `max`, or `min_words` and `max_words`."""
+    values = {f.name: getattr(section, f.name) for f in options_of(section)}
+    for lower, low in values.items():
+        upper = "_".join(_UPPER.get(word, word) for word in lower.split("_"))
+        high = values.get(upper)
+        if (
+            isinstance(low, int | float)
+            and isinstance(high, int | float)
+            and low > high
+            and not _is_off(section, upper)
+        ):
+            raise RlplugError(f"Keep {join(path, lower)} below {join(path, upper)}: {low} is above {high}.")
+
+
+def _is_off(section: Any, name: str) -> bool:
+    """A maximum that is 0 or -1 by default stands for none."""
+    default = next(f.default for f in options_of(section) if f.name == name)
+    return bool(getattr(section, name) == default and default in (0, -1))
+
+
+def _check_size(config: Config) -> None:
+    """Past these sizes a run fills the memory before its first step ends."""
+    sizes = {"generator.group_size": config.generator.group_size, "eval.samples": config.eval.samples}
+    for key, size in sizes.items():
+        if size > MOST_IN_A_GROUP:
+            raise RlplugError(
+                f"{key} asks for {size:,} completions of each prompt. Keep it within {MOST_IN_A_GROUP:,}."
+            )
+    if (episodes := config.generator.group_size * config.trainer.prompts_per_step) > MOST_IN_A_STEP:
+        raise RlplugError(
+            f"trainer.prompts_per_step times generator.group_size is {episodes:,} completions in each step. "
+            f"Keep that within {MOST_IN_A_STEP:,}."
+        )
+
+
+def _floats(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _floats(item)

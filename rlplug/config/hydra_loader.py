@@ -1,0 +1,263 @@
+"""Serves rlplug's presets and users' files to Hydra, which puts them in order by their defaults lists.
+
+Hydra has no public way to do that apart from merging, nor to set an application's config loader. So this module, and
+no other, uses `hydra._internal`.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import DefaultsList, Overrides, _create_defaults_list
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from rlplug.config.catalogue import CONF, Catalogue, name_of_file, shown
+from rlplug.config.interpolation import escaped
+from rlplug.config.literals import plain
+from rlplug.config.overrides import as_list, parse
+from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.hookspecs import PRESET_KINDS
+
+ROOT = "_rlplug_"
+"""The config whose defaults list names all others."""
+MOST_LOADS = 64
+"""Of one config in one composition. Hydra itself would follow a circle of defaults lists until Python gives up."""
+OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
+
+
+@dataclass
+class Plan:
+    """What Hydra is to compose."""
+
+    catalogue: Catalogue
+    algorithm: str | None = None
+    """This and the next two are paths of configs, in the order in which they are merged."""
+    primary: str | None = None
+    experiments: list[str] = field(default_factory=list)
+    appended: list[tuple[str, str | None]] = field(default_factory=list)
+    """The configs, with their packages, that the command line takes from groups which no defaults list has."""
+    choices: list[str] = field(default_factory=list)
+    """The command line's overrides of groups."""
+    undeclared: set[str] = field(default_factory=set)
+    """Groups that a file overrides, though no defaults list has them. The file then includes that config itself."""
+    overruled: set[str] = field(default_factory=set)
+    """Such groups for which the command line has a choice of its own."""
+    chosen: dict[str, str | None] = field(default_factory=dict)
+    """The names of the presets and components, for `${hydra:runtime.choices.KIND}`."""
+
+    def defaults(self) -> list[InputDefault]:
+        paths = [(self.algorithm, None), (self.primary, "_global_"), *((path, None) for path in self.experiments)]
+        return [ConfigDefault(path=path, package=package) for path, package in [*paths, *self.appended] if path]
+
+
+@dataclass(frozen=True)
+class Included:
+    """One config of the final defaults list."""
+
+    path: str
+    package: str
+    parent: str | None
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    configs: list[Included]
+    unused: set[str]
+    """The groups that are overridden or deleted, and that no defaults list has."""
+
+
+def expand(plan: Plan) -> Expansion:
+    """Follows the defaults lists. Hydra's own section is left out."""
+    repository = _Repository(plan, None)
+    with hydra_errors():
+        overrides = Overrides(repository, parse(plan.choices))
+        defaults, _ = _create_defaults_list(repository, ROOT, overrides, prepend_hydra=False, skip_missing=False)
+    uses: dict[str, Any] = {**overrides.override_metadata, **overrides.deletions}
+    configs = [
+        Included(each.config_path, each.package or "", each.parent, repository.settings[each.config_path])
+        for each in defaults
+        if each.config_path in repository.settings
+    ]
+    return Expansion(configs, {key for key, use in uses.items() if not use.used})
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except HydraException as error:
+        text = str(error) or first_line(error.__cause__ or error)
+        raise RlplugError(shown(text.partition("\nConfig search path")[0].strip())) from error
+
+
+class Loader(ConfigLoaderImpl):
+    """Composes an application's `hydra` section. A subclass adds the job's."""
+
+    def __init__(self) -> None:
+        super().__init__(create_config_search_path(None))
+        self._composed: dict[str, DictConfig] = {}
+        """Hydra takes a tenth of a second over its own section, which most jobs of a sweep share."""
+
+    def plan(self, overrides: Sequence[Override]) -> Plan:
+        raise NotImplementedError
+
+    def plugin_paths(self) -> dict[str, str]:
+        """What Hydra's own plugins add to the search path, each with its provider."""
+        added = (each for each in self.config_search_path.get_path() if each.provider not in ("hydra", "schema"))
+        return {str(each.path): str(each.provider) for each in added}
+
+    def hydra_section(self, overrides: Sequence[Override], run_mode: RunMode) -> DictConfig:
+        """A config that holds only `hydra`."""
+        plan = self.plan(overrides)
+        lines = self._prepare(plan, overrides)
+        if (recipe := repr([replace(plan, chosen={}), lines])) not in self._composed:
+            self._composed[recipe] = super().load_configuration(ROOT, lines, run_mode)
+        config = copy.deepcopy(self._composed[recipe])
+        ours = [override for override in overrides if not override.is_hydra_override()]
+        with open_dict(config):
+            for key in set(config) - {"hydra"}:
+                del config[key]
+            config.hydra.runtime.choices = escaped(plan.chosen) | dict(config.hydra.runtime.choices)
+        naming = config.hydra.job.config.override_dirname
+        config.hydra.job.override_dirname = escaped(
+            get_overrides_dirname(ours, naming.exclude_keys, naming.item_sep, naming.kv_sep)
+        )
+        config.hydra.overrides.task = escaped([override.input_line for override in ours])
+        return config
+
+    def compute_defaults_list(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> DefaultsList:
+        parsed = parse(overrides)
+        return super().compute_defaults_list(ROOT, self._prepare(self.plan(parsed), parsed), run_mode)
+
+    def _prepare(self, plan: Plan, overrides: Sequence[Override]) -> list[str]:
+        """Returns the overrides that are Hydra's to apply."""
+        self.repository = _Repository(plan, self.config_search_path)
+        return [*plan.choices, *(str(override.input_line) for override in overrides if override.is_hydra_override())]
+
+
+@contextmanager
+def application(loader: Loader) -> Iterator[Hydra]:
+    version.setbase("1.3")
+    app = Hydra("rlplug", loader)
+    GlobalHydra.instance().initialize(app)
+    try:
+        with hydra_errors():
+            yield app
+    finally:
+        GlobalHydra.instance().clear()
+
+
+class _Repository(ConfigRepository):
+    """Hydra gets a file's defaults list, package and `hydra` section. The rest waits in `settings` for rlplug's merge.
+
+    Without a search path, it knows nothing of Hydra's own configs.
+    """
+
+    def __init__(self, plan: Plan, search_path: ConfigSearchPath | None) -> None:
+        self.plan, self.with_hydra, self.sources = plan, search_path is not None, []
+        self.settings: dict[str, dict[str, Any]] = {}
+        self._loads: Counter[str] = Counter()
+        if search_path is not None:
+            search_path = copy.deepcopy(search_path)
+            for folder, provider in plan.catalogue.folders.items():
+                search_path.prepend(provider, f"file://{folder}", SearchPathQuery(provider="schema"))
+            super().initialize_sources(search_path)
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        """The plan's catalogue has `hydra.searchpath` already."""
+
+    def config_exists(self, config_path: str) -> bool:
+        return config_path == ROOT or self.plan.catalogue.has(config_path) or super().config_exists(config_path)
+
+    def group_exists(self, config_path: str) -> bool:
+        return self.plan.catalogue.has_group(config_path) or super().group_exists(config_path)
+
+    def get_group_options(self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG) -> list[str]:
+        ours = self.plan.catalogue.options(group_name) if results_filter is ObjectType.CONFIG else []
+        return sorted({*ours, *super().get_group_options(group_name, results_filter)})
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        if config_path == ROOT:
+            own = [ConfigDefault(path=name_of_file(CONF / "hydra.yaml"))] if self.with_hydra else []
+            return _result({}, None, [*own, *self.plan.defaults(), ConfigDefault(path="_self_")])
+        if config_path.startswith("hydra/"):
+            if (result := super().load_config(config_path)) and config_path == "hydra/sweeper/optuna":
+                result.config = OmegaConf.merge(result.config, OPTUNA)
+            return result
+        if not self.plan.catalogue.has(config_path):
+            return None
+        self._loads[config_path] += 1
+        if self._loads[config_path] > MOST_LOADS:
+            raise RlplugError(f"{shown(config_path)} includes itself, through defaults lists. Remove it from one.")
+        settings, package = self.plan.catalogue.read(config_path)
+        try:
+            listed = OmegaConf.create(plain(_defaults_of(settings)))
+            defaults = self._adapted(config_path, self._create_defaults_list(config_path, listed), settings)
+            self.settings[config_path] = settings
+            return _result(plain(_for_hydra(settings, package)) if self.with_hydra else {}, package, defaults)
+        except (ValueError, OmegaConfBaseException) as error:
+            raise RlplugError(f"Hydra cannot read {shown(config_path)}: {str(error).splitlines()[0]}") from error
+
+    def _adapted(self, path: str, defaults: list[InputDefault], settings: dict[str, Any]) -> list[InputDefault]:
+        """A file's defaults list, such that it works without one of rlplug's around it."""
+        first: list[InputDefault] = []
+        rest: list[InputDefault] = []
+        for each in defaults:
+            if isinstance(each, ConfigDefault):
+                if self.with_hydra or not str(each.path).lstrip("/").startswith("hydra/"):
+                    each.path = self.plan.catalogue.beside(path, str(each.path))
+                    rest.append(each)
+                continue
+            assert isinstance(each, GroupDefault)
+            group = str(each.group).lstrip("/")
+            key = f"{group}@{each.package}" if each.package else group
+            if key in PRESET_KINDS and not self._extends(path, key):
+                settings.setdefault(key, each.value)  # Presets have their own place in the order.
+            elif key in PRESET_KINDS or (each.override and key in self.plan.undeclared):
+                paths = (f"/{group}/{name}" for name in as_list(each.value))
+                first += [ConfigDefault(path=path, package=each.package, optional=each.optional) for path in paths]
+            elif not (each.override and key in self.plan.overruled) and (self.with_hydra or "hydra/" not in group):
+                rest.append(each)
+        return first + rest
+
+    def _extends(self, path: str, kind: str) -> bool:
+        """Whether a config is itself a preset of this kind, so that to name another is to build on it."""
+        chosen = [self.plan.algorithm] if kind == "algorithm" else self.plan.experiments
+        return path.startswith(f"{kind}/") or path in chosen
+
+
+def _defaults_of(settings: dict[str, Any]) -> list[Any]:
+    if not isinstance(defaults := settings.pop("defaults", None) or [], list):
+        raise ValueError("its defaults must be a list.")
+    return defaults
+
+
+def _for_hydra(settings: dict[str, Any], package: str | None) -> dict[str, Any]:
+    if str(package).removeprefix("_global_.").partition(".")[0] == "hydra":
+        return settings
+    if not isinstance(section := settings.get("hydra") or {}, dict):
+        raise ValueError("hydra must be a section.")
+    return {"hydra": {key: value for key, value in section.items() if key != "searchpath"}}
+
+
+def _result(content: dict[str, Any], package: str | None, defaults: list[InputDefault]) -> ConfigResult:
+    header = {"package": package}
+    return ConfigResult("rlplug", "", OmegaConf.create(content), header, defaults, is_schema_source=True)

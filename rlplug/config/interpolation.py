@@ -1,0 +1,251 @@
+"""`${...}` in what users write, resolved by OmegaConf.
+
+An interpolation may choose a component, whose options others refer to in turn. So a config is merged in rounds: each
+gives a draft, against which more interpolations resolve, until none is left.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.utils import setup_globals
+from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
+
+from rlplug.config.literals import Place, mapped
+from rlplug.config.values import describe, mentions, option_types
+from rlplug.interfaces.component import declared
+from rlplug.interfaces.errors import RlplugError, first_line
+
+logger = logging.getLogger("rlplug.config")
+FREE_TEXT = re.compile(r"(^|_)(system|template|prompt|prefill|preamble|rubric|instruction|stop|keyword)s?$")
+"""The names of options that hold words for a model, or to look for in its words. Those may well hold `${x}`."""
+_WAITING = "_not_resolved_yet_"
+
+Cache = defaultdict[str, dict[Any, Any]]
+"""What OmegaConf's resolvers have returned. Configs that share it agree on `${now:...}`."""
+
+
+class Interpolation(str):
+    """Text with `${` as a user wrote it. Any other text is final: a default, a stored run's, or a resolved one."""
+
+
+class Pending(Exception):
+    """An option has to wait for a later round."""
+
+
+def marked(settings: Any) -> Any:
+    return mapped(settings, lambda item, _: Interpolation(item) if type(item) is str and "${" in item else item)
+
+
+def escaped(value: Any) -> Any:
+    """Plain data in which OmegaConf resolves nothing but each `Interpolation`."""
+
+    def escape(item: Any, _: Place) -> Any:
+        if isinstance(item, Interpolation):
+            return str(item)
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", item) if isinstance(item, str) else item
+
+    return mapped(value, escape)
+
+
+def from_omegaconf(node: Container) -> Any:
+    """The settings in a user's own OmegaConf container.
+
+    Within a whole config, references wait for rlplug's defaults and overrides. A part of one is resolved in its place.
+    """
+    is_root = node._get_parent() is None  # OmegaConf has no public way to tell.
+
+    def read(item: Any, place: Place) -> Any:
+        if not (isinstance(item, str) and "${" in item):
+            return item
+        is_escaped = not re.search(r"(?<!\\)(\\\\)*\$\{", item)
+        if not is_escaped and (is_root or _names_free_text(place)):
+            return Interpolation(item)
+        try:
+            return _select(node, place)
+        except InterpolationKeyError:
+            return Interpolation(item)  # The key may be one of rlplug's.
+        except OmegaConfBaseException as error:
+            raise _unresolved(place, item, error) from error
+
+    return mapped(OmegaConf.to_container(node, resolve=False), read)
+
+
+def referred_to(settings: Any) -> set[str]:
+    """The first word of each key that an interpolation names."""
+    names: set[str] = set()
+
+    def note(item: Any, _: Place) -> None:
+        if isinstance(item, Interpolation):
+            names.update(re.findall(r"\$\{\s*(?:oc\.select:\s*['\"]?)?\.*([\w-]+)", item))
+
+    mapped(settings, note)
+    return names
+
+
+@dataclass(frozen=True)
+class _Request:
+    place: Place
+    text: str
+    chooses: bool = field(default=False, compare=False)
+    """Whether it stands for a component or a section."""
+    may_be_text: bool = field(default=False, compare=False)
+
+
+@dataclass
+class Resolver:
+    cache: Cache = field(default_factory=lambda: defaultdict(dict))
+    resolved: dict[_Request, Any] = field(default_factory=dict)
+    pending: dict[_Request, None] = field(default_factory=dict)
+    _outlines: dict[Place, Any] = field(default_factory=dict)
+    """Each waiting option's value, as far as it is known."""
+    _kept: dict[Place, str] = field(default_factory=dict)
+
+    def choice(self, value: Any, key: str) -> Any:
+        """What chooses a component, or stands for a whole section."""
+        place = tuple(key.split("."))
+
+        def expand(item: Any, _: Place) -> Any:
+            if not isinstance(item, Interpolation):
+                return item
+            if (request := _Request(place, str(item), chooses=True)) not in self.resolved:
+                self.pending[request], self._outlines[place] = None, _waiting()
+                raise Pending
+            return self.resolved[request]
+
+        return mapped(value, expand)
+
+    def option(self, value: Any, cls: type, key: str) -> Any:
+        """The value of one of the options of `cls`."""
+        start, waits = tuple(key.split(".")), False
+        hint = option_types(cls)[start[-1]]
+        is_untyped = mentions(hint, Any, object) or hint in (dict, list)
+        is_text = is_untyped or mentions(hint, str)
+
+        def expand(item: Any, place: Place) -> Any:
+            nonlocal waits
+            if not isinstance(item, Interpolation):
+                return item
+            if is_text and (_names_free_text(place[len(start) - 1 :]) or start[-1] in declared(cls, "free_text")):
+                self._kept[place] = "it is free text"
+                return str(item)
+            # What a plugin's text or a keyword argument is for, rlplug cannot know.
+            may_be_text = is_untyped or (is_text and not cls.__module__.startswith("rlplug."))
+            if (request := _Request(place, str(item), may_be_text=may_be_text)) in self.resolved:
+                return self.resolved[request]
+            self.pending[request], waits = None, True
+            return _waiting()
+
+        expanded = mapped(value, expand, start)
+        if waits:
+            self._outlines[start] = expanded
+            raise Pending
+        return expanded
+
+    def early(self, value: Any, key: str, settings: Mapping[str, Any]) -> Any:
+        """The name of a preset. That is needed before any draft, so it may refer only to what `settings` hold."""
+
+        def expand(item: Any, _: Place) -> Any:
+            if not isinstance(item, Interpolation):
+                return item
+            try:
+                return self._evaluate(_container(settings), _Request((key,), str(item)))
+            except OmegaConfBaseException as error:
+                raise _unresolved((key,), item, error) from error
+
+        return mapped(value, expand)
+
+    def advance(self, draft: Mapping[str, Any]) -> None:
+        """Resolves the pending interpolations that wait for no other. Choices go first, since they change defaults."""
+        tree, before = _container(draft), len(self.resolved)
+        for place, outline in sorted(self._outlines.items(), key=lambda item: -len(item[0])):
+            OmegaConf.update(tree, ".".join(place), _usable(outline), merge=False)
+        choices = [request for request in self.pending if request.chooses]
+        for requests in (choices, [request for request in self.pending if not request.chooses]):
+            if len(self.resolved) == before:
+                for request in requests:
+                    self._try(tree, request)
+        if len(self.resolved) == before:
+            circle = ", ".join(f"{_key(request.place)}={request.text}" for request in self.pending)
+            raise RlplugError(f"These refer to one another in a circle: {circle}. Give one of them a value.")
+        self.pending, self._outlines = {}, {}
+
+    def report(self) -> None:
+        for place, why in self._kept.items():
+            logger.warning("%s keeps its ${...} as text, since %s.", _key(place), why)
+
+    def _try(self, tree: DictConfig, request: _Request) -> None:
+        try:
+            self.resolved[request] = self._evaluate(tree, request)
+        except OmegaConfBaseException as error:
+            if _WAITING in str(error):
+                return
+            if not (request.may_be_text and isinstance(error, GrammarParseError | InterpolationKeyError)):
+                raise _unresolved(request.place, request.text, error) from error
+            self.resolved[request], self._kept[request.place] = request.text, "that names no key"
+
+    def _evaluate(self, tree: DictConfig, request: _Request) -> Any:
+        """In its own place, so that a relative reference starts from there."""
+        setup_globals()  # Hydra's resolvers, such as ${now:...}
+        *parents, name = request.place
+        parent: Any = tree
+        for part in parents:
+            parent = parent[_index(parent, part)]
+        OmegaConf.set_cache(tree, self.cache)
+        try:
+            parent[_index(parent, name)] = request.text
+            return _select(parent, (_index(parent, name),))
+        finally:
+            parent[_index(parent, name)] = _waiting()
+            self.cache.update(OmegaConf.get_cache(tree))
+
+
+def _waiting() -> Interpolation:
+    """It names no key, so whatever refers to it fails too, and is tried again in the next round."""
+    return Interpolation(f"${{{_WAITING}}}")
+
+
+def _usable(value: Any) -> Any:
+    """For OmegaConf, which refuses objects, and checks the grammar even of text that nothing refers to."""
+
+    def is_valid(text: str) -> bool:
+        try:
+            OmegaConf.create([text])
+        except GrammarParseError:
+            return False
+        return True
+
+    def check(item: Any, _: Place) -> Any:
+        return str(item) if isinstance(item, Interpolation) and not is_valid(str(item)) else item
+
+    return escaped(mapped(describe(value, absolute=False), check))
+
+
+def _container(settings: Mapping[str, Any]) -> DictConfig:
+    return DictConfig(_usable(settings))
+
+
+def _index(parent: Any, part: Any) -> Any:
+    return int(part) if OmegaConf.is_list(parent) else part
+
+
+def _select(node: Any, place: Place) -> Any:
+    for part in place:
+        node = node[part]
+    return OmegaConf.to_container(node, resolve=True) if isinstance(node, Container) else node
+
+
+def _names_free_text(place: Place) -> bool:
+    return any(isinstance(part, str) and FREE_TEXT.search(part) for part in place)
+
+
+def _key(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def _unresolved(place: Place, text: str, error: Exception) -> RlplugError:
+    return RlplugError(f"Cannot resolve {_key(place)}={text} ({first_line(error)}). For the text itself, write \\${{.")
