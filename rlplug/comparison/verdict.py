@@ -9,8 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rlplug.comparison.alignment import comparable
 from rlplug.comparison.inference import FEWEST_SEEDS, Difference, differences, interval
 from rlplug.comparison.runs import ABSENT, Run, Settings, grouped, load_runs, typed
+from rlplug.config.locations import shortest
 from rlplug.interfaces.errors import RlplugError, unknown
 
 
@@ -46,6 +48,8 @@ class Comparison:
     methods: list[Method]
     """The baseline comes first."""
     left_out: dict[Path, str]
+    caveats: list[str]
+    """Differences between runs that count as one method all the same."""
 
     def summary(self) -> dict[str, Any]:
         content = {
@@ -83,6 +87,7 @@ class Comparison:
         for package in dict.fromkeys(name for run in runs for name in run.info["plugins"]):
             if len({run.info["plugins"][package]["source_hash"] for run in runs if package in run.info["plugins"]}) > 1:
                 yield f"The code of {package} changed between runs."
+        yield from self.caveats
         for method in self.methods:
             if len(method.runs) > len(method.finals):
                 yield f"{method.label} repeats a seed. Its repeats are averaged, and count once."
@@ -112,6 +117,7 @@ def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) ->
         raise RlplugError(f"No run has {metric} at its last step. Choose another --metric.")
     left_out |= {run.path: f"has no {metric} at its last step" for run in runs if run not in measured}
 
+    measured, caveats = comparable(measured)
     methods = []
     for label, (settings, members) in grouped(measured).items():
         by_seed = defaultdict(list)
@@ -122,7 +128,7 @@ def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) ->
     others = [method for method in methods if method is not first]
     for method, difference in zip(others, differences(first.finals, [m.finals for m in others]), strict=True):
         method.difference = difference
-    return Comparison(metric, [first, *others], left_out)
+    return Comparison(metric, [first, *others], left_out, caveats)
 
 
 def _baseline(methods: list[Method], given: str | None) -> Method:
@@ -139,8 +145,15 @@ def _baseline(methods: list[Method], given: str | None) -> Method:
         lambda method: method.label == given,
         lambda method: wanted <= {*method.label.split(), *method.label.replace("=", " ").split()},
         lambda method: wanted <= words(method),
+        lambda method: set(map(_respelled, wanted)) <= words(method),
     ):
         if len(matching := list(filter(fits, methods))) == 1:
             return matching[0]
     labels = "; ".join(method.label for method in methods)
     raise RlplugError(f"--baseline {given} does not pick one method. Choose from: {labels}.")
+
+
+def _respelled(word: str) -> str:
+    """With any file that it names spelled as in a method's settings."""
+    key, equals, value = word.rpartition("=")
+    return key + equals + shortest(value, Path.cwd())

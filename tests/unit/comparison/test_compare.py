@@ -194,3 +194,64 @@ def test_text_stays_text_in_the_page_and_the_terminal(train, tmp_path, capsys):
     assert [attributes["src"][:26] for _, attributes in page.tags if "src" in attributes] == [
         "data:image/png;base64,iVBO"
     ]
+
+
+def edit(folder, change):
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    change(config)
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+
+
+def seeds_by_label(summary):
+    return {method["label"]: list(method["finals"]) for method in summary["methods"]}
+
+
+def test_an_option_that_an_older_run_lacks_is_no_difference(record, tmp_path):
+    def older(config):
+        del config["trainer"]["overlap"], config["loss"]["mismatch"], config["reward"]["exact"]["ignore_case"]
+        del config["backend"]["rounding"]
+
+    edit(record("old", [1]), older)
+    record("new", [1], "seed=1")
+    summary = rlplug.compare(tmp_path)
+    assert seeds_by_label(summary) == {"all": ["0", "1"]}
+    (note,) = (note for note in summary["notes"] if "older than" in note)
+    assert "backend.rounding" in note and "acted as with nearest" in note
+
+    record("set", [1], "seed=2", "reward.exact.ignore_case=true")
+    record("entry", [1], "seed=3", "task.chat_template_kwargs.a=1")
+    assert sorted(seeds_by_label(rlplug.compare(tmp_path)).values()) == [["0", "1"], ["2"], ["3"]]
+
+
+def test_an_older_run_joins_the_newer_ones_that_acted_like_it(record, tmp_path):
+    edit(record("old", [1]), lambda config: config["backend"].pop("rounding"))
+    record("new", [1], "seed=1")
+    record("like old", [1], "seed=2", "backend.rounding=nearest")
+    assert seeds_by_label(rlplug.compare(tmp_path)) == {
+        "backend.rounding=nearest": ["0", "2"],
+        "backend.rounding=unbiased": ["1"],
+    }
+
+
+def test_one_file_under_several_spellings_is_one_method(record, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("tiny", "other"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to("tiny")
+    for seed, name in enumerate(["tiny", "./other/../tiny/", "link", "other"]):
+        record(f"{seed}", [1], f"model.name={name}", seed=seed)
+    older = record("format-1", [1], seed=4)
+    edit(older, lambda config: config.update(run_dir="runs/format-1", model=config["model"] | {"name": "tiny"}))
+    assert seeds_by_label(rlplug.compare("runs")) == {"model.name=other": ["3"], "model.name=tiny": list("0124")}
+    monkeypatch.chdir("runs")
+    summary = rlplug.compare(".", baseline="model.name=../tiny")
+    assert list(seeds_by_label(summary).values()) == [list("0124"), ["3"]]
+
+
+def test_files_go_by_their_recorded_content(record, tmp_path):
+    for seed, (place, digest) in enumerate([("/here/tiny", "a"), ("/there/tiny", "a"), ("/here/tiny", "b")]):
+        file = record(f"{seed}", [1], f"model.name={place}", seed=seed) / "run.json"
+        sources = {"model.name": {"location": place, "hashes": {"model.safetensors": digest}}}
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"sources": sources}))
+    summary = rlplug.compare(tmp_path)
+    assert len(summary["methods"]) == 1 and "model.name (/here/tiny) changed between runs." in summary["notes"]
