@@ -3,22 +3,37 @@
 from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.interrupts import in_threads
 from rlplug.runs.records import read_rollouts
+from rlplug.toolkit.calls import Call, Outcome
 from rlplug.toolkit.critics import clipped_value_loss
-from rlplug.toolkit.extraction import boxed_answer, tagged_answer
+from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
+from rlplug.toolkit.http import HttpError, request_json
 from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
+from rlplug.toolkit.pool import WorkerPool, equal_parts
+from rlplug.toolkit.reasoning import CompletionReader, after_reasoning
+from rlplug.toolkit.retries import Unavailable, with_retries
 from rlplug.toolkit.row_source import RowSource
 from rlplug.toolkit.rows import Row, file_rows, hub_rows
-from rlplug.toolkit.worker import Worker, WorkerError, check_target, explain, load_target
+from rlplug.toolkit.targets import explain, load_target
+from rlplug.toolkit.worker import Worker, WorkerError, check_target
 
 __all__ = [
+    "Call",
+    "CompletionReader",
+    "HttpError",
+    "Outcome",
     "Row",
     "RowSource",
+    "Unavailable",
     "Worker",
     "WorkerError",
+    "WorkerPool",
+    "after_reasoning",
     "boxed_answer",
+    "boxed_answers",
     "check_target",
     "clipped_value_loss",
+    "equal_parts",
     "existing_path",
     "explain",
     "file_rows",
@@ -27,6 +42,8 @@ __all__ = [
     "load_target",
     "name_tasks",
     "read_rollouts",
+    "request_json",
     "tagged_answer",
     "unknown",
+    "with_retries",
 ]

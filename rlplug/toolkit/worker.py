@@ -7,20 +7,29 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
-from types import ModuleType
+from multiprocessing.connection import Pipe
 from typing import Any
 
-from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import poll
 from rlplug.toolkit.paths import existing_path
+from rlplug.toolkit.targets import explain, load_target
+
+__all__ = ["TOOLKIT_IN_WORKER", "Worker", "WorkerError", "check_target", "explain", "load_target"]
+
+TOOLKIT_IN_WORKER = "rlplug_worker"
+"""The package that this folder is in a worker. `worker_main.py` says why."""
+_START = f"""
+import sys, types
+folder, descriptor, *sys.path[:] = sys.argv[1:]
+sys.modules["{TOOLKIT_IN_WORKER}"] = package = types.ModuleType("{TOOLKIT_IN_WORKER}")
+package.__path__ = [folder]
+from {TOOLKIT_IN_WORKER}.worker_main import serve
+serve(int(descriptor))
+"""
 
 
 class WorkerError(RlplugError):
@@ -36,10 +45,10 @@ class Worker:
 
     def __init__(self, target: str, *args: Any, timeout: float = 300) -> None:
         self._connection, theirs = Pipe()
-        start = f"from {__name__} import serve; serve({theirs.fileno()})"
+        self._closing = threading.Lock()  # A pool closes a worker while one of its threads waits for it.
         # Its own session: Ctrl-C is for the trainer to handle, and one signal ends all that the object started.
         self._process = subprocess.Popen(
-            [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {start}", *sys.path],
+            [sys.executable, "-c", _START, os.path.dirname(__file__), str(theirs.fileno()), *sys.path],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.PIPE,
             start_new_session=True,
@@ -77,11 +86,12 @@ class Worker:
         return value
 
     def close(self) -> None:
-        if self.alive:
-            with suppress(ProcessLookupError, PermissionError):  # It has already ended.
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._connection.close()
-            self._process.communicate()
+        with self._closing:
+            if self.alive:
+                with suppress(ProcessLookupError, PermissionError):  # It has already ended.
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._connection.close()
+                self._process.communicate()
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -93,29 +103,6 @@ class Worker:
                 raise WorkerError(f"it did not answer within {timeout:g} s", timed_out=True)
 
 
-def serve(descriptor: int) -> None:
-    """The worker's side. The first message makes the object, and the others call it."""
-    # Its input closes when the trainer ends, however that happens. A thread could not act on that while C code hangs.
-    subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    connection, held = Connection(descriptor), None
-    while True:
-        try:
-            name, args = connection.recv()
-        except (EOFError, ConnectionError):
-            os.killpg(0, signal.SIGKILL)
-        try:
-            if held is None:
-                held, value = load_target(name)(*args), None
-            else:
-                value = getattr(held, name)(*args)
-            sys.stdout.flush()
-            connection.send((value, None))
-        except Exception as error:
-            sys.stdout.flush()
-            connection.send((None, explain(error)))
-
-
 def check_target(target: str, option: str) -> None:
     """Refuses what `load_target` could not find, without running anything."""
     source, _, name = target.rpartition(":")
@@ -123,37 +110,3 @@ def check_target(target: str, option: str) -> None:
         raise RlplugError(f"{option} must be FILE.py:NAME or module:NAME, not '{target}'.")
     if source.endswith(".py"):
         existing_path(source, option)
-
-
-def load_target(target: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:
-    """The function or class that `FILE.py:NAME` or `module:NAME` names. Calls that share `modules` run a file once."""
-    source, _, name = target.rpartition(":")
-    modules = {} if modules is None else modules
-    if source not in modules:
-        modules[source] = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
-    module = modules[source]
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise unknown(f"function in {source}:", name, (key for key, item in vars(module).items() if callable(item)))
-    return function
-
-
-def _run_file(file: Path) -> ModuleType:
-    file = file.expanduser().resolve()
-    sys.path.append(str(file.parent))  # For the modules beside it.
-    spec = spec_from_file_location(f"rlplug_user_{file.stem}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def explain(error: BaseException) -> str:
-    """The error, and the line of the user's code that it came from."""
-    if isinstance(error, RlplugError):
-        return str(error)
-    ours = os.path.join(sys.modules["rlplug"].__path__[0], "")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith(("<", ours))]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,105 @@
+"""Loads users' code from `FILE.py:NAME` or `module:NAME`.
+
+Every worker imports this file, so at its top it imports only the standard library: see `worker_main.py`.
+"""
+
+import os
+import re
+import sys
+import traceback
+import zlib
+from collections.abc import Callable
+from importlib import import_module, invalidate_caches
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+\.", re.MULTILINE)
+
+
+def load_target(target: str, modules: dict[str, ModuleType] | None = None) -> Callable[..., Any]:
+    """The function or class that `FILE.py:NAME` or `module:NAME` names. Calls that share `modules` run a file once."""
+    source, _, name = target.rpartition(":")
+    modules = {} if modules is None else modules
+    if source not in modules:
+        modules[source] = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+    module = modules[source]
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        from rlplug.interfaces.errors import unknown
+
+        raise unknown(f"function in {source}:", name, (key for key, item in vars(module).items() if callable(item)))
+    return function
+
+
+def explain(error: BaseException) -> str:
+    """The error, and the line of the user's code that it came from."""
+    errors = sys.modules.get("rlplug.interfaces.errors")  # A worker has it only if the user's code has asked for it.
+    if errors is not None and isinstance(error, errors.RlplugError):
+        return str(error)
+    ours = os.path.join(Path(__file__).parents[1], "")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith(("<", ours))]
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Under the name that `import` would give it, so that a process which it spawns can find its functions."""
+    file = file.expanduser().resolve()
+    top = _top_level(file)
+    # The first is for the modules beside it.
+    sys.path.extend(folder for folder in dict.fromkeys((str(file.parent), str(top.parent))) if folder not in sys.path)
+    invalidate_caches()
+    name = top.name.removesuffix(".py")
+    if not _is_imported_as(name, top):
+        name = f"rlplug_user_{name.replace('.', '_')}_{zlib.crc32(bytes(top)):08x}"
+    if top != file:
+        if name not in sys.modules:
+            _run_module(name, top)
+        name = ".".join([name, *file.relative_to(top).with_suffix("").parts])
+        import_module(name.rpartition(".")[0])
+    return _run_module(name, file)
+
+
+def _top_level(file: Path) -> Path:
+    """The folder of the file's outermost package if it has relative imports, and otherwise the file.
+
+    A file that can stand alone is spared its package's `__init__.py`, which may import a whole framework.
+    """
+    if file.name == "__init__.py" or not _RELATIVE_IMPORT.search(file.read_bytes()):
+        return file
+    top = file.parent
+    while top != top.parent and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    return top
+
+
+def _is_imported_as(name: str, path: Path) -> bool:
+    """A user's `math.py` must not take the place of the standard library's, nor one `score.py` that of another."""
+    if "." in name or name == "__init__":
+        return False
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(Path(place).resolve() == path for place in places if place)
+
+
+def _run_module(name: str, path: Path) -> ModuleType:
+    source = path / "__init__.py" if path.is_dir() else path
+    if path.is_dir() and not source.is_file():
+        spec: ModuleSpec | None = ModuleSpec(name, None, is_package=True)
+    else:
+        spec = spec_from_file_location(name, source)
+    assert spec is not None
+    if path.is_dir():
+        spec.submodule_search_locations = [str(path)]
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        if spec.loader is not None:
+            spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]  # As `import` does, so that nothing finds half a module.
+        raise
+    return module
