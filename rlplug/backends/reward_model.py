@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Literal
 
 from rlplug.backends.frameworks import require
 from rlplug.backends.hf.hub import model_folder
@@ -25,6 +26,7 @@ class RewardModel(Reward):
 
     may_change = ("device", "batch_size")
     locations = ("name",)
+    stored_defaults = {"on_failure": "unscored"}
 
     name: str
     output: int | None = option(None, at_least=0)
@@ -32,6 +34,8 @@ class RewardModel(Reward):
     device: str = "auto"
     batch_size: int = option(8, at_least=1)
     trust_remote_code: bool = False
+    on_failure: Literal["lowest", "unscored"] = "lowest"
+    """What a completion gets that is too long for the model: its group's lowest reward, or no score."""
 
     def check(self, config: Config) -> None:
         require(self.config_key, "torch", "torch")
@@ -52,7 +56,11 @@ class RewardModel(Reward):
             logger.warning("The reward '%s' reads %d tokens: too few for %s.", self.label, limit, name_tasks(long))
             runtime.count(f"reward/{self.label}/too_long", len(long))
         for turn in long:
-            turn.reward_failed = True
+            prompt_fits = len(self._text.encode_exchange(turn.task.prompt, "")) < limit
+            if prompt_fits and self.on_failure == "lowest":
+                turn.at_fault = True
+            else:
+                turn.reward_failed = True
         fitting = sorted((turn for turn in turns if len(ids[turn]) <= limit), key=lambda turn: len(ids[turn]))
         logits = self._classifier.logits([ids[turn] for turn in fitting], self.batch_size)
         scores = {turn: row[self.output or 0] for turn, row in zip(fitting, logits, strict=True)}

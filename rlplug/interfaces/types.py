@@ -20,6 +20,7 @@ PerTurn: TypeAlias = Mapping["Turn", float | Floats]
 """For each turn, one number or one number per sampled token."""
 
 DEFAULT_POLICY = "default"
+DEFAULT_PASS_REWARD = 1.0
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Turn(Request):
     unshaped_reward: float | None = None
     """The total before `shaping`, in training."""
     correct: bool | None = None
-    """A reward that gives partial credit may say whether the answer is right. pass@k then goes by that."""
+    """Whether the answer is right, if a reward has said so. pass@k then goes by that, and not by the total."""
     token_rewards: Floats | None = None
     """The total laid out in time: per-turn rewards fall on the last token."""
 
@@ -120,6 +121,13 @@ class Turn(Request):
     advantages: Floats | None = None
     weight: float = 1.0
     """Multiplies the turn's loss. At 0 the turn also leaves the denominators."""
+    at_fault: bool = False
+    """A reward sets this in place of `reward_failed` where the completion is why it has no score, as by hanging.
+
+    In training the episode then gets its group's lowest return, so that it never outranks a wrong one.
+    """
+    correct_by_answer: bool = False
+    """Whether `correct` only compares answers. It then gives way to a `pass_reward` other than the default."""
 
     @property
     def truncated(self) -> bool:
@@ -158,7 +166,11 @@ class Group:
 
     def passed(self, pass_reward: float) -> list[bool]:
         """Whether each episode is correct: as a reward last said, or else by reaching that return."""
-        said = [[turn.correct for turn in episode if turn.correct is not None] for episode in self.episodes()]
+
+        def has_say(turn: Turn) -> bool:
+            return turn.correct is not None and (pass_reward == DEFAULT_PASS_REWARD or not turn.correct_by_answer)
+
+        said = [[turn.correct for turn in episode if has_say(turn)] for episode in self.episodes()]
         reached = self.returns() >= pass_reward - 1e-6
         return [bool(verdicts[-1] if verdicts else enough) for verdicts, enough in zip(said, reached, strict=True)]
 

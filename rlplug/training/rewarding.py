@@ -12,14 +12,19 @@ from rlplug.interfaces.component import blame
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.runtime import Runtime
-from rlplug.interfaces.types import Floats, Turn
+from rlplug.interfaces.types import Floats, Group, Turn
 from rlplug.toolkit.messages import name_tasks
 
 logger = logging.getLogger(__name__)
 
 
-def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: Runtime) -> None:
-    """Fills in each turn's named rewards and total. Those that the generator gave have weight 1."""
+def reward_turns(
+    turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: Runtime, groups: Sequence[Group] | None = None
+) -> None:
+    """Fills in each turn's named rewards and total. Those that the generator gave have weight 1.
+
+    `groups` are those that the turns make up. Without them, the turns of one task count as a group.
+    """
     for turn in turns:
         turn.rewards = {name: _checked(value, name, turn, runtime) for name, value in turn.rewards.items()}
     graded = [turn for turn in turns if turn.graded]
@@ -30,6 +35,9 @@ def reward_turns(turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: 
             turn.rewards[name] = score
     for turn in turns:
         _total(turn, rewards)
+    if any(turn.at_fault for turn in turns):
+        for group in _by_task(turns) if groups is None else groups:
+            _give_lowest(group, rewards, runtime.evaluating)
     if turns and all(turn.reward is None and not turn.reward_failed for turn in turns):
         logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
 
@@ -75,7 +83,7 @@ def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Flo
 
 def _total(turn: Turn, rewards: Mapping[str, Reward]) -> None:
     parts = [
-        value * (rewards[name].weight if name in rewards else 1.0)
+        value * _weight(name, rewards)
         for name, value in turn.rewards.items()
         if value is not None and not turn.reward_failed  # The others alone would count the failed one as 0.
     ]
@@ -83,3 +91,43 @@ def _total(turn: Turn, rewards: Mapping[str, Reward]) -> None:
     for part in parts:
         turn.token_rewards[slice(None) if np.ndim(part) else -1] += part
     turn.reward = float(turn.token_rewards.sum()) if parts else None
+
+
+def _give_lowest(group: Group, rewards: Mapping[str, Reward], evaluating: bool) -> None:
+    """An episode whose completion kept a reward from scoring gets the lowest return among the group's others.
+
+    It stays unscored if there is none. It also does in evaluation, where another's return would flatter it.
+    """
+    at_fault = [turn for turn in group.turns if turn.at_fault and not turn.reward_failed]
+    for turn in at_fault:
+        turn.reward_failed, turn.reward, turn.token_rewards = True, None, np.zeros(len(turn.ids))
+        turn.correct, turn.correct_by_answer = False, False
+    scored = group.returns()
+    if evaluating or np.isnan(scored).all():
+        return
+    for turn in at_fault:
+        # For estimators that compare each named reward apart.
+        for name in [name for name, value in turn.rewards.items() if value is None]:
+            others = (other.rewards.get(name) for other in group.turns if not other.at_fault)
+            values = [float(np.sum(value)) for value in others if value is not None]
+            turn.rewards[name] = (min if _weight(name, rewards) >= 0 else max)(values, default=None)
+    for turn in at_fault:
+        turn.reward_failed, turn.reward = False, 0.0
+    for turn in at_fault:
+        # The episode's other turns may have rewards of their own, so this one makes up the difference.
+        through = group.returns()[[turn in episode for episode in group.episodes()]]
+        if not np.isnan(through).all():
+            turn.reward = float(np.nanmin(scored) - np.nanmax(through))
+            turn.token_rewards = np.append(np.zeros(len(turn.ids) - 1), turn.reward)
+
+
+def _by_task(turns: Sequence[Turn]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for turn in turns:
+        task = turn.path()[0].task
+        groups.setdefault(task.id, Group(task, [])).turns.append(turn)
+    return list(groups.values())
+
+
+def _weight(name: str, rewards: Mapping[str, Reward]) -> float:
+    return rewards[name].weight if name in rewards else 1.0

@@ -35,6 +35,14 @@ def test_a_text_that_is_too_long_gets_no_score_and_is_not_cut(start, classifier,
     assert fits is not None and too_long is None and "too few for task 123456" in caplog.text
 
 
+@pytest.mark.parametrize(("on_failure", "blamed"), [("lowest", [True, False]), ("unscored", [False, False])])
+def test_a_completion_is_at_fault_for_its_length_but_not_for_its_prompts(start, classifier, on_failure, blamed):
+    runtime = start(*classifier(max_position_embeddings=8)[1], f"reward.model.on_failure={on_failure}")
+    turns = [make_turn(text="123456", task=Task("t", "ab")), make_turn(text="1", task=Task("t", "abcdefgh"))]
+    assert runtime.config.reward["model"].score_batch(turns, runtime) == [None, None]
+    assert [turn.at_fault for turn in turns] == [not turn.reward_failed for turn in turns] == blamed
+
+
 def test_a_model_that_is_no_reward_model_is_refused(start, classifier, model):
     with pytest.raises(RlplugError, match=r"has 2 outputs\. Set reward\.model\.output"):
         start(*classifier(num_labels=2)[1])
