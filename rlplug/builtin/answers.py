@@ -1,19 +1,29 @@
-"""Finds the final answer in a text."""
+"""Finds the final answer in a text, for every built-in reward, and compares it with a task's."""
 
 import re
-from decimal import Decimal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 
-from rlplug.toolkit import boxed_answer, tagged_answer
+from rlplug import Task
+from rlplug.builtin.numbers import Number, as_number, last_number, leading_number, stated_number
+from rlplug.toolkit import after_reasoning, boxed_answers, tagged_answer
 
+# These two read the answers in rows. A stored run holds a hash of what they gave, so they must give the same.
 NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
 _HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern}))(?![.):] +\S)")  # "#### 2. Check" is a heading.
-_DECORATION = re.compile(r"\\[!,;$%]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf)\b")
-_FORMULA = re.compile(r"\\[A-Za-z]|[\^_+!]|\d[a-z]\b|[a-z]\d")
 
-
-def marked_answer(text: str) -> str | None:
-    """The last box, else the first `<answer>` tag, else the number after the last `####`."""
-    return boxed_answer(text) or tagged_answer(text) or after_hashes(text)
+_WRAPPED = re.compile(
+    r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\s*\{([^{}]+)\}|\*\*([^*]+)\*\*|\$\$?([^$]+)\$\$?|\\[(\[](.+)\\[)\]]"
+)
+_ANNOUNCEMENT = re.compile(r"\banswer\b\**(?: is\b:?|:)(?:\*\*(?=\s))?", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"[.!?]\s+|\n")
+_WORD = re.compile(r"(?<![\w\\{])(?!(?:and|or|nor|not|never|negative)\b)[A-Za-z]{2,}[,:]?\s+", re.IGNORECASE)
+_CHOICE = re.compile(r"\(?([A-Za-z])(?:\)|[:.](?=\s|$)|(?=,| because | since )|$)(.*)", re.DOTALL)
+_SECOND_CHOICE = re.compile(r"\b[A-Z][):]|\n[A-Z]\.|(?:\band|\bor|[,/]) *\(?[A-Z]\b")
+_CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|finally|answer)\b", re.IGNORECASE)
+_BOOLEANS = ("true", "false", "yes", "no")
 
 
 def after_hashes(text: str) -> str | None:
@@ -21,17 +31,152 @@ def after_hashes(text: str) -> str | None:
     return found[-1].replace(",", "").replace("$", "") if found else None
 
 
-def numbers(text: str) -> list[str]:
-    return NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+@dataclass(frozen=True)
+class Gold:
+    """A right answer."""
+
+    text: str
+    parts: tuple[str, ...]
+    """The items of an answer such as `2, 7`. Any other is its only part."""
+    ordered: bool = True
+    """False for parts that a solution has boxed one by one, as it does an equation's roots."""
+
+    @property
+    def number(self) -> Number | None:
+        return as_number(unwrapped(self.text)) if len(self.parts) == 1 else None
 
 
-def stated_numbers(marked: str) -> list[str]:
-    """Those of a marked answer, which may have words and units. A formula such as 2\\pi states none."""
-    plain = _DECORATION.sub("", marked)
-    return [] if _FORMULA.search(plain) else numbers(plain)
+def golds(task: Task) -> list[Gold]:
+    """The task's answers. One that is still a worked solution stands for what it marks as final."""
+    return [_gold(answer, task) for answer in task.answers()]
 
 
-def value(number: str) -> Decimal | str:
-    """What to compare a number by. A fraction, or a code such as 007, stays text."""
-    plain = number.replace(",", "").replace("$", "")
-    return plain if "/" in plain or re.match(r"-?0\d", plain) else Decimal(plain)
+def final_answer(text: str, gold: Gold) -> str | None:
+    """The answer in what follows a completion's reasoning. `gold` only says what kind of answer to look for."""
+    if marked := marked_answer(text, len(gold.parts)):
+        return marked
+    if gold.number:
+        return number.spelling if (number := last_number(text)) else None
+    plain, closing = unwrapped(gold.text), closing_words(text)
+    if _choice_letter(plain):
+        closes_with_it = bool(_chosen_letter(closing)) and not _announced(text)
+    else:  # Other words may end a sentence by chance, as in "Rome beats Paris".
+        closes_with_it = bool(re.search(r"\d", plain)) or plain.lower() in _BOOLEANS
+    return (closing if closes_with_it else _announced(text) or text.strip()) or None
+
+
+def marked_answer(text: str, parts: int = 1) -> str | None:
+    """The last box with those joined to it, else the first `<answer>` tag, else the number after the last `####`."""
+    if boxes := boxed_answers(text):
+        is_short = len(_split(unwrapped(", ".join(boxes)))) < parts
+        return ", ".join(boxed_answers(text, parts) if is_short else boxes)
+    return tagged_answer(text) or next(_numbers_after_hashes(text), None)
+
+
+def closing_words(text: str) -> str:
+    """What the last sentence announces as the answer, or else what it ends with after its last word."""
+    sentence = _SENTENCE_END.split(text.strip())[-1]
+    return (_announced(sentence) or _WORD.split(sentence)[-1]).strip().removesuffix(".").removesuffix("!")
+
+
+def is_right(text: str, gold: Gold, ignore_case: bool = False) -> bool:
+    """Whether the final answer in `text` is `gold`, however either is spelled."""
+    if _same_text(unwrapped(text), unwrapped(gold.text), ignore_case):  # It says nothing else.
+        return True
+    if (answer := final_answer(text, gold)) is None:
+        return False
+    left = _split(unwrapped(answer)) if len(gold.parts) > 1 else [answer]
+    for part in gold.parts:
+        matches = (item for item in (left[:1] if gold.ordered else left) if _same(item, part, ignore_case))
+        if (match := next(matches, None)) is None:
+            return False
+        left.remove(match)
+    return not left
+
+
+def unwrapped(answer: str) -> str:
+    """Without a closing full stop, and without the LaTeX or Markdown that sets the whole of it in another font."""
+    text = answer.strip()
+    for _ in range(4):
+        text = text.removesuffix(".").strip() or text
+        if not (wrapped := _WRAPPED.fullmatch(text)):
+            break
+        text = wrapped[wrapped.lastindex or 0].strip()
+    return text
+
+
+def _gold(answer: str, task: Task) -> Gold:
+    text = after_reasoning(answer) or answer
+    # A solution takes back none of its boxes, so all that follow its last conclusion make up the answer.
+    endings = (text[found.end() :] for found in reversed(list(_CONCLUSION.finditer(text))))
+    boxes = next(filter(None, (boxed_answers(ending, sys.maxsize) for ending in chain(endings, [text]))), [])
+    if len(boxes) > 1:
+        return Gold(", ".join(boxes), tuple(boxes), ordered=False)
+    text = (marked_answer(text) or text).strip()
+    parts = _parts(text)
+    solutions = (value for value in task.data.values() if len(parts) > 1 and isinstance(value, str))
+    boxed_apart = any(set(parts) <= set(boxed_answers(solution, sys.maxsize)) for solution in solutions)
+    return Gold(text, tuple(parts), ordered=not boxed_apart)
+
+
+def _parts(answer: str) -> list[str]:
+    """Only a list of numbers or formulas has parts: "Paris, France" has none, and nor has 1,000."""
+    text = unwrapped(answer)
+    is_one = as_number(text) and not re.fullmatch(r"-?\d+,\d{1,2}", text)  # In a data set, 3,5 is a pair.
+    parts = _split(text)
+    return parts if not is_one and len(parts) > 1 and all(re.search(r"\d", part) for part in parts) else [answer]
+
+
+def _split(text: str) -> list[str]:
+    """At commas, "and" and "or" outside brackets. Beside a separator with a space, a bare comma is within a number."""
+    spaced = r",\s+(?:(?:and|or)\s)?|\s(?:and|or)\s|\\text\{\s*(?:and|or)\s*\}"
+    separator = spaced if re.search(spaced, text) else ","
+    parts, depth, start = [], 0, 0
+    for found in re.finditer(rf"({separator})|[()\[\]{{}}]", text):
+        if found[1] is None:
+            depth += 1 if found[0] in "([{" else -1
+        elif depth == 0:
+            parts.append(text[start : found.start()].strip())
+            start = found.end()
+    return [*parts, text[start:].strip()]
+
+
+def _same(answer: str, gold: str, ignore_case: bool) -> bool:
+    answer, gold = unwrapped(answer), unwrapped(gold)
+    if (number := as_number(gold)) is not None:
+        return (given := stated_number(answer)) is not None and given.value == number.value
+    if letter := _choice_letter(gold):
+        chosen = _chosen_letter(answer)
+        return (chosen.upper() if ignore_case else chosen) == letter
+    return _same_text(answer, gold, ignore_case)
+
+
+def _same_text(answer: str, gold: str, ignore_case: bool) -> bool:
+    if ignore_case or gold.lower() in _BOOLEANS:
+        answer, gold = answer.casefold(), gold.casefold()
+    return bool(gold) and answer == gold
+
+
+def _choice_letter(gold: str) -> str | None:
+    found = re.fullmatch(r"([A-Z])|\(([A-Z])\)", gold)
+    return found[1] or found[2] if found else None
+
+
+def _chosen_letter(answer: str) -> str:
+    """The letter of "B", "(B)" or "B: nine". An answer that names a second choice has chosen none."""
+    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\b|\\(?=[ ,])|[{}*$]", "", answer).strip()
+    found = _CHOICE.fullmatch(re.sub(r"(?i)^(?:option|choice)\s+", "", text))
+    return found[1] if found and not _SECOND_CHOICE.search(found[2]) else ""
+
+
+def _announced(text: str) -> str | None:
+    """The rest of the line after the last "answer is" or "answer:"."""
+    *before, rest = _ANNOUNCEMENT.split(text)
+    return rest.strip().partition("\n")[0].removesuffix(".").strip("* ") if before else None
+
+
+def _numbers_after_hashes(text: str) -> Iterator[str]:
+    """The last comes first."""
+    for rest in text.split("####")[:0:-1]:
+        if (found := leading_number(rest)) and not re.match(r"[.):] +\S", found[1]):  # "#### 2. Check" is a heading.
+            yield found[0]

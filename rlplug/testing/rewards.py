@@ -10,7 +10,7 @@ from rlplug.interfaces.types import Turn
 from rlplug.testing.bench import Subject, expect
 from rlplug.training.rewarding import reward_turns
 
-ODD_TEXTS = ("", " \n", "é 数 \U0001f600 \ufffd", "{x} ${y} %s \\boxed{ <answer> (*", "-", "9" * 5000)
+ODD_TEXTS = ("", " \n", "é 数 \U0001f600 \ufffd", "{x} ${y} %s \\boxed{ <answer> (*", "<think>", "-", "9" * 5000)
 
 
 def odd_text(subject: Subject) -> None:

@@ -1,38 +1,39 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlplug import Needs, Reward, Turn
-from rlplug.builtin.answers import marked_answer, numbers, stated_numbers, value
+from rlplug import Floats, Runtime, Turn
+from rlplug.builtin.answers import final_answer, golds, is_right
+from rlplug.builtin.rewards.text import AnswerReward
 
 
 @dataclass
-class Exact(Reward):
+class Exact(AnswerReward):
     """1 if the reply's final answer is the task's, else 0.
 
-    The final answer is the marked one. Failing that, it is the last number if the task's answer is a number, and
-    otherwise the whole reply.
+    Only what follows the reasoning is read. The final answer is the marked one. Failing that, it is the last number if
+    the task's answer is a number, and otherwise what the reply announces as its answer, or the whole reply.
     """
 
     zero_truncated: bool = False
     """Whether a reply that was cut off scores 0."""
     ignore_case: bool = False
 
-    def needs(self) -> Needs:
-        return Needs(answers=True)
-
     def score(self, turn: Turn) -> float | None:
         if turn.task.answer is None:
             return None
-        if self.zero_truncated and turn.truncated:
+        if (self.zero_truncated and turn.truncated) or (text := self.reader.after_reasoning(turn)) is None:
             return 0.0
-        return float(any(self._matches(turn.text, gold.strip()) for gold in turn.task.answers()))
+        return float(any(is_right(text, gold, self.ignore_case) for gold in golds(turn.task)))
 
-    def _matches(self, text: str, gold: str) -> bool:
-        marked = marked_answer(text)
-        if numbers(gold) == [gold]:
-            given = stated_numbers(marked) if marked else numbers(text)[-1:]
-            return [value(number) for number in given] == [value(gold)]
-        return self._plain(marked or text) == self._plain(gold)
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[float | Floats | None]:
+        self.record(turns, scores := super().score_batch(turns, runtime))
+        return scores
 
-    def _plain(self, text: str) -> str:
-        text = text.strip().removesuffix(".")
-        return text.casefold() if self.ignore_case else text
+    def extracted_answer(self, turn: Turn) -> str | None:
+        if turn.task.answer is None or (text := self.reader.after_reasoning(turn)) is None:
+            return None
+        expected = golds(turn.task)
+        return final_answer(text, next((x for x in expected if is_right(text, x, self.ignore_case)), expected[0]))
+
+    def objection(self, turn: Turn) -> str | None:
+        return None if self.score(turn) else "given as the completion, it scores 0"

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
-from rlplug import Config, Reward, RlplugError, Turn, option
+from rlplug import Config, RlplugError, Turn, option
+from rlplug.builtin.rewards.text import TextReward
 
 
 @dataclass(kw_only=True)
-class Keyword(Reward):
+class Keyword(TextReward):
     """The share of keywords in the reply, with a bonus for those that the prompt lacks, up to 1. Case is ignored."""
 
     keywords: list[str]
@@ -18,6 +19,7 @@ class Keyword(Reward):
     def score(self, turn: Turn) -> float:
         prompt = turn.task.prompt
         asked = prompt if isinstance(prompt, str) else "\n".join(str(message.get("content")) for message in prompt)
-        found = {word: word.casefold() in turn.text.casefold() for word in self.keywords}
+        said = self.reader.text(turn).casefold()
+        found = {word: word.casefold() in said for word in self.keywords}
         unprompted = [hit for word, hit in found.items() if word.casefold() not in asked.casefold()]
         return min(1.0, sum(found.values()) / len(found) + self.bonus * sum(unprompted) / max(len(unprompted), 1))

@@ -1,29 +1,38 @@
+import logging
 import symtable
 from collections.abc import Callable, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.util import decode_source
 from typing import Any, Literal
 
-from rlplug import Config, RlplugError, Runtime, Turn
-from rlplug.builtin.rewards.styles import STYLES
-from rlplug.builtin.rewards.timed import TIMED_OUT, TimedReward
-from rlplug.toolkit import check_target, existing_path, unknown
+from rlplug import Config, RlplugError, Runtime, Turn, option
+from rlplug.builtin.rewards.slow import SlowReward
+from rlplug.builtin.rewards.styles import STYLES, as_json, metric_name
+from rlplug.toolkit import WorkerPool, check_target, equal_parts, existing_path, name_tasks, unknown
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Python(TimedReward):
+class Python(SlowReward):
     """Your own function, FILE.py:NAME or module:NAME, as written for TRL, verl or OpenRLHF."""
 
     locations = ("function",)
 
+    timeout: float = option(120.0, at_least=0)
+    """Seconds for one call. With 0 there is no limit, and no worker process."""
     function: str | Callable[..., Any]
     style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
     kwargs: dict[str, object] = field(default_factory=dict)
-    """Further keyword arguments, like verl's `reward_kwargs`."""
-
-    def target(self) -> str | Callable[..., Any]:
-        return self.function
+    """Further keyword arguments, like verl's `reward_kwargs`, or the arguments of a factory."""
+    workers: int = option(1, at_least=1, at_most=1024)
+    """Calls at a time. A batch is split among them, so the function must score each completion on its own."""
+    retries: int = option(0, at_least=0)
+    """Further attempts at a call that raises or times out."""
+    wait: float = option(1.0, at_least=0)
+    """Seconds before the first retry. It doubles for each further one."""
+    on_failure: Literal["lowest", "unscored"] = "lowest"
+    """What a completion gets on which the function times out: its group's lowest reward, or no score."""
 
     def check(self, config: Config) -> None:
         """Finds a mistyped file or name without running the file."""
@@ -39,26 +48,82 @@ class Python(TimedReward):
             if name not in names:
                 raise unknown(f"function in {source}:", name, names)
 
-    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[Any]:
-        style = STYLES[self.style]
-        batches = [turns] if style.batched else [[turn] for turn in turns]
-        # Copies, since a function may change what it is given.
-        calls = [deepcopy(style.call(batch, runtime)) for batch in batches]
-        values = self.call([replace(call, kwargs=call.kwargs | self.kwargs) for call in calls], batches, runtime)
-        scores: list[Any] = []
-        for batch, value in zip(batches, values, strict=True):
-            scores += [None] * len(batch) if value is TIMED_OUT else style.read(value, batch, self.label, runtime)
-        return scores
+    def new_pool(self) -> WorkerPool:
+        try:
+            return WorkerPool(
+                self.function,
+                workers=self.workers,
+                timeout=self.timeout,
+                retries=self.retries,
+                wait=self.wait,
+                options=self.kwargs,
+                inputs={"prompts", *(name for style in STYLES.values() for name in style.inputs)},
+            )
+        except RlplugError as error:
+            raise RlplugError(f"The reward '{self.label}' cannot load {self.function}: {error}") from error
 
-    def called_back(self, callback: str, name: str, value: Any, turns: Sequence[Turn], runtime: Runtime) -> None:
+    def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[Any]:
+        batches = equal_parts(turns, self.workers if STYLES[self.style].batched else len(turns))
+        scores: dict[Turn, Any] = {}
+        try:
+            while batches:
+                late = self._score(batches, scores, runtime)
+                batches = [smaller for batch in late for smaller in self._split(batch)]
+        except RlplugError as error:
+            raise RlplugError("\n".join([str(error), *self._hints(str(error), turns)])) from error
+        return [scores.get(turn) for turn in turns]
+
+    def _score(
+        self, batches: Sequence[Sequence[Turn]], scores: dict[Turn, Any], runtime: Runtime
+    ) -> list[Sequence[Turn]]:
+        """Adds to `scores`, and returns the batches of several completions that timed out."""
+        style, late = STYLES[self.style], []
+        outcomes = self.call([style.call(batch, runtime) for batch in batches], batches, runtime)
+        for batch, outcome in zip(batches, outcomes, strict=True):
+            if not outcome.timed_out:
+                for callback, name, value in outcome.called_back:
+                    self._called_back(callback, name, value, batch, runtime)
+                scores.update(zip(batch, style.read(outcome.value, batch, self.label, runtime), strict=True))
+            elif len(batch) > 1:
+                logger.warning(
+                    "The reward '%s' took over %g s on %s, and is called again on fewer completions at a time.",
+                    self.label,
+                    self.timeout,
+                    name_tasks(batch),
+                )
+                late.append(batch)
+        return late
+
+    def _split(self, batch: Sequence[Turn]) -> list[Sequence[Turn]]:
+        """A function that has seen whole groups may compare their completions, so it keeps those that it can."""
+        groups: dict[str, list[Turn]] = {}
+        for turn in batch:
+            groups.setdefault(turn.task.id, []).append(turn)
+        return list(groups.values()) if self.workers == 1 and len(groups) > 1 else [[turn] for turn in batch]
+
+    def _called_back(self, callback: str, name: object, value: Any, turns: Sequence[Turn], runtime: Runtime) -> None:
         if callback == "log_metric":
             if not isinstance(value, int | float):
                 raise RlplugError(f"The reward '{self.label}' gave log_metric {value!r:.40} as {name}. Give a number.")
-            runtime.log(f"reward/{self.label}/{name}", value)
+            runtime.log(metric_name(self.label, name), value)
             return
-        if len(value) != len(turns):
-            raise RlplugError(
-                f"The reward '{self.label}' gave log_extra {len(value)} values for {len(turns)} completions."
-            )
+        if not hasattr(value, "__len__") or len(value) != len(turns):
+            got = f"{len(value)} values" if isinstance(value, list) else f"{value!r:.40}"
+            raise RlplugError(f"The reward '{self.label}' gave log_extra {got} for {len(turns)} completions.")
         for turn, item in zip(turns, value, strict=True):
-            turn.info[name] = item
+            turn.info[str(name)] = as_json(item)
+
+    def _hints(self, message: str, turns: Sequence[Turn]) -> list[str]:
+        """The likely causes of a failure that lie in the config."""
+        if self._pool is None:
+            return []
+        key, parameters = self.config_key, set(self._pool.parameters)
+        named = [name for name, style in STYLES.items() if parameters & set(style.inputs)]
+        if named and self.style not in named:
+            return [f"Its parameters are those of another framework. Set {key}.style={named[0]}."]
+        hints = []
+        if not named and ("<function" in message or "required" in message):
+            hints.append(f"If it is a factory, it must name its parameters, and {key}.kwargs.NAME=VALUE set them.")
+        if "failed on" in message and all(turn.task.answer is None for turn in turns):
+            hints.append("It was given no answers. If it needs them, name their column in task.answer_key.")
+        return hints

@@ -1,17 +1,19 @@
 """How other frameworks call a reward function, and what they expect back."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from rlplug import RlplugError, Runtime, Turn
-from rlplug.builtin.rewards.calls import Call
-from rlplug.toolkit import name_tasks
+from rlplug.builtin.rewards.text import record_correct
+from rlplug.toolkit import Call, name_tasks
+
+OWN_METRICS = ("mean", "errors", "gated", "nan", "retries", "timeouts", "too_long", "without_metas")
+"""What rlplug itself logs under `reward/NAME/`."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Style:
     call: Callable[[Sequence[Turn], Runtime], Call]
     read: Callable[[Any, Sequence[Turn], str, Runtime], list[Any]]
     """From a call's value, its turns and the reward's label, to a score for each turn."""
+    inputs: tuple[str, ...]
+    """The parameters by which a function of this style takes the completions."""
 
 
 def _answer(turn: Turn) -> Any:
@@ -106,7 +110,9 @@ def _read_verl(value: Any, turns: Sequence[Turn], label: str, runtime: Runtime) 
     if not isinstance(value, dict) or "score" not in value:
         return [value]
     extras = {name: item for name, item in value.items() if name != "score"}
-    turns[0].info |= extras
+    turns[0].info |= as_json(extras)
+    if isinstance(accuracy := extras.get("acc"), int | float) and not math.isnan(accuracy):
+        record_correct(turns[0], accuracy >= 1 - 1e-6)
     _log_numbers(extras, label, runtime)
     return [value["score"]]
 
@@ -124,22 +130,42 @@ def read_openrlhf(value: Any, turns: Sequence[Turn], label: str, runtime: Runtim
     rewards = listed(reply["rewards"])
     if reply.get("scores") is not None:
         for turn, score in zip(turns, listed(reply["scores"]), strict=True):
-            turn.info[f"{label}/score"] = score
-    _log_numbers(reply.get("extra_logs") or {}, label, runtime)
+            turn.info[f"{label}/score"] = as_json(score)
+    logs = reply.get("extra_logs") or []
+    for extras in logs if isinstance(logs, list) else [logs]:  # A server may send one for each completion.
+        if not isinstance(extras, dict | None):
+            raise RlplugError(f"The reward '{label}' gave {logs!r:.60} as extra_logs. Give numbers by name.")
+        _log_numbers(extras or {}, label, runtime)
     return rewards
+
+
+def metric_name(label: str, name: object) -> str:
+    """Where a function's metric is logged. It is never averaged into one of rlplug's own."""
+    return f"reward/{label}/extra/{name}" if name in OWN_METRICS else f"reward/{label}/{name}"
+
+
+def as_json(value: Any) -> Any:
+    """A function's note on a turn, as JSON can hold it. NaN and infinities become null."""
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
 
 
 def _log_numbers(extras: dict[str, Any], label: str, runtime: Runtime) -> None:
     for name, item in extras.items():
         for number in item if isinstance(item, list) else [item]:
-            if isinstance(number, int | float) and np.isfinite(number):
-                runtime.log(f"reward/{label}/{name}", number)
+            if isinstance(number, int | float) and math.isfinite(number):
+                runtime.log(metric_name(label, name), number)
 
 
 STYLES = {
-    "trl": Style(True, _trl, _read_list),
-    "verl": Style(False, _verl, _read_verl),
-    "verl_batch": Style(True, _verl_batch, _read_verl_batch),
-    "openrlhf": Style(False, openrlhf_call, read_openrlhf),
-    "mlx_lm_lora": Style(True, _mlx_lm_lora, _read_list),
+    "trl": Style(True, _trl, _read_list, ("completions", "completion_ids")),
+    "verl": Style(False, _verl, _read_verl, ("solution_str",)),
+    "verl_batch": Style(True, _verl_batch, _read_verl_batch, ("solution_strs",)),
+    "openrlhf": Style(False, openrlhf_call, read_openrlhf, ("queries",)),
+    "mlx_lm_lora": Style(True, _mlx_lm_lora, _read_list, ("completions",)),
 }

@@ -1,15 +1,12 @@
 """The remote reward, against real servers on the loopback address."""
 
-import json
 import threading
-import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import rollouts
+from helpers import make_turn, rollouts
+from json_server import HANG, servers
 
-from rlplug import RlplugError, configure
+from rlplug import RlplugError, Task, configure
 
 
 def by_length(body):
@@ -18,35 +15,12 @@ def by_length(body):
 
 @pytest.fixture
 def serve():
-    """`serve(answer)` starts a server. `answer(body)` gives a reply, raw bytes or an HTTP status."""
-    servers = []
-
-    def begin(answer=by_length):
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-                server.key, reply = self.headers["Authorization"], answer(body)
-                with suppress(ConnectionError):  # The client has given up.
-                    self.send_response(reply if isinstance(reply, int) else 200)
-                    self.end_headers()
-                    self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-            def log_message(self, *_):
-                pass
-
-        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}/get_reward"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        return server
-
-    yield begin
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    with servers(by_length) as begin:
+        yield begin
 
 
-def remote(*servers):
-    urls = ",".join(f"'{server.url}'" for server in servers)
+def remote(*some):
+    urls = ",".join(f"'{server.url}'" for server in some)
     return (
         "reward=remote",
         f"reward.remote.url=[{urls}]",
@@ -71,29 +45,62 @@ def test_the_protocol(train, serve):
 
 
 def test_several_servers_get_contiguous_parts(train, serve):
-    servers = [serve() for _ in range(3)]
-    turns = rollouts(train(*remote(*servers)))
-    assert [len(server.bodies[0]["query"]) for server in servers] == [6, 6, 4]
-    assert [turn["reward"] for turn in turns] == [len(q) for server in servers for q in server.bodies[0]["query"]]
+    three = [serve() for _ in range(3)]
+    turns = rollouts(train(*remote(*three)))
+    assert [len(server.bodies[0]["query"]) for server in three] == [6, 6, 4]
+    assert [turn["reward"] for turn in turns] == [len(q) for server in three for q in server.bodies[0]["query"]]
+
+
+def test_workers_ask_a_server_at_once_and_each_score_reaches_its_completion(start, serve):
+    all_there = threading.Barrier(8, timeout=60)
+    server = serve(lambda body: (all_there.wait(), by_length(body))[1])
+    runtime = start(*remote(server), "reward.remote.workers=8", "reward.remote.retries=0")
+    turns = [make_turn([5] * length) for length in range(1, 17)]
+    assert runtime.config.reward["remote"].score_batch(turns, runtime) == list(range(5, 21))
+    assert [len(body["query"]) for body in server.bodies] == [2] * 8
 
 
 def test_a_busy_slow_or_garbled_server_is_tried_again_with_the_same_request(train, serve):
-    faults = iter([lambda: 500, lambda: time.sleep(1), lambda: b"<html>", lambda: None])
-    server = serve(lambda body: next(faults)() or by_length(body))
-    result = train(*remote(server), "reward.remote.timeout=0.3")
+    faults = iter([500, HANG, b"<html>", None])
+    server = serve(lambda body: next(faults) or by_length(body))
+    result = train(*remote(server), "reward.remote.timeout=0.5")
     assert result.series("reward/remote/retries") == [3] and server.bodies == [server.bodies[0]] * 4
 
 
-def test_a_server_that_refuses_metas_gets_them_once(train, serve):
-    server = serve(lambda body: 422 if "metas" in body else by_length(body))
+def test_a_completion_on_which_the_server_hangs_costs_only_its_own_score(start, serve):
+    server = serve(lambda body: HANG if "hang" in body["labels"] else by_length(body))
+    runtime = start(*remote(server), "reward.remote.timeout=0.5", "reward.remote.retries=0")
+    turns = [make_turn([5] * n, task=Task("t", "p", answer)) for n, answer in enumerate(["a", "hang", "b"], 1)]
+    assert runtime.config.reward["remote"].score_batch(turns, runtime) == [5, None, 7]
+    assert [(turn.reward_failed, turn.at_fault) for turn in turns] == [(False, False), (True, False), (False, False)]
+
+
+@pytest.mark.parametrize("status", [400, 422])
+def test_one_refusal_does_not_cost_the_metas(train, serve, status):
+    faults = iter([status])
+    server = serve(lambda body: next(faults, None) or by_length(body))
     train(*remote(server), "trainer.steps=2")
-    assert ["metas" in body for body in server.bodies] == [True, False, False]
+    assert ["metas" in body for body in server.bodies] == [True] * 3
+
+
+def test_a_server_that_always_refuses_metas_is_asked_without(train, serve, caplog):
+    server = serve(lambda body: 422 if "metas" in body else by_length(body))
+    assert train(*remote(server), "trainer.steps=2").series("reward/remote/without_metas") == [16, 16]
+    assert caplog.text.count("refuses metas") == 1
+
+
+def test_extra_logs_may_come_for_each_completion(train, serve):
+    server = serve(lambda body: by_length(body) | {"extra_logs": [{"judge": 1}, {"judge": 3, "why": "no"}] * 8})
+    assert train(*remote(server)).series("reward/remote/judge") == [2]
 
 
 @pytest.mark.parametrize(
     ("answer", "requests", "message"),
     [
         (500, 5, r"'remote' got no answer from 127.0.0.1:\d+ for tasks row-1.* in 5 attempts .*500"),
+        ((401, {}, b"expired key"), 1, r"answered 401: expired key.*reward\.remote\.key_variable"),
+        ((400, {}, b"query is too long"), 3, "answered 400: query is too long"),
+        ({"rewards": [1.0] * 16, "extra_logs": "fine"}, 1, "gave 'fine' as extra_logs"),
         pytest.param(b" " * 17_000_000, 1, "answered with over 16,000,000 bytes", id="huge"),
         ({"rewards": [1.0]}, 1, r"'remote' returned 1 scores for 16 completions \(tasks row-1"),
         ({"error": "no model"}, 1, "'remote' returned {'error': 'no model'}"),
@@ -105,6 +112,11 @@ def test_a_failing_server_ends_the_run_with_the_cause(train, serve, answer, requ
     with pytest.raises(RlplugError, match=message):
         train(*remote(server))
     assert len(server.bodies) == requests
+
+
+def test_a_server_that_answers_nothing_ends_the_run(train, serve):
+    with pytest.raises(RlplugError, match=r"got no answer .* in 1 attempts .*did not answer within 0\.1 s"):
+        train(*remote(serve(lambda body: HANG)), "reward.remote.timeout=0.1", "reward.remote.retries=0")
 
 
 def test_a_key_goes_from_the_environment_to_the_server_alone(train, serve, monkeypatch):

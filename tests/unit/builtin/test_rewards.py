@@ -1,18 +1,13 @@
-"""How rewards combine, and the exact and math rewards."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""How rewards combine, what a failure gets, and the rewards on a completion's text."""
 
 import numpy as np
 import pytest
 from helpers import make_turn, rollouts
+from rewarded import reply, reward_runtime
 
 import rlplug
-from rlplug import RlplugError, Stop, Task
-from rlplug.builtin.rewards.exact import Exact
-
-
-def reply(text, answer, **fields):
-    return make_turn(text=text, task=Task("the-task", "prompt", answer), **fields)
+from rlplug import Group, RlplugError, Task
+from rlplug.training.rewarding import reward_turns
 
 
 def scripted(*values, weight=1.0):
@@ -21,78 +16,8 @@ def scripted(*values, weight=1.0):
     return reward
 
 
-@pytest.mark.parametrize(
-    ("text", "answer", "expected"),
-    [
-        ("18 - 2 = 16.", "16", 1),
-        ("16, or maybe 17", "16", 0),
-        ("18-2", "2", 1),
-        ("It is -2", "2", 0),
-        ("It is \N{MINUS SIGN}2", "-2", 1),
-        ("That costs $1,000.00!", "1000", 1),
-        ("1000", "1,000", 1),
-        ("1,2,3", "3", 1),
-        ("about .5", "0.5", 1),
-        ("1/2", "2", 0),
-        ("7", "007", 0),
-        ("Agent 007", "007", 1),
-        ("", "0", 0),
-        (r"\boxed{4} of 9", "4", 1),
-        (r"\boxed{\frac{1}{2}}", "2", 0),
-        (r"\boxed{3} no, \boxed{\frac{1}{2}} \boxed{}", r"\frac{1}{2}", 1),
-        (r"\boxed 7.", "7", 1),
-        ("<ANSWER> Paris </ANSWER> or Rome", "Paris", 1),
-        ("Paris.", "Paris", 1),
-        ("Not Paris", "Paris", 0),
-        ("NA", "NA", 1),
-        ("#### Step 1\nSo 42", "42", 1),
-        ("#### 1. Add\n#### 12. Check\nIt is 42.", "42", 1),
-        *((rf"\boxed{{{formula}}}", "2", 0) for formula in (r"\sqrt{2}", "x^2", r"2\pi", "- 2", "2x")),
-        *((rf"\boxed{{{plain}}}", "-1000", 1) for plain in (r"-1,\!000", r"-\$1\,000", r"x = -1000 \text{ cm}")),
-        ("anything", None, None),
-    ],
-)
-def test_exact(text, answer, expected):
-    assert Exact().score(reply(text, answer)) == expected
-
-
-def test_exact_can_require_the_reply_to_end():
-    cut = reply("16", "16", stop=Stop.LENGTH)
-    assert (Exact().score(cut), Exact(zero_truncated=True).score(cut)) == (1, 0)
-
-
-def test_math_gives_the_same_scores_on_and_off_the_main_thread(start, caplog):
-    """Faults 21 and 23."""
-    cases = [
-        (r"So it is \boxed{0.5}.", r"\frac{1}{2}", 1),
-        ("The answer is $(x+1)^2$", "x^2+2x+1", 1),
-        ("She makes 1,000 dollars.", "1000", 1),
-        (r"\boxed{3}", "4", 0),
-        ("No idea", "4", 0),
-        ("#### 42\n" + "Then 7 more. " * 50, "42", 1),
-        ("<answer>42.</answer>", "42", 1),
-        ("<answer>The answer is 42</answer> of 50", "42", 1),
-        ("4", None, None),
-        ("4", "$ $", None),
-    ]
-    runtime, turns = start("reward=math"), [reply(text, answer) for text, answer, _ in cases]
-    math = runtime.config.reward["math"]
-    with ThreadPoolExecutor(1) as thread:
-        elsewhere = thread.submit(math.score_batch, turns, runtime).result()
-    assert elsewhere == math.score_batch(turns, runtime) == [score for *_, score in cases]
-    assert "'math' has no score for task the-task" in caplog.text
-    assert Exact().score(turns[5]) == 1 and [turn.reward_failed for turn in turns[-2:]] == [False, True]
-
-
-def test_math_survives_an_answer_that_takes_for_ever(start, caplog):
-    runtime = start("reward=math", "reward.math.timeout=1")
-    turns = [reply(r"\boxed{9^{9^{9^{9}}}}", "4"), reply("4", "4")]
-    assert runtime.config.reward["math"].score_batch(turns, runtime) == [None, 1]
-    assert "took over 1 s on task the-task" in caplog.text
-
-
 def test_a_missing_reward_stays_out_of_the_baseline(train):
-    """Fault 18."""
+    """Other trainers have turned a completion that could not be scored into a reward of 0."""
     result = train("generator.group_size=3", "advantage.scale=none", reward=scripted(1, None, 0))
     assert [(turn["reward"], turn["advantage"]) for turn in rollouts(result)[:3]] == [(1, 0.5), (None, 0), (0, -0.5)]
     assert result.series("reward/mean") == [0.5, 0.5]
@@ -108,7 +33,7 @@ def test_rewards_are_weighted_summed_and_logged_by_name(train):
 
 
 def test_a_nan_reward_is_named_and_counts_as_missing(train, caplog):
-    """Fault 19."""
+    """In other trainers, one NaN has poisoned a whole batch while training went on."""
     result = train(reward={"shaky": scripted(1, np.nan, 0, 0)})
     assert "The reward 'shaky' gave NaN on task row-" in caplog.text
     assert result.series("reward/shaky/nan") == [4, 4] and rollouts(result)[1]["advantage"] == 0
@@ -124,12 +49,6 @@ def test_a_failed_reward_or_verifier_leaves_the_episode_unscored_though_others_s
     first = make_turn(reward=1.0)
     group = rlplug.Group(first.task, [first, make_turn(parent=first, reward_failed=True)])
     assert np.isnan(group.returns()).all() and set(group.credit([5]).values()) == {0}
-
-
-def test_any_of_a_tasks_answers_is_right(start):
-    runtime, task = start("reward=[exact,math]"), Task("t", "p", "4", alternatives=["-4"])
-    turns = [make_turn(text=text, task=task) for text in ("4", "-4", "5")]
-    assert [list(reward.score_batch(turns, runtime)) for reward in runtime.config.reward.values()] == [[1, 1, 0]] * 2
 
 
 @pytest.mark.parametrize("value", [(1.0, [1, 2]), np.inf, -np.inf, "1.0", [1.0] * 9, {"score": 1}])
@@ -182,3 +101,81 @@ def test_the_overlong_penalty(length, penalty):
     turn = make_turn([5] * length, reward=1.0, token_rewards=np.eye(length)[-1], sampling=rlplug.Sampling(512))
     rlplug.configure("shaping.overlong_share=0.25").shaping.apply(turn)
     assert (turn.reward, turn.token_rewards.sum(), turn.rewards) == (1 - penalty, 1 - penalty, {"overlong": -penalty})
+
+
+def test_bounds_that_no_word_count_meets_are_refused():
+    with pytest.raises(RlplugError, match=r"reward\.words\.min \(9\) is above its max \(3\)"):
+        rlplug.configure("reward=words", "reward.words.min=9", "reward.words.max=3")
+
+
+class Brittle(rlplug.Reward):
+    """The number that the completion says. One that says "hang" keeps it from scoring, and "down" is an outage."""
+
+    def score(self, turn):
+        turn.at_fault, turn.reward_failed = turn.text == "hang", turn.text == "down"
+        return None if turn.text in ("hang", "down") else float(turn.text)
+
+
+def rewarded(turns, groups=None, evaluating=False, **rewards):
+    with reward_runtime(reward=rewards or {"brittle": Brittle()}, evaluating=evaluating) as runtime:
+        reward_turns(turns, runtime.config.reward, runtime, groups)
+    return [turn.reward for turn in turns]
+
+
+def test_a_completion_that_breaks_a_reward_gets_its_own_groups_lowest_and_an_outage_stays_unscored():
+    groups = {"a": ["3", "hang", "-2", "down"], "b": ["hang", "5", "7"], "c": ["hang", "down"]}
+    turns = [make_turn([5, 6], text=text, task=Task(name, "")) for name, texts in groups.items() for text in texts]
+    assert rewarded(turns) == [3, -2, -2, None, 5, 5, 7, None, None]
+    assert turns[1].token_rewards.tolist() == [0, -2] and turns[1].rewards == {"brittle": -2}
+    assert Group(turns[4].task, turns[4:7]).passed(1.0) == [False, True, True]
+
+
+def test_two_groups_of_one_task_each_have_their_own_lowest():
+    turns = [make_turn(text=text) for text in ("1", "hang", "4", "hang")]
+    assert rewarded(turns, [Group(turns[0].task, turns[:2]), Group(turns[0].task, turns[2:])]) == [1, 1, 4, 4]
+
+
+def test_its_other_rewards_do_not_lift_it_above_the_lowest_and_a_penalty_counts_at_its_worst():
+    turns = [make_turn(text=text) for text in ("1", "3", "hang")]
+    assert rewarded(turns, cost=Brittle(weight=-1), style=scripted(0, 0, 10)) == [-1, -3, -3]
+    assert turns[2].rewards == {"cost": 3, "style": 10}
+
+
+def test_in_a_dialogue_the_whole_episode_gets_the_lowest_return():
+    first, other = make_turn(text="10"), make_turn(text="2")
+    turns = [first, make_turn(text="hang", parent=first), other, make_turn(text="1", parent=other)]
+    rewarded(turns)
+    assert Group(first.task, turns).returns().tolist() == [3, 3]
+
+
+def test_in_evaluation_it_borrows_no_reward_from_a_right_completion():
+    turns = [make_turn(text=text) for text in ("1", "hang")]
+    assert rewarded(turns, evaluating=True) == [1, None] and turns[1].reward_failed
+
+
+WRONG, RIGHT, UNTIDY = "<think></think><answer>5</answer>", "<think></think><answer>4</answer>", "It is 4."
+
+
+@pytest.mark.parametrize(
+    ("overrides", "pass_reward", "expected"),
+    [
+        (["reward=[exact,format]"], 1, [False, True, True]),
+        (["reward=[format,exact]", "reward.exact.weight=0.1", "reward.format.weight=0.1"], 1, [False, True, True]),
+        (["reward=[exact,format]"], 2, [False, True, False]),
+        (["reward=[exact,format]", "reward.exact.verifiers=[format]"], 1, [False, True, False]),
+        (["reward=format"], 1, [True, True, False]),
+    ],
+)
+def test_pass_at_k_goes_by_the_answer_unless_the_run_asks_for_more(overrides, pass_reward, expected):
+    turns = [reply(text, "4") for text in (WRONG, RIGHT, UNTIDY)]
+    with reward_runtime(*overrides) as runtime:
+        reward_turns(turns, runtime.config.reward, runtime)
+    assert Group(turns[0].task, turns).passed(pass_reward) == expected
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_answer_reward_that_finds_it_right_suffices(order):
+    rewards = [("strict", rlplug.component("reward", "exact"))]
+    rewards += [("lenient", rlplug.component("reward", "exact", ignore_case=True))]
+    turns = [reply(text, "Rome") for text in ("rome", "Paris")]
+    assert rewarded(turns, **dict(rewards[::order])) == [1, 0] and [turn.correct for turn in turns] == [True, False]

@@ -1,7 +1,6 @@
 """Users' own reward functions, in real worker processes."""
 
-import os
-import time
+import json
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
@@ -9,8 +8,9 @@ import pyarrow
 import pytest
 from helpers import rollouts
 from pyarrow import parquet
+from rewarded import reply, reward_runtime
 
-from rlplug import RlplugError, configure
+from rlplug import Group, RlplugError, configure
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def test_plain_prompts_give_plain_completions_and_arrays_are_accepted(train, fun
         ("return 1.0", "'python' returned 1.0 for 16 completions"),
         ("pass", "'python' returned None for 16 completions .tasks row-1"),
         ("return [float('inf')] * 16", "'python' gave inf on task row-1"),
+        ("raise SystemExit(0)", "'python' failed on tasks row-1.*SystemExit: 0"),
         ("os._exit(7)", "'python' failed on tasks row-1.*status 7"),
     ],
 )
@@ -84,32 +85,6 @@ def test_a_mistyped_function_is_refused_before_anything_runs(function, tmp_path)
 def test_a_file_that_cannot_be_imported_says_why(train, function):
     with pytest.raises(RlplugError, match=r"cannot load .*No module named 'missing_library'"):
         train(*function("import missing_library\ndef score(): pass"))
-
-
-def test_a_hanging_function_is_terminated_and_counted_and_the_next_call_succeeds(train, function, caplog):
-    """Fault 22."""
-    code = """
-        import os, pathlib
-        def score(completions, trainer_state):
-            pathlib.Path(__file__).with_name(f"pid{trainer_state.global_step}").write_text(str(os.getpid()))
-            while trainer_state.global_step == 0:
-                pass
-            return [1.0] * len(completions)
-    """
-    result = train(*function(code), "reward.python.timeout=0.5")
-    assert result.metrics[0]["reward/python/timeouts"] == 1 and "'python' took over 0.5 s on tasks" in caplog.text
-    assert [{turn["reward"] for turn in rollouts(result, step)} for step in (1, 2)] == [{None}, {1}]
-    for name in ("pid0", "pid1"):
-        with pytest.raises(ProcessLookupError):
-            os.kill(int((result.run_dir.parent / name).read_text()), 0)
-
-
-def test_a_function_object_that_always_hangs_ends_the_run(train):
-    def stuck(completions):
-        time.sleep(60)
-
-    with pytest.raises(RlplugError, match=r"'stuck' took over 0\.1 s .* again and again"):
-        train(reward={"stuck": {"type": "python", "function": stuck, "timeout": 0.1}})
 
 
 @pytest.fixture
@@ -163,24 +138,87 @@ def test_an_openrlhf_function_trains_on_rewards_and_filters_on_scores(train, fun
     assert result.series("skipped") == result.series("reward/python/dummy") == [1]
 
 
-@pytest.mark.parametrize(("prefix", "hang"), [("", "time.sleep(60)"), ("async ", "await asyncio.sleep(60)")])
-def test_one_hanging_sample_costs_only_its_own_score(train, function, tmp_path, caplog, prefix, hang):
-    """Fault 22."""
-    code = f"""
-        import asyncio, pathlib, time
-        {prefix}def score(solution_str, **_):
-            if not (mark := pathlib.Path(__file__).with_name("hung")).exists():
-                mark.touch()
-                {hang}
-            return 1.0
-    """
-    result = train(*function(code, "verl"), "reward.python.timeout=0.5", "trainer.steps=1", "task.shuffle=false")
-    assert [turn["reward"] for turn in rollouts(result)] == [None] + [1] * 15
-    assert result.series("reward/python/timeouts") == [1] and "on task row-1, and gives no score" in caplog.text
-
-
 def test_a_users_function_can_use_math_verifys_alarm_when_training_runs_in_a_thread(train, function):
-    """Fault 21."""
+    """In other trainers that alarm has failed off the main thread, and every score has become 0."""
     code = "from math_verify import parse, verify\ndef score(**_): return float(verify(parse('$1/2$'), parse('0.5')))"
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(train, *function(code, "verl")).result().series("reward/mean") == [1, 1]
+
+
+def scores(overrides, *texts):
+    with reward_runtime(*overrides) as runtime:
+        return runtime.config.reward["python"].score_batch([reply(text, "4") for text in texts], runtime)
+
+
+@pytest.mark.parametrize("package", [True, False])
+def test_a_file_may_import_its_neighbours_relatively(tmp_path, package):
+    (folder := tmp_path / "open_r1" / "utils").mkdir(parents=True)
+    (folder / "code.py").write_text("from ..configs import BONUS")
+    (folder.parent / "configs.py").write_text("BONUS = 10")
+    (file := folder.parent / "rewards.py").write_text(
+        "from .utils.code import BONUS\ndef score(completions): return [BONUS + len(text) for text in completions]"
+    )
+    if package:
+        (folder.parent / "__init__.py").touch()
+    assert scores(["reward=python", f"reward.python.function={file}:score"], "a", "bb") == [11, 12]
+
+
+def test_a_file_may_spawn_a_process_pool(tmp_path):
+    code = """
+        import multiprocessing
+        def one(text): return len(text)
+        def score(completions):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.map(one, completions)
+    """
+    (file := tmp_path / "spawning.py").write_text(dedent(code))
+    assert scores(["reward=python", f"reward.python.function={file}:score"], "a", "bb") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def score(answer='x', scale=1):\n  return lambda completions, bonus: [scale * len(answer) + bonus]",
+        "def score(scale):\n  async def made(completions, bonus): return [scale + bonus]\n  return made",
+        "class score:\n  def __init__(self, scale): self.s = scale\n  def __call__(s, bonus): return [s.s + bonus]",
+    ],
+)
+def test_a_factory_gets_the_kwargs_that_it_names_and_no_column(function, code):
+    assert scores([*function(code), "reward.python.kwargs.scale=3", "reward.python.kwargs.bonus=10"], "a") == [13]
+
+
+@pytest.mark.parametrize(
+    ("code", "style", "hint"),
+    [
+        ("def score(data_source, solution_str, ground_truth): return 1.0", "trl", r"reward\.python\.style=verl\."),
+        ("def score(solution_str='', **kwargs): return 1.0", "trl", r"style=verl\."),
+        ("def score(queries, prompts, labels): return {}", "trl", "style=openrlhf"),
+        ("def score(completions): return [1.0]", "verl", "style=trl"),
+        ("def score(size): return len", "trl", r"factory.*reward\.python\.kwargs"),
+        ("def score(**options): return lambda completions: [1]", "trl", "factory, it must name its parameters"),
+    ],
+)
+def test_a_function_of_another_kind_gets_a_hint(function, code, style, hint):
+    with pytest.raises(RlplugError, match=hint):
+        scores(function(code, style), "a")
+
+
+def test_verls_accuracy_decides_pass_at_k(function):
+    code = "def score(solution_str, ground_truth): return dict(score=1.5, acc=solution_str == ground_truth)"
+    turns = [reply("4", "4"), reply("5", "4")]
+    with reward_runtime(*function(code, "verl")) as runtime:
+        runtime.config.reward["python"].score_batch(turns, runtime)
+    assert Group(turns[0].task, turns).passed(1.0) == [True, False]
+
+
+def test_a_functions_metrics_and_notes_cannot_spoil_the_runs_own(train, function):
+    code = """
+        def score(completions, log_metric, log_extra):
+            log_metric("mean", 100)
+            log_extra("notes", [{(1, 2): float("nan"), "set": {3}}] * len(completions))
+            return [1.0] * len(completions)
+    """
+    result = train(*function(code), "trainer.steps=1")
+    assert (result.series("reward/python/mean"), result.series("reward/python/extra/mean")) == ([1], [100])
+    line = (result.run_dir / "rollouts/step-000001.jsonl").read_text().splitlines()[0]
+    assert json.loads(line, parse_constant=pytest.fail)["info"] == {"notes": {"(1, 2)": None, "set": "{3}"}}

@@ -1,0 +1,42 @@
+"""What `reward=math` runs in its workers, whose time limit replaces math-verify's alarm.
+
+It is loaded as a file and imports nothing of rlplug, so that they start sooner.
+"""
+
+import logging
+from typing import Any
+
+
+def compare(completion: str, golds: list[tuple[str, int]]) -> dict[str, Any]:
+    """Each gold answer comes with the decimal places to compare by. The result has:
+
+    - `answer`: what math-verify takes as the completion's answer;
+    - `right`: whether that equals a gold answer;
+    - `readable`: whether it can read any gold answer as mathematics;
+    - `error`: the exception that the completion caused, if it did.
+    """
+    from math_verify import parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its alarm is off.
+
+    def read(text: str) -> list[Any]:
+        return list(parse(text, parsing_timeout=None, raise_on_error=True))
+
+    def equal(gold: list[Any], given: list[Any], places: int) -> bool:
+        return bool(verify(gold, given, float_rounding=places, timeout_seconds=None, raise_on_error=True))
+
+    expected = []
+    for text, places in golds:
+        try:
+            expected.append((read(text), places))
+        except Exception:  # The caller then compares this one as text, and reports it when the run starts.
+            continue
+    readable = any(not isinstance(item, str) for gold, _ in expected for item in gold)
+    result: dict[str, Any] = {"answer": None, "right": False, "readable": readable, "error": None}
+    try:
+        given = read(completion)
+        result["answer"] = next((item for item in given if isinstance(item, str)), None)
+        result["right"] = any(equal(gold, given, places) for gold, places in expected)
+    except Exception as error:  # A model's nonsense can break SymPy in any way, and must not end the run.
+        result["error"] = type(error).__name__
+    return result
