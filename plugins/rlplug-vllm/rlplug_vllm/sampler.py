@@ -1,6 +1,5 @@
 import logging
 import re
-import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from rlplug import Config, Request, RlplugError, Runtime, Sampler, Sampling, Stop, Task, Tokenizer, Turn, option
-from rlplug.toolkit import in_threads
-from rlplug_vllm.server import Server, Unavailable
-from rlplug_vllm.weights import Shelf
+from rlplug.toolkit import Unavailable, in_threads, with_retries
+from rlplug_vllm.server import Server
+from rlplug_vllm.weights import WeightExports
 
 logger = logging.getLogger("rlplug.vllm")
 
@@ -56,7 +55,7 @@ class VLLM(Sampler):
         self._tokenizer: Tokenizer = runtime.tokenizer
         self._closed = False
         own = f".weights-{zlib.crc32(bytes(runtime.run_dir.resolve())):08x}"
-        self._shelf = Shelf((self.weights_dir or runtime.run_dir).expanduser().resolve() / own)
+        self._exports = WeightExports((self.weights_dir or runtime.run_dir).expanduser().resolve() / own)
         self._servers = [Server(url, self.timeout) for url in self.url]
 
     def close(self) -> None:
@@ -68,12 +67,12 @@ class VLLM(Sampler):
             except Unavailable as error:  # Raising would hide why the run is ending.
                 logger.warning("An adapter is left on a vLLM server (%s).", error)
         if self._servers:
-            self._shelf.clear()
+            self._exports.clear()
 
     def refresh(self, runtime: Runtime) -> None:
         for policy in runtime.config.generator.policies():
-            first = policy not in self._shelf.latest
-            self._shelf.update(policy, runtime)
+            first = policy not in self._exports.latest
+            self._exports.update(policy, runtime)
             self._on_each(
                 partial(self._verify, policy, runtime) if first else None, policy, runtime, parallel=not first
             )
@@ -103,25 +102,25 @@ class VLLM(Sampler):
     ) -> None:
         """Gives each server the policy's weights if it may lack them, and then does `work` with it."""
 
-        def persevere(server: Server) -> int:
-            for failures in range(1 + self.retries):
-                time.sleep(self.wait * 2 ** (failures - 1) if failures else 0)
-                try:
-                    if failures:
-                        server.check_alive()
-                    server.load(policy, self._shelf.latest[policy])
-                    if work:
-                        work(server)
-                    return failures
-                except Unavailable as error:
-                    server.held.clear()
-                    cause = error
-            raise RlplugError(
-                f"vLLM failed {1 + self.retries} times in a row ({cause}). Start the server as the manual says, "
-                "and continue with resume=true."
-            )
+        def attempt(server: Server, failures: int) -> None:
+            if failures:
+                server.held.clear()
+                server.check_alive()
+            server.load(policy, self._exports.latest[policy])
+            if work:
+                work(server)
 
-        if failures := sum(in_threads(persevere, self._servers) if parallel else map(persevere, self._servers)):
+        def count_retries(server: Server) -> int:
+            try:
+                return with_retries(partial(attempt, server), self.retries, self.wait)[1]
+            except Unavailable as error:
+                server.held.clear()
+                raise RlplugError(
+                    f"vLLM failed {1 + self.retries} times in a row ({error}). Start the server as the manual says, "
+                    "and continue with resume=true."
+                ) from error
+
+        if failures := sum(in_threads(count_retries, self._servers) if parallel else map(count_retries, self._servers)):
             runtime.count("sampler/retries", failures)
 
     def _reply(self, server: Server, request: Request) -> Turn:

@@ -1,15 +1,14 @@
 """One vLLM server, over its HTTP interface."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from http.client import HTTPException
 from typing import Any
 
 from rlplug import RlplugError, Sampling
+from rlplug.toolkit import HttpError, Unavailable, request_json
 from rlplug_vllm.weights import Weights
 
 FLAGS = {
@@ -17,10 +16,6 @@ FLAGS = {
     "/reset_prefix_cache": "VLLM_SERVER_DEV_MODE=1",
     "/v1/load_lora_adapter": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
 }
-
-
-class Unavailable(Exception):
-    """The server did not answer, or failed in a way that may pass."""
 
 
 class MissingEndpoint(RlplugError):
@@ -48,7 +43,7 @@ class Server:
 
     def check_alive(self) -> None:
         """Quickly, since a frozen server would take the whole timeout of each retry."""
-        self._ask("/health", timeout=10)
+        self._ask("/health", timeout=10, parse=False)
 
     def name(self, policy: str) -> str:
         return self._adapters.get(policy, self._base["id"])
@@ -64,20 +59,20 @@ class Server:
             # The prefix cache goes by an adapter's name, so a new name never meets an old entry.
             self.unload(policy)
             self._adapters[policy] = name = f"rlplug-{os.urandom(8).hex()}"
-            self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(weights.folder)})
+            self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(weights.folder)}, parse=False)
         else:
             self._replace_weights(str(weights.folder))
         self.held[policy] = weights
 
     def _replace_weights(self, path: str) -> None:
-        self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}, parse=False)
         if not self._ask("/reset_prefix_cache", {})["success"]:
             raise Unavailable(f"{self.url}: other requests hold its prefix cache")
 
     def unload(self, policy: str) -> None:
         if name := self._adapters.pop(policy, None):
-            with suppress(RlplugError):  # A server that has started anew has lost it already.
-                self._ask("/v1/unload_lora_adapter", {"lora_name": name}, timeout=10)
+            with suppress(HttpError):  # A server that has started anew has lost it already.
+                self._ask("/v1/unload_lora_adapter", {"lora_name": name}, timeout=10, parse=False)
 
     def complete(
         self, name: str, prompt: list[int], sampling: Sampling, seed: int, end_ids: Sequence[int]
@@ -96,25 +91,14 @@ class Server:
             raise RlplugError(f"{self.url} cuts replies short. Raise its --max-model-len, or lift its limit on tokens.")
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-    def _ask(self, path: str, body: dict[str, Any] | None = None, timeout: float = math.inf) -> Any:
-        from urllib.error import HTTPError
-        from urllib.request import Request, urlopen
-
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
+    def _ask(self, path: str, body: dict[str, Any] | None = None, timeout: float = math.inf, parse: bool = True) -> Any:
+        key = os.environ.get("VLLM_API_KEY")
         try:
-            with urlopen(request, timeout=min(timeout, self._timeout)) as reply:
-                return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
-        except HTTPError as error:
-            said = f"{self.url}{path} answered {error.code}: {error.read().decode(errors='replace'):.300}"
-            # A completion that is not found names an adapter which the server has lost.
-            if error.code >= 500 or error.code == 429 or (error.code, path) == (404, "/v1/completions"):
-                raise Unavailable(said) from error
-            if error.code == 404 and path in FLAGS:
+            return request_json(self.url + path, body, timeout=min(timeout, self._timeout), key=key, parse=parse)
+        except HttpError as error:
+            if (error.status, path) == (404, "/v1/completions"):  # It names an adapter which the server has lost.
+                raise Unavailable(str(error)) from error
+            if error.status == 404 and path in FLAGS:
                 fix = f"Start vLLM with {FLAGS[path]}, where it can read sampler.weights_dir."
-                raise MissingEndpoint(f"{said} {fix}") from error
-            raise RlplugError(said + " Set VLLM_API_KEY." * (error.code == 401)) from error
-        except (OSError, HTTPException, ValueError) as error:
-            raise Unavailable(f"{self.url}: {type(error).__name__}: {error}") from error
+                raise MissingEndpoint(f"{error} {fix}") from error
+            raise HttpError(f"{error}" + " Set VLLM_API_KEY." * (error.status == 401), error.status) from error

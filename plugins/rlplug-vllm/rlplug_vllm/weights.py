@@ -6,6 +6,9 @@ from pathlib import Path
 
 from rlplug import Runtime
 
+DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+"""The servers get the weights as the trainer computes with them, by its precision."""
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -14,8 +17,8 @@ class Weights:
     adapter: bool
 
 
-class Shelf:
-    """The latest weights of each policy, in a folder that is its own."""
+class WeightExports:
+    """The latest export of each policy, in a folder that holds nothing else."""
 
     def __init__(self, folder: Path) -> None:
         self.latest: dict[str, Weights] = {}
@@ -28,7 +31,7 @@ class Shelf:
             return
         weights = Weights(self._folder / f"{name}-{policy.version}", policy.version, config.model.has_adapter)
         weights.folder.mkdir(parents=True)
-        dtype = "bfloat16" if config.backend.hardware().get("precision") == "bf16" else "float32"
+        dtype = DTYPES.get(str(config.backend.hardware().get("precision")), "float32")
         config.model.export(policy.network, weights.folder, weights.adapter, dtype)
         self.latest[name] = weights
         if earlier:

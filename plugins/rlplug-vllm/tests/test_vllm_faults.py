@@ -1,4 +1,7 @@
-"""Faults, injected by a stand-in for vLLM that gives one token. test_vllm_server.py has the real one."""
+"""Faults, injected by a stand-in for vLLM that gives one token, with its true log-prob.
+
+test_vllm_server.py has the real one.
+"""
 
 import json
 import socket
@@ -8,19 +11,35 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from rlplug import RlplugError, configure
 
-REPLY = {"choices": [{"finish_reason": "stop", "token_ids": [2], "logprobs": {"token_logprobs": [-4.0]}}]}
 ANSWERS = {
     "/v1/models": {"data": [{"id": "base", "root": "base"}]},
-    "/v1/completions": REPLY,
     "/reset_prefix_cache": {"success": True},
 }
 
 
+@pytest.fixture(scope="module")
+def complete(model):
+    stock = AutoModelForCausalLM.from_pretrained(model())
+
+    @torch.no_grad()
+    def answer(body, error=0.0):
+        logprob = stock(torch.tensor([body["prompt"]])).logits[0, -1].log_softmax(-1)[tiny.EOS].item() + error
+        choice = {"finish_reason": "stop", "token_ids": [tiny.EOS], "logprobs": {"token_logprobs": [logprob]}}
+        return {"choices": [choice]}
+
+    answer({"prompt": [tiny.BOS]})  # The first pass is slow.
+    return answer
+
+
 @pytest.fixture
-def serve():
+def serve(complete):
     """`serve(fault)` starts one. `fault(path, body)` may give a status or a reply in place of the usual."""
     servers = []
 
@@ -29,7 +48,7 @@ def serve():
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
                 server.asked.append((self.path, body, self.headers["Authorization"]))
-                reply = fault(self.path, body) or ANSWERS.get(self.path, {})
+                reply = fault(self.path, body) or (complete(body) if "prompt" in body else ANSWERS.get(self.path, {}))
                 with suppress(ConnectionError):  # The client has given up.
                     self.send_response(reply if isinstance(reply, int) else 200)
                     self.send_header("Content-Type", "application/json")
@@ -53,7 +72,7 @@ def serve():
 
 
 def vllm(*urls):
-    quick = "sampler.wait=0", "sampler.max_gap=99", "sampler.max_requests=1", "trainer.steps=1"
+    quick = "sampler.wait=0", "sampler.max_gap=1e-4", "sampler.max_requests=1", "trainer.steps=1"
     return "sampler=vllm", f"sampler.url=[{','.join(urls)}]", *quick
 
 
@@ -72,6 +91,22 @@ def test_a_busy_slow_or_forgetful_server_gets_the_weights_and_the_request_again(
     result = train(*vllm(server.url), "sampler.timeout=0.5")
     assert result.series("sampler/retries") == [3] and result.series("tokens/generated") == [16]
     assert [path for path, *_ in server.asked].count("/collective_rpc") == 4
+
+
+def test_a_server_with_another_model_is_refused_before_it_samples(train, serve, complete):
+    server = serve(lambda path, body: complete(body, error=-0.7) if "prompt" in body else None)
+    with pytest.raises(RlplugError, match=r"differ from the trainer's by 0\.7 on average"):
+        train(*vllm(server.url), "sampler.max_gap=0.5")
+    assert not any(training(body) for _, body, _ in server.asked)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float32"), ("bf16", "bfloat16"), ("fp16", "float16")])
+def test_a_server_gets_the_weights_in_the_trainers_precision(start, serve, precision, dtype):
+    server = serve()
+    runtime = start(*vllm(server.url), "sampler.max_gap=0.1", f"backend.precision={precision}")
+    runtime.config.sampler.refresh(runtime)
+    (folder,) = [body["kwargs"]["weights_path"] for path, body, _ in server.asked if "rpc" in path]
+    assert {weight.dtype for weight in load_file(f"{folder}/model.safetensors").values()} == {getattr(torch, dtype)}
 
 
 def test_a_prefix_cache_that_was_not_reset_is_never_sampled_from(train, serve):

@@ -29,7 +29,7 @@ LONG = np.random.default_rng(0).integers(4, 48, 200).tolist()
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Its generation_config would make a server that heeds it nearly greedy (fault 7)."""
+    """Its generation_config would make a server that heeds it nearly greedy."""
     folder = tiny.save_model(tmp_path_factory.mktemp("served"), "llama_untied", spread=0.05, hidden_size=128)
     opinions = {"do_sample": True, "top_k": 2, "temperature": 0.1, "repetition_penalty": 3.0}
     GenerationConfig(eos_token_id=[tiny.EOS, tiny.EOT], **opinions).save_pretrained(folder)
@@ -84,7 +84,7 @@ def gap(runtime, turns):
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_after_an_update_its_logprobs_are_the_trainers(start, vllm, backend, rank):
-    """Faults 6 and 26."""
+    """In other trainers they have differed at a temperature other than 1, and a prefix cache outlived an update."""
     runtime = start(*vllm, backend, f"model.lora.rank={rank}", "trainer.lr=0.01")
     requests = [Request(TASK, LONG, Sampling(6, temperature)) for temperature in (0.6, 1.0, 0.0) for _ in range(2)]
     for _ in range(3):
@@ -106,7 +106,7 @@ def test_a_stale_prefix_cache_would_show(start, vllm, monkeypatch):
 
 
 def test_the_runs_seed_decides_the_samples(train, vllm):
-    """Fault 25."""
+    """In another trainer, the run's seed never reached vLLM."""
     first, again, other = ([t["ids"] for t in rollouts(train(*vllm, f"seed={seed}"))] for seed in (0, 0, 1))
     assert first == again != other and len(set(map(tuple, first[:4]))) > 1
 
