@@ -1,30 +1,62 @@
 """Draws `curves.png`."""
 
+import logging
+import threading
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+logger = logging.getLogger(__name__)
 PANELS = {
     "reward/mean": "Training reward",
     "eval/reward": "Held-out reward",
-    "length/mean": "Reply length (tokens)",
+    "length/mean": "Completion length (tokens)",
     "grad_norm": "Gradient norm, before clipping",
 }
+_drawing = threading.Lock()
 
 
 def draw_curves(rows: Sequence[Mapping[str, float]], file: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+    with _drawing:
+        if (figure := _figure()) is None:
+            return
+        for axes, key in zip(figure.axes, PANELS, strict=True):
+            known, (line,), (notice,) = [row for row in rows if key in row], axes.lines, axes.texts
+            line.set_data([row["step"] for row in known], [row[key] for row in known])
+            line.set_marker("." if len(known) < 60 else "")
+            notice.set_visible(not known)
+            axes.tick_params(labelleft=bool(known))
+            axes.set_xlim(0, 1, auto=True)  # Where there is nothing to scale to, the last limits would stay.
+            axes.set_ylim(0, 1, auto=True)
+            axes.relim()
+        for axes in figure.axes:
+            axes.autoscale_view()
+        figure.canvas.print_png(file, pil_kwargs={"compress_level": 1})
 
-    figure = Figure(figsize=(9, 6))
+
+@cache
+def _figure() -> Any:
+    """One for the process, since making the axes and their ticks takes longer than drawing them."""
+    try:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+    except ImportError as error:
+        logger.warning("curves.png is skipped (%s). To have it, install matplotlib.", error)
+        return None
+
+    figure = FigureCanvasAgg(Figure(figsize=(9, 6), dpi=110)).figure
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.1, top=0.94)  # A layout engine would draw it all twice.
-    for axes, (key, label) in zip(figure.subplots(2, 2, sharex=True).flat, PANELS.items(), strict=True):
-        known = [row for row in rows if key in row]
-        axes.plot([row["step"] for row in known], [row[key] for row in known], marker="." if len(known) < 60 else "")
-        if not known:
-            axes.text(0.5, 0.5, "not measured", ha="center", color="gray", transform=axes.transAxes)
+    for axes, label in zip(figure.subplots(2, 2, sharex=True).flat, PANELS.values(), strict=True):
+        axes.plot([], [])
+        axes.text(0.5, 0.5, "not measured", ha="center", color="gray", transform=axes.transAxes)
         axes.set_title(label, loc="left", y=1)
+        # An axis label without a fixed place is placed by laying out all the ticks once more.
+        axes.xaxis.set_label_coords(0.5, 0)
+        axes.yaxis.set_label_coords(0, 0.5)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5]))
-        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5]))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
         axes.grid(alpha=0.3)
     figure.supxlabel("Step")
-    figure.savefig(file, dpi=110)
+    return figure
