@@ -13,7 +13,8 @@ from rlplug.interfaces.component import blame
 from rlplug.interfaces.learners import Policy
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config
-from rlplug.training.data import Data, drop_long_prompts, load_data
+from rlplug.training.data import Data, drop_long_prompts, limit_evaluation, load_data
+from rlplug.training.learners import GuardedPolicy
 from rlplug.training.overlap import Overlap
 from rlplug.training.runtime import LiveRuntime, RunState
 
@@ -30,20 +31,25 @@ class Assembly:
 
 
 @contextmanager
-def assemble(config: Config, run_dir: Path, training: bool = True) -> Iterator[Assembly]:
-    """What is quick to refuse comes first. Components are closed on the way out."""
+def assemble(config: Config, run_dir: Path, training: bool = True, dry: bool = False) -> Iterator[Assembly]:
+    """What is quick to refuse comes first. Components are closed on the way out.
+
+    Without `training`, only what samples and rewards is set up, and the training tasks are kept only for a `dry` run.
+    """
     parts = list({id(part): part for part in config.parts(training).values()}.values())
     hooks = plugin_manager(*(plugin.module for plugin in registry().plugins), *map(_Events, parts)).hook
     with ExitStack() as stack:
         for part in parts:
             stack.callback(part.close)
         data = load_data(config)
-        if not training:
+        if not (training or dry):
             data.train = ()
         hardware = config.backend.hardware()
         with blame(config.model):
             tokenizer = config.model.tokenizer()
-        drop_long_prompts(data, config, tokenizer)
+        if tokenizer is not None:
+            drop_long_prompts(data, config.task, config.eval, config.generator, tokenizer)
+        limit_evaluation(data, config.task, config.eval)
         named = (value if isinstance(value, str) else f"{value} {name}" for name, value in hardware.items())
         logger.info("Running on %s.", ", ".join(named))
 
@@ -66,7 +72,17 @@ def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:
         if with_reference:
             backend.seed(derive(config.seed, "weights"))
             reference = model.load_reference(backend, network)
-    return Policy(network, backend, trainer, trainer.max_tokens, lambda: trainer.lr_factor(state.step), reference)
+    policy = GuardedPolicy(
+        network,
+        backend,
+        trainer,
+        trainer.max_tokens,
+        lambda: trainer.lr_factor(state.step),
+        reference,
+        _guard=state.guard,
+    )
+    state.guard.watch(policy.optimizer)
+    return policy
 
 
 class _Events:

@@ -1,18 +1,23 @@
 """What can be done with a checkpoint: evaluate it, or export it."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlplug.api.assembly import assemble
+from rlplug.api.environment import warn_of_upgrades
+from rlplug.api.provenance import check_trained_model
 from rlplug.api.resource_errors import naming_shortages
-from rlplug.interfaces.component import blame
+from rlplug.interfaces.component import Component, blame
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.settings import Config
 from rlplug.runs.run_dirs import is_used
-from rlplug.training.checkpoints import step_of
+from rlplug.training.checkpoints import run_of, step_of
+from rlplug.training.data import Data
 from rlplug.training.evaluation import evaluate
+from rlplug.training.preview import Preview, show_notes
 from rlplug.training.progress import show_samples
 
 logger = logging.getLogger(__name__)
@@ -21,6 +26,8 @@ logger = logging.getLogger(__name__)
 @naming_shortages()
 def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, float]:
     """With the run's own config, this repeats the evaluation at the checkpoint's step. It writes nothing."""
+    if checkpoint is not None:
+        _check_sources(checkpoint, config.parts(training=False), config.accept_changes)
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False) as parts:
         if not parts.data.evaluation:
             raise RlplugError("The task holds nothing out. Name what to evaluate on with eval.tasks.")
@@ -28,9 +35,12 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
             logger.info(
                 "This is the task's held-out part. For a whole file, use eval.tasks=file eval.tasks.file.path=F."
             )
+        show_notes(parts.data.notes)
         for name, tasks in parts.data.evaluation.items():
-            logger.info("Evaluating %d tasks of %s (eval.limit=%d).", len(tasks), name, config.eval.limit)
+            logger.info("Evaluating %d tasks of %s (eval.limit=%d).", len(tasks), name, config.eval.of(name).limit)
+        parts.state.preview = Preview(parts.runtime.tokenizer)
         if checkpoint is not None:
+            _warn_of_other_tasks(checkpoint, parts.data)
             parts.state.step = step_of(checkpoint)
             for name, policy in parts.state.policies.items():
                 policy.optimizer.load_weights(_policy_folder(checkpoint, name))
@@ -46,6 +56,7 @@ def export_checkpoint(
     if out.exists() and (out.is_file() or is_used(out)):
         raise RlplugError(f"{out} is not an empty folder. Choose another place.")
     weights = _policy_folder(checkpoint, policy)
+    _check_sources(checkpoint, {"model": config.model}, config.accept_changes)
     with blame(config.model):
         network = config.model.load(config.backend)
         config.backend.optimizer(network, AdamW()).load_weights(weights)
@@ -57,6 +68,23 @@ def export_checkpoint(
             for file in Path(scratch).iterdir():
                 file.rename(out / file.name)
     return out
+
+
+def _check_sources(checkpoint: Path, components: Mapping[str, Component], accept_changes: bool) -> None:
+    folder = run_of(checkpoint)
+    check_trained_model(components, folder.info()["sources"], folder.path, accept_changes)
+    warn_of_upgrades(folder.info(), components.values())
+
+
+def _warn_of_other_tasks(checkpoint: Path, data: Data) -> None:
+    """Overrides may well ask for other tasks, so this is no error."""
+    was, now = run_of(checkpoint).info()["data"]["hashes"], data.summary()["hashes"]
+    for name in (name for name in data.evaluation if was.get(key := f"eval/{name}", now[key]) != now[key]):
+        logger.warning(
+            "The tasks of '%s' differ from those that the run was evaluated on, so the scores do not compare. "
+            "If its data has changed, some may have been trained on.",
+            name,
+        )
 
 
 def _policy_folder(checkpoint: Path, name: str | None) -> Path:

@@ -1,17 +1,18 @@
-"""Ctrl-C and SIGTERM take effect only where the weights are whole, so that a checkpoint can still be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP take effect only where the weights are whole, so that a checkpoint can be saved."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 logger = logging.getLogger(__name__)
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 T = TypeVar("T")
 Item = TypeVar("Item")
 
@@ -25,11 +26,17 @@ class Interrupted(KeyboardInterrupt):
 class Watch:
     can_stop: Callable[[], bool]
     received: int | None = None
+    terminals: list[int] = field(default_factory=lambda: [stream for stream in (1, 2) if os.isatty(stream)])
 
     def handle(self, number: int, _: object) -> None:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+        if number == signal.SIGHUP:
+            # Writing to a terminal that has closed raises, which would end the step before it can be saved.
+            for stream in (stream for stream in self.terminals if not os.isatty(stream)):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            return
         logger.info("Saving a checkpoint once the weights are at the end of a step. Ctrl-C again stops without one.")
 
 
@@ -52,7 +59,9 @@ def watching(can_stop: Callable[[], bool]) -> Iterator[None]:
 
 @contextmanager
 def handling(handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

@@ -173,6 +173,8 @@ class Split:
     held_out: Sequence[Task] = ()
     notes: Sequence[str] = ()
     """Lines on how the data was read, such as the columns used and unused. A run shows them when it starts."""
+    shuffled: bool = False
+    """Whether `held_out` is in random order, so that `eval.limit` may take its first tasks and need not draw any."""
 
 
 @dataclass(kw_only=True)
@@ -180,6 +182,8 @@ class TaskSource(Component, ABC):
     """Loads tasks."""
 
     kind = "task"
+    inherits: ClassVar[tuple[str, ...]] = ("system", "template", "chat")
+    """As one of `eval.tasks`, it takes these options from the training task, if both have them and it is given none."""
 
     seed: int = option(0, at_least=0)
     """Decides the split and the order of tasks, apart from the run's seed."""

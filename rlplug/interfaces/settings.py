@@ -2,14 +2,14 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.component import Component, blame, components, title, walk
 from rlplug.interfaces.compute import Backend, Model, Sampler
-from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.shaping import Shaping
@@ -17,11 +17,16 @@ from rlplug.interfaces.types import Needs
 
 logger = logging.getLogger(__name__)
 TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
+HELD_OUT = "held_out"
+"""The name of the evaluation set that the training task supplies."""
 
 
 @dataclass(kw_only=True)
 class Trainer(AdamW):
-    may_change = ("steps", "token_budget", "max_tokens", "eval_every", "checkpoint_every", "keep_checkpoints")
+    may_change = (
+        *("steps", "token_budget", "max_tokens"),
+        *("eval_every", "checkpoint_every", "keep_checkpoints", "max_logprob_gap"),
+    )
 
     steps: int = option(20, at_least=0)
     token_budget: int | None = option(None, at_least=1)
@@ -41,6 +46,8 @@ class Trainer(AdamW):
     eval_every: int = option(10, at_least=0)
     checkpoint_every: int = option(10, at_least=0)
     keep_checkpoints: int = option(2, at_least=1)
+    max_logprob_gap: float = option(0.1, above=0)
+    """The mean difference between the sampler's log-probs and the trainer's above which the run warns."""
 
     def lr_factor(self, step: int) -> float:
         """Steps count from 1. The decay would reach its floor just after the last, so that no step is wasted."""
@@ -52,7 +59,20 @@ class Trainer(AdamW):
 
 
 @dataclass(kw_only=True)
+class EvalSet:
+    """What one evaluation set has in place of the options that `eval` gives them all."""
+
+    reward: dict[str, Reward] = field(default_factory=dict)
+    samples: int | None = option(None, at_least=1)
+    temperature: float | None = option(None, at_least=0)
+    limit: int | None = option(None, at_least=0)
+    pass_reward: float | None = None
+
+
+@dataclass(kw_only=True)
 class Eval:
+    stored_defaults = {"subset": "first", "count_unscored": False, "inherit": False}
+
     tasks: dict[str, TaskSource] = field(default_factory=dict)
     """Named sets. By default, the training task's held-out part."""
     reward: dict[str, Reward] = field(default_factory=dict)
@@ -63,7 +83,20 @@ class Eval:
     limit: int = option(128, at_least=0)
     """Tasks from each set; 0 takes all."""
     pass_reward: float = 1.0
-    """The return from which an episode counts as correct in pass@k."""
+    """The return from which an episode counts as correct in pass@k, unless a reward says whether it is."""
+    subset: Literal["random", "first"] = "random"
+    """Which tasks `limit` keeps. The random ones follow the set's own seed, and not the run's."""
+    count_unscored: bool = True
+    """Whether `eval/reward` counts an unscored episode, as 0 or as the set's lowest return if that is lower."""
+    inherit: bool = True
+    """Whether named sets take the training task's system prompt and template, where they are given none."""
+    sets: dict[str, EvalSet] = field(default_factory=dict)
+    """Exceptions for single sets, by their names."""
+
+    def of(self, name: str) -> "Eval":
+        """The options that hold for one set."""
+        own = vars(self.sets.get(name, EvalSet()))
+        return replace(self, **{key: value for key, value in own.items() if value not in (None, {})})
 
 
 @dataclass(kw_only=True)
@@ -86,6 +119,8 @@ class Config:
     tracker: Tracker
     trainer: Trainer = field(default_factory=Trainer)
     eval: Eval = field(default_factory=Eval)
+    accept_changes: bool = False
+    """Resumes, evaluates or exports a run although its model, code or tasks have changed. It is never stored."""
 
     def parts(self, training: bool = True) -> dict[str, Component]:
         """The components by key, nested ones too. Evaluation alone leaves out those that only train."""
@@ -96,7 +131,9 @@ class Config:
         """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported."""
         sections = [(path, cls) for path, section in walk(self) if path for cls in type(section).__mro__]
         declared = [f"{path}.{name}" for path, cls in sections for name in vars(cls).get("may_change", ())]
-        return ["run_dir", "resume", "tracker", *declared]
+        if self.trainer.overlap:  # Nothing is sampled ahead across a checkpoint, so their steps decide the lag.
+            declared.remove("trainer.checkpoint_every")
+        return ["run_dir", "resume", "accept_changes", "tracker", *declared]
 
     def needs(self) -> Needs:
         """All that the components ask to have computed."""
@@ -129,6 +166,11 @@ class Config:
         for name, source in self.eval.tasks.items():
             if source.chat_template_kwargs not in ({}, self.task.chat_template_kwargs):
                 raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")
+        for name in (name for name in self.eval.sets if name not in (self.eval.tasks or [HELD_OUT])):
+            mistake = unknown("evaluation set in eval.sets:", name, self.eval.tasks or [HELD_OUT])
+            if training:
+                raise mistake
+            logger.warning("%s", mistake)  # A stored run is being evaluated on other sets than its own.
         if "" in generator.stop:
             raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
         if self.sampler.logprobs_mode == "raw" and generator.sampling.logprob_temperature != 1:

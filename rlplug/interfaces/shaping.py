@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.types import Turn
 
+OVERLONG = "overlong"
+"""The name under which the penalty appears among a turn's rewards."""
+
 
 @dataclass(kw_only=True)
 class Shaping:
@@ -36,7 +39,7 @@ class Shaping:
             return
         turn.unshaped_reward, penalty = turn.reward, self.overlong(turn)
         if self.overlong_share:
-            turn.rewards["overlong"] = penalty
+            turn.rewards[OVERLONG] = penalty
             turn.token_rewards[-1] += penalty
         penalised, turn.reward = turn.reward + penalty, self.shaped(turn.reward, turn)
         if self.zero_truncated and turn.truncated:

@@ -1,1 +1,1 @@
-"""All around the step: the run folder, checkpoints, evaluation and reports."""
+"""The stored format: the run folder, its records and its version."""

@@ -1,20 +1,82 @@
-"""Components' state as JSON."""
+"""Components' state: copied after each step, and written with a checkpoint as JSON and safetensors."""
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
 
 from rlplug.interfaces.types import Group, Stop, Task, Turn
 from rlplug.runs.records import plain, read_sampling
 
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+STATE, ARRAYS = "state.json", "state.safetensors"
 TAG = "__rlplug__"
+SCALARS = (type(None), bool, int, float, str)
+IMMUTABLE = (*SCALARS, np.generic, Task)
+SAFETENSORS_DTYPES = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 
-def encode(value: Any) -> Any:
-    """A component's state as JSON values that `decode` restores exactly."""
+def snapshot(value: Any) -> Any:
+    """A copy that the next step cannot change. It refuses what a checkpoint could not hold.
+
+    It runs at every step, and `copy.deepcopy` would visit each token id.
+    """
+    if isinstance(value, IMMUTABLE):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {snapshot(key): snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [snapshot(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Group):
+        copies = {turn: copy.copy(turn) for turn in value.turns}
+        for turn in copies.values():
+            turn.parent = copies[turn.parent] if turn.parent else None
+            turn.prompt_ids, turn.ids = copy.copy(turn.prompt_ids), copy.copy(turn.ids)
+            for name in _MUTABLE_IN_A_TURN:
+                setattr(turn, name, snapshot(getattr(turn, name)))
+        return Group(value.task, list(copies.values()), snapshot(value.greedy))
+    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}. Use JSON values, NumPy arrays or groups.")
+
+
+_MUTABLE_IN_A_TURN = [f.name for f in fields(Turn) if f.name not in ("parent", "prompt_ids", "ids", "sampling")]
+
+
+def turns_in(value: Any) -> Iterator[Turn]:
+    if isinstance(value, Group):
+        yield from value.turns
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from turns_in(item)
+
+
+def write_state(checkpoint: Path, state: Mapping[str, Any]) -> None:
+    arrays: Arrays = {}
+    (checkpoint / STATE).write_text(json.dumps(_encode(state, arrays)), encoding="utf-8")
+    if arrays:
+        save_file(arrays, checkpoint / ARRAYS)
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    arrays = load_file(checkpoint / ARRAYS) if (checkpoint / ARRAYS).exists() else {}
+    state: dict[str, Any] = _decode(json.loads((checkpoint / STATE).read_bytes()), arrays)
+    return state
+
+
+def _encode(value: Any, arrays: Arrays) -> Any:
+    """JSON values, which refer by name to what this adds to `arrays`."""
+    if isinstance(value, SCALARS):
+        return value
     if isinstance(value, Group):
         index = {turn: place for place, turn in enumerate(value.turns)}
         turns = [
@@ -22,45 +84,48 @@ def encode(value: Any) -> Any:
             | {"parent": index[turn.parent] if turn.parent else None, "sampling": asdict(turn.sampling)}
             for turn in value.turns
         ]
-        return {TAG: "group", "task": encode(value.task), "turns": encode(turns), "greedy": encode(value.greedy)}
+        parts = {"task": value.task, "turns": turns, "greedy": value.greedy}
+        return {TAG: "group"} | _encode(parts, arrays)
     if isinstance(value, Task):
         return {TAG: "task", "fields": json.loads(json.dumps(vars(value), default=plain))}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and str(value.dtype) in SAFETENSORS_DTYPES:
+        name = str(len(arrays))
+        arrays[name] = np.asarray(value, order="C")  # safetensors writes the buffer, whatever its strides.
+        return {TAG: "tensor", "name": name}
+    if isinstance(value, np.ndarray):  # Of text or objects. Format 1 wrote every array so.
         return {TAG: "array", "dtype": str(value.dtype), "shape": value.shape, "values": value.ravel().tolist()}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            return {key: encode(item) for key, item in value.items()}
-        return {TAG: "pairs", "items": [[encode(key), encode(item)] for key, item in value.items()]}
+            return {key: _encode(item, arrays) for key, item in value.items()}
+        return {TAG: "pairs", "items": [_encode(list(pair), arrays) for pair in value.items()]}
     if isinstance(value, tuple):
-        return {TAG: "tuple", "items": [encode(item) for item in value]}
+        return {TAG: "tuple", "items": _encode(list(value), arrays)}
     if isinstance(value, list):
-        return [encode(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}. Use JSON values, NumPy arrays or groups.")
+        return [_encode(item, arrays) for item in value]
+    return plain(value)
 
 
-def decode(value: Any) -> Any:
+def _decode(value: Any, arrays: Arrays) -> Any:
     if isinstance(value, list):
-        return [decode(item) for item in value]
+        return [_decode(item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
     match value.get(TAG):
         case "group":
-            group = Group(decode(value["task"]), [], decode(value["greedy"]))
-            for saved in decode(value["turns"]):
+            group = Group(_decode(value["task"], arrays), [], _decode(value["greedy"], arrays))
+            for saved in _decode(value["turns"], arrays):
                 parent = None if saved["parent"] is None else group.turns[saved["parent"]]
                 saved |= {"parent": parent, "stop": Stop(saved["stop"]), "sampling": read_sampling(saved["sampling"])}
                 group.turns.append(Turn(task=group.task, **saved))
             return group
         case "task":
             return Task(**value["fields"])
+        case "tensor":
+            return arrays[value["name"]]
         case "array":
             return np.array(value["values"], value["dtype"]).reshape(value["shape"])
         case "pairs":
-            return dict(decode(value["items"]))
+            return dict(_decode(value["items"], arrays))
         case "tuple":
-            return tuple(decode(value["items"]))
-    return {key: decode(item) for key, item in value.items()}
+            return tuple(_decode(value["items"], arrays))
+    return {key: _decode(item, arrays) for key, item in value.items()}

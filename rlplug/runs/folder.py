@@ -11,7 +11,7 @@ import yaml
 
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Group
-from rlplug.runs.format import FORMAT, read_info
+from rlplug.runs.format import FORMAT, read_config, read_info
 from rlplug.runs.records import rollout_file, rollout_lines
 
 
@@ -24,24 +24,29 @@ class RunFolder:
         return read_info(self.path)
 
     def config(self) -> dict[str, Any]:
-        return read_yaml(self.path / "config.yaml")
+        return read_config(self.path)
 
     def metrics(self) -> list[dict[str, float]]:
         """The whole lines of `metrics.jsonl`. A killed run may have left part of one."""
         if not (file := self.path / "metrics.jsonl").is_file():
             raise RlplugError(f"{file} is missing. Restore it, or put an empty file in its place.")
         *lines, _ = file.read_bytes().split(b"\n")
-        return [json.loads(line) for line in lines]
+        return [_metrics_row(line, file, number) for number, line in enumerate(lines, 1) if line.strip()]
 
-    def begin(self, info: Mapping[str, Any], config: Mapping[str, Any], after_step: int) -> None:
-        """Describes the run, and drops the records of steps that will be taken again."""
-        kept = [row for row in self.metrics() if row["step"] <= after_step] if after_step > 0 else []
+    def begin(self, info: Mapping[str, Any], config: Mapping[str, Any], after_step: int, reported: bool = True) -> None:
+        """Describes the run, and drops the records of steps that will be taken again.
+
+        Unless `after_step` was `reported`, its evaluation and its row of metrics are still to come.
+        """
+        last_row = after_step if reported else after_step - 1
+        kept = [row for row in self.metrics() if row["step"] <= last_row] if after_step > 0 else []
         write_atomically(self.path / "run.json", [json.dumps({"format": FORMAT, **info}, indent=2), "\n"])
         write_atomically(self.path / "config.yaml", [yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)])
         write_atomically(self.path / "metrics.jsonl", (json.dumps(row) + "\n" for row in kept))
-        for file in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("eval/*/step-*.jsonl")]:
-            if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > after_step:
-                file.unlink()
+        for pattern, last in (("rollouts/step-*.jsonl", after_step), ("eval/*/step-*.jsonl", last_row)):
+            for file in list(self.path.glob(pattern)):
+                if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > last:
+                    file.unlink()
 
     def update_info(self, **changes: Any) -> None:
         write_atomically(self.path / "run.json", [json.dumps(self.info() | changes, indent=2), "\n"])
@@ -58,6 +63,17 @@ class RunFolder:
             file = self.path / "eval" / evaluation / file.name
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, rollout_lines(groups, step))
+
+
+def _metrics_row(line: bytes, file: Path, number: int) -> dict[str, float]:
+    damaged = RlplugError(f"{file}, line {number} is not a step's metrics. Mend that line, or delete it.")
+    try:
+        row = json.loads(line)
+    except ValueError as error:
+        raise damaged from error
+    if not isinstance(row, dict) or not isinstance(row.get("step"), int | float):
+        raise damaged
+    return row
 
 
 def write_atomically(file: Path, parts: Iterable[str]) -> None:

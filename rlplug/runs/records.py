@@ -1,7 +1,7 @@
 """Turns and tasks as lines of JSON."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.shaping import OVERLONG
 from rlplug.interfaces.types import Group, Sampling, Stop, Task, Turn
-from rlplug.runs.format import read_info
+from rlplug.runs.format import read_config, read_info
 
 
 def rollout_file(run_dir: Path, step: int) -> Path:
@@ -47,12 +48,14 @@ def rollout_lines(groups: Iterable[Group], step: int) -> Iterator[str]:
 _REPLAYED = ("role", "policy", "graded", "prompt_ids", "ids", "sampler_logprobs")
 
 
-def read_rollouts(run_dir: str | Path, step: int) -> list[Group]:
+def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) -> list[Group]:
     """The groups that a run generated in one step, without their rewards or advantages.
 
-    Their version is -1, so the sampler's log-probs count as "old".
+    Their version is -1, so the sampler's log-probs count as "old". With `as_generated`, turns keep their `info`, and
+    the rewards that the generator itself gave, such as an environment's.
     """
     read_info(Path(run_dir))
+    added_later = {*read_config(Path(run_dir))["reward"], OVERLONG} if as_generated else set()
     file = rollout_file(Path(run_dir), step)
     groups: dict[int, Group] = {}
     with file.open(encoding="utf-8") as lines:
@@ -69,15 +72,20 @@ def read_rollouts(run_dir: str | Path, step: int) -> list[Group]:
                     version=-1,
                     **{name: record[name] for name in (*_REPLAYED, "text")},
                 )
+                if as_generated:
+                    turn.info = record["info"]
+                    turn.rewards = {name: x for name, x in record["rewards"].items() if name not in added_later}
+                    turn.reward_failed = record["reward_failed"] and None in turn.rewards.values()
             except (ValueError, LookupError, TypeError) as error:
                 raise RlplugError(f"{file}, line {number} is not a recorded turn ({error!r}).") from error
             group.turns.append(turn)
     return list(groups.values())
 
 
-def task_lines(tasks: Sequence[Task]) -> Iterator[str]:
+def task_lines(tasks: Iterable[Task]) -> Iterator[str]:
     """Stored runs hold a hash of these, so the fields are named: a further one must not change it."""
-    return (json.dumps([x.id, x.prompt, x.answer, x.alternatives, x.data], default=plain) for x in tasks)
+    encode = json.JSONEncoder(default=plain, check_circular=False).encode  # json.dumps would make one for each.
+    return (encode([x.id, x.prompt, x.answer, x.alternatives, x.data]) for x in tasks)
 
 
 def read_sampling(saved: dict[str, Any]) -> Sampling:

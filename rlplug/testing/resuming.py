@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.api.assembly import assemble
-from rlplug.api.provenance import provenance
-from rlplug.api.run import take_step
+from rlplug.api.environment import environment
+from rlplug.api.steps import take_step
 from rlplug.config.values import describe
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.records import rollout_file
@@ -36,8 +36,8 @@ def _steps(subject: Subject, path: Path, checkpoint: Path | None = None) -> dict
     with assemble(config, path) as parts:
         runtime, progress = parts.runtime, parts.state
         if checkpoint:
-            checkpoints.restore(checkpoint, config, progress)
-        folder.begin(provenance(config), describe(config), -1)
+            checkpoints.restore(checkpoint, config.parts(), progress)
+        folder.begin(environment(config.backend.hardware()), describe(config), -1)
         try:
             parts.hooks.rlplug_run_start(runtime=runtime)
             while progress.step < LAST:
@@ -45,7 +45,8 @@ def _steps(subject: Subject, path: Path, checkpoint: Path | None = None) -> dict
                 row = {"step": progress.step} | progress.metrics.take()
                 parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
                 if progress.step == SAVED:
-                    checkpoints.save(path, checkpoints.capture(config, progress), progress)
+                    states = checkpoints.component_states(config.parts())
+                    checkpoints.save(path, checkpoints.capture(states, progress), progress)
         finally:
             parts.hooks.rlplug_run_end(runtime=runtime, status="finished" if progress.step == LAST else "failed")
     measured = {name: repr(value) for name, value in row.items() if "time/" not in name and "memory/" not in name}

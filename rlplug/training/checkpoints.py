@@ -5,21 +5,49 @@ import logging
 import os
 import shutil
 import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from rlplug.interfaces.component import blame, components
+from rlplug.interfaces.component import Component, blame
 from rlplug.interfaces.errors import RlplugError, first_line
-from rlplug.interfaces.settings import Config
-from rlplug.runs.component_state import decode, encode
+from rlplug.interfaces.types import Group
+from rlplug.runs.component_state import STATE, read_state, snapshot, turns_in, write_state
 from rlplug.runs.folder import RunFolder
 from rlplug.toolkit.paths import existing_path
 from rlplug.training.runtime import RunState
 
 logger = logging.getLogger(__name__)
 CHECKSUMS = "checksums.json"
+
+
+@dataclass(frozen=True)
+class Unreported:
+    """A step whose updates are done, but not its evaluation and its `rlplug_step_end`. A run resumes with those."""
+
+    metrics: dict[str, float]
+    groups: list[Group]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """All that a checkpoint holds but the weights and moments, which are too large to copy at each step."""
+
+    counters: dict[str, Any]
+    versions: dict[str, int]
+    components: dict[str, Any]
+    unreported: Unreported | None
+
+    @property
+    def step(self) -> int:
+        return int(self.counters["step"])
+
+    def matches(self, state: RunState) -> bool:
+        """Whether the weights are still those of its step."""
+        return self.versions == state.versions() and not state.guard.torn
 
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
@@ -50,7 +78,8 @@ def locate(path: str | Path) -> tuple[RunFolder, Path]:
     """A run and its last checkpoint, or the checkpoint that `path` names."""
     path = existing_path(path, "RUN")
     is_checkpoint = path.resolve().parent.name == "checkpoints"
-    folder = RunFolder(path.resolve().parents[1] if is_checkpoint else path)
+    path = path.resolve() if is_checkpoint else path.absolute()  # Users' code may change the working folder.
+    folder = RunFolder(path.parents[1] if is_checkpoint else path)
     folder.info()
     if is_checkpoint and (cause := _damage(path, resuming=False)):
         raise RlplugError(f"{path} is damaged ({cause}). Name another checkpoint, or the run.")
@@ -59,29 +88,42 @@ def locate(path: str | Path) -> tuple[RunFolder, Path]:
     return folder, checkpoint
 
 
+def run_of(checkpoint: Path) -> RunFolder:
+    """For a checkpoint that `locate` gave."""
+    return RunFolder(checkpoint.parents[1])
+
+
 def step_of(checkpoint: Path) -> int:
-    return int(json.loads((checkpoint / "state.json").read_bytes())["step"])
+    return int(json.loads((checkpoint / STATE).read_bytes())["step"])
 
 
-def capture(config: Config, state: RunState) -> dict[str, Any]:
-    """A copy of all but the weights and moments, as `state.json` holds it."""
-    saved = {}
-    for key, component in components(config).items():
+def component_states(components: Mapping[str, Component]) -> dict[str, Any]:
+    """Copies, by key."""
+    states = {}
+    for key, component in components.items():
         with blame(component):
-            saved[key] = encode(component.state_dict())
+            states[key] = snapshot(component.state_dict())
+    return states
+
+
+def capture(states: Mapping[str, Any], state: RunState, unreported: Unreported | None = None) -> Capture:
+    """`states` are from `component_states`."""
     counters = {name: getattr(state, name) for name in ("step", "drawn", "tokens", "stopped")}
-    return counters | {"versions": state.versions(), "components": {key: item for key, item in saved.items() if item}}
+    return Capture(counters, state.versions(), {key: item for key, item in states.items() if item}, unreported)
 
 
-def save(run_dir: Path, captured: dict[str, Any], state: RunState) -> None:
-    assert captured["versions"] == state.versions(), "the weights must be those of the captured step"
+def save(run_dir: Path, captured: Capture, state: RunState) -> None:
+    assert captured.matches(state), "the weights must be those of the captured step"
+    content = captured.counters | {"versions": captured.versions, "components": captured.components}
+    if captured.unreported:
+        content["unreported"] = vars(captured.unreported)
     draft = run_dir / "checkpoints" / ".draft"
     _remove(draft)
     try:
         for name, learner in state.learners().items():
             (draft / name).mkdir(parents=True)
             learner.optimizer.save(draft / name)
-        (draft / "state.json").write_text(json.dumps(captured), encoding="utf-8")
+        write_state(draft, content)
         sums = {str(file.relative_to(draft)): _checksum(file) for file in sorted(draft.rglob("*")) if file.is_file()}
         (draft / CHECKSUMS).write_text(json.dumps(sums, indent=2), encoding="utf-8")
         for path in [*draft.rglob("*"), draft]:
@@ -92,7 +134,7 @@ def save(run_dir: Path, captured: dict[str, Any], state: RunState) -> None:
             f"Cannot write a checkpoint in {run_dir} ({first_line(error):.200}). The earlier ones are whole. "
             "Free some space, and continue with resume=true."
         ) from error
-    draft.rename(draft.with_name(f"step-{captured['step']:06d}"))
+    draft.rename(draft.with_name(f"step-{captured.step:06d}"))
     _sync(draft.parent)
 
 
@@ -109,18 +151,20 @@ def prune(folder: RunFolder, keep: int) -> None:
             _remove(saved[step].rename(draft))
 
 
-def restore(checkpoint: Path, config: Config, state: RunState) -> None:
-    content = json.loads((checkpoint / "state.json").read_bytes())
+def restore(checkpoint: Path, components: Mapping[str, Component], state: RunState) -> Unreported | None:
+    content = read_state(checkpoint)
     state.step, state.drawn, state.tokens = content["step"], content["drawn"], content["tokens"]
     state.stopped = content["stopped"]
     for name, learner in state.learners().items():
         learner.optimizer.load_weights(checkpoint / name)
         learner.optimizer.load_moments(checkpoint / name)
         learner.version = content["versions"][name]
-    for key, component in components(config).items():
+    state.initial_seeds |= {turn.seed for turn in turns_in(content["components"]) if turn.version == 0 and turn.seed}
+    for key, component in components.items():
         if key in content["components"]:
             with blame(component):
-                component.load_state_dict(decode(content["components"][key]))
+                component.load_state_dict(content["components"][key])
+    return Unreported(**content["unreported"]) if "unreported" in content else None
 
 
 def _damage(checkpoint: Path, resuming: bool) -> str | None:

@@ -1,20 +1,22 @@
-"""What a run shows while it trains: a bar in a terminal, and a line a step anywhere else."""
+"""What a run shows while it loads and trains: a bar in a terminal, and a line a step anywhere else."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from typing import TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
 
-from rlplug.interfaces.types import Group
+from rlplug.interfaces.types import Group, Task
 from rlplug.toolkit.terminal import console, printable, say
 
+T = TypeVar("T")
 SHOWN = {"reward/mean": "reward", "length/mean": "length", "grad_norm": "gradient"}
 
 
 class Display:
-    def __init__(self, first_step: int, steps: int, token_budget: int | None) -> None:
-        self._token_budget = token_budget
+    def __init__(self, first_step: int, steps: int, token_budget: int | None, eval_sets: Iterable[str] = ()) -> None:
+        self._token_budget, self._eval_sets = token_budget, list(eval_sets)
         self._first, self._steps, self._start = first_step, steps, time.perf_counter()
         self._live = console.is_interactive or console.is_jupyter
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -44,16 +46,40 @@ class Display:
         else:
             self._start = time.perf_counter()
         if "eval/reward" in row:
-            passes = [f"{key[5:]} {value:.3f}" for key, value in row.items() if key.startswith("eval/pass@")]
-            say("  ".join([f"step {step}: eval/reward {row['eval/reward']:.3f}", *passes]), "bold")
+            say(f"step {step}: {_scores(row, 'eval/')}", "bold")
+        for prefix in (f"eval/{name}/" for name in self._eval_sets if f"eval/{name}/reward" in row):
+            say(f"  {_scores(row, prefix)}", "bold")
+
+
+def _scores(row: Mapping[str, float], prefix: str) -> str:
+    ks = sorted(int(k) for key in row if (k := key.removeprefix(f"{prefix}pass@")).isdecimal())
+    parts = [f"{prefix}reward {row[f'{prefix}reward']:.3f}", *(f"pass@{k} {row[f'{prefix}pass@{k}']:.3f}" for k in ks)]
+    if unscored := row.get(f"{prefix}reward/unscored"):
+        parts.append(f"{unscored:.0%} unscored")
+    return "  ".join(parts)
+
+
+def tracked(items: Sequence[T], doing: str, many: int = 50_000) -> Iterable[T]:
+    """The items, under a progress bar if there are so `many` that it takes a while."""
+    if len(items) < many:
+        return items
+    if console.is_interactive or console.is_jupyter:
+        return track(items, doing, console=console, transient=True)
+    say(f"{doing} ({len(items):,}).")
+    return items
 
 
 def show_samples(groups: Sequence[Group]) -> None:
     for group in groups[:3]:
-        turn, prompt = group.turns[-1], group.task.prompt
-        asked = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+        turn = group.turns[-1]
         reward = "no reward" if turn.reward is None else f"reward {turn.reward:.2f}"
-        say(f"  {_short(asked)}  ->  {_short(turn.text)}  [{reward}]", "dim")
+        say(f"  {question_of(group.task)}  ->  {_short(turn.text)}  [{reward}]", "dim")
+
+
+def question_of(task: Task) -> str:
+    """The end of its prompt, short enough for a line."""
+    prompt = task.prompt
+    return _short(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")) if prompt else "")
 
 
 def _short(text: str) -> str:

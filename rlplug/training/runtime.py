@@ -18,7 +18,9 @@ from rlplug.interfaces.networks import AdamW, Tokenizer
 from rlplug.interfaces.seeding import derive, epoch_order
 from rlplug.interfaces.settings import Config, Trainer
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Stop, Task, Turn
+from rlplug.training.learners import GuardedCritic, WeightsGuard
 from rlplug.training.metrics import Metrics
+from rlplug.training.preview import Preview
 from rlplug.training.rewarding import reward_turns
 
 
@@ -41,6 +43,10 @@ class RunState:
     generated: list[Group] = field(default_factory=list)
     ahead: bool = False
     """Whether this is the next step's state, while an update changes the weights."""
+    guard: WeightsGuard = field(default_factory=WeightsGuard)
+    initial_seeds: set[int] = field(default_factory=set)
+    """Those of the turns that were sampled before their policy's first update, and so rightly have version 0."""
+    preview: Preview | None = None
 
     def learners(self) -> dict[str, Learner]:
         """By their folders in a checkpoint."""
@@ -105,12 +111,13 @@ class LiveRuntime:
 
     def rollout(self, tasks: Sequence[Task]) -> list[Group]:
         config, generator, rewards = self.config, self.config.generator, self.config.reward
-        if self.evaluating:
-            temperature = generator.temperature if config.eval.temperature is None else config.eval.temperature
-            return self._rollout(
-                generator.variant(config.eval.samples, temperature), config.eval.reward or rewards, tasks
-            )
+        if self._state.evaluating is not None:
+            settings = config.eval.of(self._state.evaluating)
+            temperature = generator.temperature if settings.temperature is None else settings.temperature
+            return self._rollout(generator.variant(settings.samples, temperature), settings.reward or rewards, tasks)
         groups = self._rollout(generator, rewards, tasks)
+        if self._state.preview:
+            self._state.preview.rewarded(groups, rewards)
         if groups and config.needs().greedy:
             distinct = {group.task.id: group.task for group in groups}
             greedy = {g.task.id: g for g in self._rollout(generator.variant(1, 0.0), rewards, [*distinct.values()])}
@@ -121,6 +128,9 @@ class LiveRuntime:
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         batches = defaultdict(list)
         seeded = [self._admit(request) for request in requests]
+        if self._state.preview:
+            name = self._state.evaluating
+            self._state.preview.requested(f"eval.tasks.{name}" if name in self.config.eval.tasks else "task", seeded)
         for request in seeded:
             batches[request.policy, request.sampling].append(request)
         turns: dict[Request, Turn] = {}
@@ -139,13 +149,13 @@ class LiveRuntime:
             turns |= {request: request.reply([], [], "", Stop.FAILED) for request in pending}
         for turn in turns.values():
             turn.version = self.policy(turn.policy).version
+            if turn.version == 0 and not self.evaluating:
+                self._state.initial_seeds.add(turn.seed)
             self.count("tokens/generated", len(turn.ids))
             self._state.tokens += 0 if self.evaluating else len(turn.ids)
         return [turns[request] for request in seeded]
 
     def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
-        if self._state.ahead:
-            raise RlplugError("A component scores turns while it selects them. Set trainer.overlap=false.")
         scores: dict[str, dict[Turn, Floats]] = {"logprobs": {}, "entropy": {}}
         for name in dict.fromkeys(turn.policy for turn in turns):
             policy = self.policy(name)
@@ -167,9 +177,11 @@ class LiveRuntime:
         name = name if name not in critics else f"{name}-{len(critics)}"
         config.backend.seed(derive(config.seed, "critic", name))
         network = config.model.load_critic(config.backend)
-        critics[name] = Critic(
-            network, config.backend, settings, config.trainer.max_tokens, lambda: config.trainer.lr_factor(self.step)
+        trainer, guard = config.trainer, self._state.guard
+        critics[name] = GuardedCritic(
+            network, config.backend, settings, trainer.max_tokens, lambda: trainer.lr_factor(self.step), _guard=guard
         )
+        guard.watch(critics[name].optimizer)
         return critics[name]
 
     def _text(self) -> Tokenizer:
@@ -212,8 +224,15 @@ class LiveRuntime:
                     f"The {title(generator)} with the {title(self.config.sampler)} gave a turn of task {turn.task.id} "
                     "that has no tokens, or lacks a finite log-prob for each."
                 )
+            if self._is_made_by_hand(turn):
+                turn.version = self.policy(turn.policy).version
         with self._state.metrics.timer("reward"):
             reward_turns(turns, rewards, self)
         for turn in () if self.evaluating else turns:
             self.config.shaping.apply(turn)
         return whole
+
+    def _is_made_by_hand(self, turn: Turn) -> bool:
+        """Whether its version is 0 only by default. A generator may also have kept a turn from the first step."""
+        is_new = turn.token_rewards is None and turn.seed not in self._state.initial_seeds
+        return turn.version == 0 and is_new and turn.policy in self._state.policies

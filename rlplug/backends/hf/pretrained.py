@@ -1,8 +1,10 @@
 """A pretrained model's options and files, which is all that a framework needs to load it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from rlplug.backends.hf.adapter_files import TensorReader, read_adapter
 from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder
@@ -26,6 +28,7 @@ class Pretrained(Model):
     reference: str | None = None
     """A model with the same vocabulary to measure KL from, in place of the starting policy."""
     trust_remote_code: bool = False
+    adapter_revision: str | None = None
 
     @cached_property
     def folder(self) -> Path:
@@ -39,10 +42,34 @@ class Pretrained(Model):
     def has_adapter(self) -> bool:
         return bool(self.lora.rank or self.adapter)
 
+    def pin(self, option: str, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes an option that names a hub repository load one commit: an `earlier` record's, or the present one.
+
+        The commit goes into the options, since under torchrun the other processes load the model from those.
+        """
+        revisions = {"name": self.revision, "adapter": self.adapter_revision, "reference": None}
+        if option not in revisions:  # A subclass's own.
+            return {}
+        asked = revisions[option]
+        revision = earlier["commit"] if "commit" in earlier and earlier["revision"] == asked else asked
+        if option == "name" and "folder" in vars(self) and revision == asked:
+            folder = self.folder  # It has loaded, and the branch may have moved since.
+        else:
+            with_code = self.trust_remote_code and option != "adapter"
+            folder = fetch(getattr(self, option), f"model.{option}", revision, with_code)
+        # The hub's cache names a snapshot's folder after its commit.
+        if option == "name":
+            self.revision = folder.name
+        elif option == "adapter":
+            self.adapter_revision = folder.name
+        else:
+            self.reference = str(folder)
+        return {"revision": asked, "commit": folder.name}
+
     def starting_adapter(self, shapes: Shapes, seed: int, read_tensors: TensorReader) -> Adapter | None:
         if self.adapter is None:
             return new_adapter(self.lora, shapes, seed) if self.lora.rank else None
-        adapter = read_adapter(fetch(self.adapter, "model.adapter"), self.name, read_tensors)
+        adapter = read_adapter(fetch(self.adapter, "model.adapter", self.adapter_revision), self.name, read_tensors)
         if self.lora.rank not in (0, adapter.rank):
             raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
         adapter.check_fits(shapes)

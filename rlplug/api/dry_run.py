@@ -1,0 +1,73 @@
+"""Shows what a run would train on, and writes nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from rlplug.api.assembly import assemble
+from rlplug.api.resource_errors import naming_shortages
+from rlplug.interfaces.component import blame
+from rlplug.interfaces.methods import Generator, TaskSource
+from rlplug.interfaces.networks import Tokenizer
+from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.settings import Config
+from rlplug.interfaces.types import Group, Task
+from rlplug.toolkit.terminal import say
+from rlplug.training.data import Data, prompt_limit
+from rlplug.training.preview import show_episode, show_notes, show_prompt
+from rlplug.training.statistics import rollout_statistics
+
+ROWS = 3
+MEASURED = 1000
+"""The lengths of a larger set are those of a sample."""
+
+
+def dry_run(config: Config) -> None:
+    """Samples and rewards the first tasks that the run would draw, with the starting weights."""
+    with naming_shortages(), config.backend.processes() as leads:
+        if leads:
+            _show(config)
+
+
+def _show(config: Config) -> None:
+    with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False, dry=True) as parts:
+        runtime, tokenizer = parts.runtime, parts.runtime.tokenizer
+        show_notes(parts.data.notes)
+        _show_sets(parts.data, config.task, config.generator, tokenizer)
+        parts.state.step = 1
+        config.backend.seed(derive(config.seed, "step", 1))
+        groups = runtime.rollout(runtime.draw(min(ROWS, len(runtime.tasks))))[:ROWS]
+        for group in groups:
+            show_prompt(group.turns[0], "task", tokenizer)
+            show_episode(group.episodes()[0], config.reward, tokenizer)
+            returns = ", ".join("none" if np.isnan(value) else f"{value:.4g}" for value in group.returns())
+            say(f"  the whole group: {returns}")
+    say(f"{_summary(groups)} This was a dry run, so nothing was trained or written.", "bold")
+
+
+def _show_sets(data: Data, source: TaskSource, generator: Generator, tokenizer: Tokenizer | None) -> None:
+    for name, tasks in ({"train": data.train} | {f"eval/{key}": x for key, x in data.evaluation.items()}).items():
+        lengths = f" {_lengths(tasks, source, generator, tokenizer)}" if tokenizer else ""
+        dropped = f" {data.dropped[name]:,} more were too long." if name in data.dropped else ""
+        say(f"{name}: {len(tasks):,} tasks.{lengths}{dropped}")
+    if tokenizer and (limit := prompt_limit(source, generator, tokenizer)):
+        say(f"A training prompt may have {limit:,} tokens, and a completion {generator.max_new_tokens:,}.")
+
+
+def _lengths(tasks: Sequence[Task], source: TaskSource, generator: Generator, tokenizer: Tokenizer) -> str:
+    sample = [tasks[index] for index in np.random.default_rng(0).permutation(len(tasks))[:MEASURED].tolist()]
+    with blame(generator):
+        lengths = [generator.prompt_length(task, tokenizer, **source.chat_template_kwargs) for task in sample]
+    of = f" in a sample of {MEASURED:,}" * (len(tasks) > MEASURED)
+    return f"Prompt lengths{of}: {min(lengths)} to {max(lengths)} tokens, median {np.median(lengths):.0f}."
+
+
+def _summary(groups: Sequence[Group]) -> str:
+    if not (measured := rollout_statistics(groups)):
+        return "The generator gave no whole group."
+    shares = f"{measured['length/truncated']:.0%} truncated, {measured['reward/unscored']:.0%} unscored"
+    if "reward/mean" not in measured:
+        return f"Completions: {shares}."
+    return f"Completions: mean reward {measured['reward/mean']:.3g}, {shares}, {measured['groups/tied']:.0%} in ties."

@@ -1,0 +1,69 @@
+"""What `run.json` records about the installed packages and the machine."""
+
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from rlplug.config.registry import Plugin, registry
+from rlplug.interfaces.component import Component
+
+logger = logging.getLogger(__name__)
+PACKAGES = {"rlplug", "torch", "transformers", "tokenizers", "mlx", "mlx-lm", "bitsandbytes", "numpy", "math-verify"}
+
+
+def environment(hardware: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "python": platform.python_version(),
+        "packages": _package_versions(),
+        "plugins": {plugin.package: _release(plugin) for plugin in registry().plugins},
+        "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), **hardware},
+    }
+
+
+def warn_of_upgrades(info: Mapping[str, Any], components: Iterable[Component]) -> None:
+    """Names the packages that differ from those in a run's `run.json`. An upgrade never stops a run."""
+    used = {cls.__module__.partition(".")[0] for component in components for cls in type(component).__mro__}
+    changes = {
+        name: f"{name} {was} -> {version}"
+        for name, version in _package_versions().items()
+        if (was := info.get("packages", {}).get(name, version)) != version
+    }
+    for plugin in (plugin for plugin in registry().plugins if top_level_name(plugin) in used):
+        name, now = plugin.package, _release(plugin)
+        if (was := info.get("plugins", {}).get(name, now)) != now:
+            is_edited = was["version"] == now["version"]
+            changes[name] = f"the code of {name}" if is_edited else f"{name} {was['version']} -> {now['version']}"
+    if changes:
+        logger.warning("Installed packages have changed since the run was trained: %s.", ", ".join(changes.values()))
+
+
+def top_level_name(plugin: Plugin) -> str:
+    return plugin.module.__name__.partition(".")[0]
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    installed = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}
+    return dict(sorted(installed.items()))
+
+
+def _release(plugin: Plugin) -> dict[str, str]:
+    return {"version": plugin.version, "source_hash": _source_hash(top_level_name(plugin))}
+
+
+@cache
+def _source_hash(package: str) -> str:
+    """Of a package's code and presets, since an editable install changes under one version."""
+    top = __import__(package)
+    folders = [Path(folder) for folder in getattr(top, "__path__", [])]
+    files = [file for folder in folders for file in sorted(folder.rglob("*")) if file.suffix in (".py", ".yaml")]
+    digest = hashlib.sha256()
+    for file in files or [Path(str(top.__file__))]:
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:16]

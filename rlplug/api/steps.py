@@ -1,0 +1,109 @@
+"""A run's steps, with their records, evaluations and checkpoints."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from rlplug.api.assembly import Assembly
+from rlplug.interfaces.interrupts import Interrupted, poll, watching
+from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.types import Group
+from rlplug.runs.curves import draw_curves
+from rlplug.runs.folder import RunFolder
+from rlplug.training import loop
+from rlplug.training.checkpoints import Unreported
+from rlplug.training.diagnosis import Diagnosis
+from rlplug.training.evaluation import evaluate
+from rlplug.training.progress import Display, show_samples
+from rlplug.training.saving import Saver
+from rlplug.training.statistics import advantage_statistics, rollout_statistics
+
+logger = logging.getLogger(__name__)
+
+
+def take_steps(parts: Assembly, folder: RunFolder, unreported: Unreported | None) -> None:
+    """To the end of the run. `unreported` is the step that it resumes in, if an error came after its updates."""
+    state, config, trainer = parts.state, parts.runtime.config, parts.runtime.config.trainer
+    saver = Saver(folder, config.parts(), state, trainer.keep_checkpoints)
+    diagnosis = Diagnosis(
+        rewards=list(config.reward),
+        compares_episodes=config.needs().group_size > 1,
+        reads_text=parts.runtime.tokenizer is not None,
+        max_logprob_gap=trainer.max_logprob_gap,
+    )
+    diagnosis.recall(folder.metrics())
+    display = Display(state.step, trainer.steps, trainer.token_budget, config.eval.tasks)
+
+    def finish(step: Unreported) -> None:
+        saver.mark(step, parts.overlap.states_before)
+        row = _report(parts, folder, display, step.metrics, step.groups)
+        if parts.overlap.idle or state.stopped:
+            saver.mark()
+        if _due(parts, trainer.checkpoint_every):
+            saver.save()
+        diagnosis.observe(row)
+
+    with watching(saver.can_stop), display:
+        try:
+            if state.step == 0:
+                _report(parts, folder, display, {}, [])
+            elif unreported:
+                finish(unreported)
+            while not state.is_over(trainer):
+                poll()
+                groups = take_step(parts, folder)
+                finish(Unreported(state.metrics.take(), groups))
+            diagnosis.conclude()
+        except Interrupted:
+            saver.save()
+            raise
+        except (Exception, SystemExit):
+            saver.rescue()
+            raise
+
+
+def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
+    state, config, metrics = parts.state, parts.runtime.config, parts.state.metrics
+    state.step += 1
+    state.begin()
+    config.backend.seed(derive(config.seed, "step", state.step))
+    with metrics.timer("step"):
+        groups = loop.step(parts.runtime, metrics, parts.overlap)
+        folder.write_rollouts(state.step, state.generated)
+        # Rewards are those of all that was generated: a selector's choice would flatter or hide them.
+        measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
+    measured |= {"groups/selected": len(groups), "lr": config.trainer.lr * config.trainer.lr_factor(state.step)}
+    measured["tokens/total"] = state.tokens
+    for name, value in measured.items():
+        metrics.mean(name, value)
+    return groups
+
+
+def _report(
+    parts: Assembly, folder: RunFolder, display: Display, trained: Mapping[str, float], groups: list[Group]
+) -> dict[str, float]:
+    """Evaluates if that is due, and records and shows the step's row of metrics."""
+    runtime, state = parts.runtime, parts.state
+    sampled = {}
+    if parts.data.evaluation and _due(parts, runtime.config.trainer.eval_every):
+        with state.metrics.timer("eval"):
+            sampled = evaluate(parts.data.evaluation, runtime, state, parts.hooks)
+        for name, evaluated in sampled.items():
+            folder.write_rollouts(state.step, evaluated, evaluation=name)
+    row: dict[str, float] = {"step": state.step, **dict(sorted({**trained, **state.metrics.take()}.items()))}
+    for name in [name for name, value in row.items() if not math.isfinite(value)]:
+        logger.warning("The metric '%s' is %s, so it is not recorded.", name, row.pop(name))
+    if len(row) == 1:
+        return row
+    folder.append_metrics(row)
+    display.step(row)
+    if sampled or (state.step % 10 == 1 and not (parts.data.evaluation and runtime.config.trainer.eval_every)):
+        show_samples(next(iter(sampled.values()), groups))
+    if state.step and state.step % 10 == 0 and row["time/step"] > 1:  # Drawing would slow quick steps.
+        draw_curves(folder.metrics(), folder.path / "curves.png")
+    parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
+    return row
+
+
+def _due(parts: Assembly, every: int) -> bool:
+    return every > 0 and (parts.state.step % every == 0 or parts.state.is_over(parts.runtime.config.trainer))
