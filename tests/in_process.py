@@ -1,10 +1,14 @@
 """Runs in real processes. They fork from a server that has imported the frameworks, which saves seconds each."""
 
+import fcntl
+import gc
 import multiprocessing
 import os
 import resource
+import signal
 import subprocess
 import sys
+import termios
 import time
 from dataclasses import dataclass
 
@@ -75,12 +79,45 @@ class Limit:
         _watch(rlplug_step_end)
 
 
-def log_footprint():
-    def rlplug_step_end(runtime):
-        if runtime.step % 50 == 49:
-            runtime.log("footprint_mb", _size("rss") / 1024)  # Not the peak, which a process inherits.
+@dataclass
+class Footprint:
+    """Logs what the process holds, at every step that is a multiple of `every`. With `leak`, it keeps something."""
 
-    _watch(rlplug_step_end)
+    every: int
+    leak: bool = False
+
+    def __call__(self):
+        kept = []
+        gc.freeze()  # Only what the run makes is counted, which is also quick.
+
+        def rlplug_step_end(runtime, groups):
+            if self.leak:
+                kept.append((groups, b"x" * 80_000))  # As many bytes as the tiny model's gradient.
+            if runtime.step % self.every == self.every - 1:
+                gc.collect()
+                runtime.log("objects", len(gc.get_objects()))
+                runtime.log("footprint_mb", _size("rss") / 1024)  # Not the peak, which a process inherits.
+
+        _watch(rlplug_step_end)
+
+
+def ignore_hangups():
+    """As nohup does."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+@dataclass
+class InTerminal:
+    """Makes this the controlling terminal, and the place of all output."""
+
+    name: str
+
+    def __call__(self):
+        os.setsid()
+        terminal = os.open(self.name, os.O_RDWR)
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        os.dup2(terminal, 1)
+        os.dup2(terminal, 2)
 
 
 def keep_model_code_in(folder):

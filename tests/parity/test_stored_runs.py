@@ -1,6 +1,6 @@
 """Runs as a release stored them. Never write them again: every later version must open them as they are.
 
-`stored/format-1` holds a tiny model, its rows, and two runs of two steps. `expected.json` has what that version
+Each `stored/format-N` holds a tiny model, its rows, and two runs of two steps. `expected.json` has what that version
 measured when it took each a step further.
 """
 
@@ -9,19 +9,21 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, final_weights
+from helpers import ROOT, final_weights, timeless
 from safetensors.numpy import load_file
 
 import rlplug
 from rlplug import toolkit
 from rlplug.runs.folder import RunFolder
+from rlplug.runs.format import FORMAT
+from rlplug.training.checkpoints import checkpoints
 
 runs = pytest.mark.parametrize("run", ["torch-ppo", "mlx-lora"])
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
+@pytest.fixture(autouse=True, params=sorted(ROOT.glob("tests/stored/format-*")), ids=lambda folder: folder.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return json.loads((tmp_path / "stored/expected.json").read_text())
 
 
@@ -29,6 +31,21 @@ def stored(tmp_path, monkeypatch):
 def test_it_resumes(stored, run):
     *_, last = rlplug.train("trainer.steps=3", run_dir=run, resume=True).metrics
     assert {name: last[name] for name in stored[run]} == pytest.approx(stored[run], rel=1e-3, abs=1e-6)
+
+
+def test_it_resumes_from_its_own_checkpoint_and_from_a_new_one_beside_it(tmp_path):
+    """`torch-ppo` has a buffer of groups, whose arrays the formats store differently."""
+    whole = rlplug.train("trainer.steps=4", run_dir=shutil.copytree("torch-ppo", "whole"), resume=True)
+    folder = rlplug.train("trainer.steps=3", "trainer.keep_checkpoints=9", run_dir="torch-ppo", resume=True).run_dir
+    assert RunFolder(folder).info()["format"] == FORMAT and "model.name" in RunFolder(folder).info()["sources"]
+    for step, checkpoint in checkpoints(folder).items():
+        assert rlplug.evaluate(checkpoint)["step"] == step
+    from_new = rlplug.train("trainer.steps=4", run_dir=folder, resume=True)
+    for step in (3, 4):
+        shutil.rmtree(checkpoints(folder)[step])
+    RunFolder(folder).update_info(status="interrupted")
+    from_old = rlplug.train(run_dir=folder, resume=True)
+    assert timeless(from_new.metrics)[-1] == timeless(from_old.metrics)[-1] == timeless(whole.metrics)[-1]
 
 
 @runs

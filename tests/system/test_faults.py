@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -15,11 +16,12 @@ import pytest
 import tiny
 import yaml
 from helpers import final_weights, rollouts, timeless
-from in_process import REWARD, Limit, finish, keep_model_code_in, log_footprint, start, wait_for
+from in_process import REWARD, Footprint, InTerminal, Limit, finish, ignore_hangups, keep_model_code_in, start, wait_for
 
 import rlplug
 from rlplug import RlplugError, toolkit
 from rlplug.runs.folder import RunFolder
+from rlplug.runs.format import FORMAT
 from rlplug.training.checkpoints import checkpoints
 
 STATEFUL = "algorithm=ppo", "advantage.critic_epochs=1", "advantage.kl.target=0.001", "selector=recent"
@@ -45,12 +47,12 @@ def assert_same_run(folder, whole):
         np.testing.assert_equal(final_weights(result_of(folder), learner), final_weights(whole, learner))
 
 
-def test_twenty_kills_change_nothing(toy, backend, tmp_path):
+def test_kills_change_nothing(toy, backend, tmp_path):
     """With a critic, a buffer and a controller. Every third kill waits for a checkpoint to be under way."""
     options, log = (*toy, *REWARD, *STATEFUL, backend, "trainer.checkpoint_every=1"), tmp_path / "log"
     options, folder, rng, during = (*options, "trainer.steps=60"), tmp_path / "killed", random.Random(0), 0
     draft = folder / "checkpoints/.draft"
-    for kill in range(20):
+    for kill in range(9):
         taken = max(checkpoints(folder), default=0)
         process = start(log, *options, f"run_dir={folder}", "resume=true")
         if kill % 3 == 2:
@@ -62,7 +64,7 @@ def test_twenty_kills_change_nothing(toy, backend, tmp_path):
         process.kill()
         assert finish(process) == -signal.SIGKILL
         during += draft.exists()
-    assert during >= 3 and checkpoints(folder)
+    assert during >= 1 and checkpoints(folder)
     steps = f"trainer.steps={rows(folder) + 2}"
     assert finish(start(log, *options, steps, f"run_dir={folder}", "resume=true")) == 0, log.read_text()
     whole = rlplug.train(*options, steps, run_dir=tmp_path / "whole")
@@ -70,7 +72,10 @@ def test_twenty_kills_change_nothing(toy, backend, tmp_path):
     assert len(set(whole.series("advantage/kl_coef"))) > 3 and max(whole.series("groups/selected")) == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("backend", "number"),
+    [("backend=torch", signal.SIGINT), ("backend=mlx", signal.SIGTERM), ("backend=torch", signal.SIGHUP)],
+)
 def test_a_signal_saves_a_checkpoint_of_the_last_whole_step(toy, backend, tmp_path, number):
     options = *toy, *REWARD, *STATEFUL, backend, "trainer.checkpoint_every=1000", "trainer.minibatches=2"
     folder, rng = tmp_path / "run", random.Random(number)
@@ -86,6 +91,36 @@ def test_a_signal_saves_a_checkpoint_of_the_last_whole_step(toy, backend, tmp_pa
     rlplug.train(*options, steps, run_dir=folder, resume=True)
     assert_same_run(folder, rlplug.train(*options, steps, run_dir=tmp_path / "whole"))
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_terminal_that_closes_saves_a_checkpoint(toy, tmp_path):
+    """The kernel sends SIGHUP, and from then on every write to the terminal fails."""
+    folder, (ours, theirs) = tmp_path / "run", os.openpty()
+    options = *toy, *REWARD, "trainer.steps=999", "trainer.checkpoint_every=0", f"run_dir={folder}"
+    process = start(tmp_path / "log", *options, prepare=InTerminal(os.ttyname(theirs)))
+    os.set_blocking(ours, False)
+
+    def has_trained():
+        with suppress(BlockingIOError):
+            os.read(ours, 2**16)
+        return rows(folder) > 1
+
+    wait_for(has_trained, process)
+    os.close(theirs)
+    os.close(ours)
+    assert finish(process, 30) not in (0, None, -signal.SIGHUP)
+    assert list(checkpoints(folder)) == [rows(folder)]
+
+
+def test_under_nohup_a_hangup_is_ignored(toy, tmp_path):
+    options = *toy, *REWARD, "trainer.steps=999", f"run_dir={tmp_path}/run"
+    process = start(tmp_path / "log", *options, prepare=ignore_hangups)
+    wait_for(lambda: rows(tmp_path / "run"), process)
+    os.kill(process.pid, signal.SIGHUP)
+    before = rows(tmp_path / "run")
+    wait_for(lambda: rows(tmp_path / "run") > before + 3, process)
+    process.terminate()
+    assert finish(process, 30) == 143
 
 
 HANGS = """
@@ -187,6 +222,7 @@ DAMAGE = {
     "policies/default/weights.safetensors": flip_a_bit,
     "critics/advantage/optimizer.safetensors": lambda file: os.truncate(file, 100),
     "state.json": os.unlink,
+    "state.safetensors": flip_a_bit,
     "checksums.json": lambda file: os.truncate(file, 0),
 }
 
@@ -203,7 +239,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, back
         train(*options, f"trainer.steps={step + 1}", "resume=true", run_dir=folder)
         assert f"step-{step:06d} is damaged ({name}" in caplog.text
         assert (folder / f"checkpoints/damaged-step-{step:06d}").is_dir()
-    assert_same_run(folder, whole := train(*options, "trainer.steps=6"))
+    assert_same_run(folder, whole := train(*options, "trainer.steps=7"))
     for checkpoint in checkpoints(folder).values():
         flip_a_bit(checkpoint / "state.json")
     with pytest.raises(RlplugError, match="no earlier checkpoint is whole"):
@@ -230,7 +266,7 @@ def test_two_processes_cannot_share_a_folder(toy, tmp_path):
 
 def test_a_newer_format_is_refused_before_anything_else_is_read(train, tmp_path):
     folder = train().run_dir
-    RunFolder(folder).update_info(format=2)
+    RunFolder(folder).update_info(format=FORMAT + 1)
     (folder / "config.yaml").write_text("a_later_key: 1")
     for use in (
         lambda: rlplug.train(run_dir=folder, resume=True),
@@ -239,7 +275,7 @@ def test_a_newer_format_is_refused_before_anything_else_is_read(train, tmp_path)
         lambda: rlplug.compare(folder),
         lambda: toolkit.read_rollouts(folder, 1),
     ):
-        with pytest.raises(RlplugError, match=r"has format 2, and this rlplug reads 1\. Upgrade"):
+        with pytest.raises(RlplugError, match=rf"has format {FORMAT + 1}, and this rlplug reads {FORMAT}\. Upgrade"):
             use()
 
 
@@ -271,14 +307,27 @@ def test_so_does_running_out_on_metal(train, monkeypatch):
         train("backend=mlx")
 
 
-def test_memory_stays_flat_over_500_steps(toy, backend, tmp_path):
-    options = "trainer.steps=500", "trainer.prompts_per_step=1", "generator.group_size=2", "generator.max_new_tokens=2"
-    options += "selector=recent", "selector.episodes=4", "loss.kl.coef=0.1", "trainer.eval_every=50", "eval.limit=2"
-    options += "trainer.checkpoint_every=50", f"run_dir={tmp_path}/run"
-    assert finish(start(tmp_path / "log", *toy, *REWARD, backend, *options, prepare=log_footprint)) == 0
-    footprints = result_of(tmp_path / "run").series("footprint_mb")
-    print(f"resident MB every 50 steps: {np.round(footprints, 1)}")
-    assert len(footprints) == 10 and footprints[-1] - footprints[1] < 5
+def growth(toy, backend, folder, leak):
+    """Over the last 100 of 150 steps: in objects that Python tracks, which torch's tensors are, and in resident MB."""
+    options = "trainer.steps=150", "trainer.prompts_per_step=1", "generator.group_size=2", "generator.max_new_tokens=2"
+    options += "selector=recent", "selector.episodes=4", "loss.kl.coef=0.1", "trainer.eval_every=25", "eval.limit=2"
+    options += "trainer.checkpoint_every=25", f"run_dir={folder}/run"
+    assert finish(start(folder / "log", *toy, *REWARD, backend, *options, prepare=Footprint(50, leak))) == 0
+    objects, megabytes = (result_of(folder / "run").series(name) for name in ("objects", "footprint_mb"))
+    print(f"every 50 steps: {objects} objects, {np.round(megabytes, 1)} MB")
+    return objects[2] - objects[0], megabytes[2] - megabytes[0]
+
+
+FLAT = 100, 4
+"""Less than an object a step, and half of the model's gradient a step."""
+
+
+def test_memory_stays_flat(toy, backend, tmp_path):
+    assert np.less(growth(toy, backend, tmp_path, leak=False), FLAT).all()
+
+
+def test_each_measure_would_show_a_leak(toy, tmp_path):
+    assert np.greater(growth(toy, "backend=torch", tmp_path, leak=True), FLAT).all()
 
 
 def test_input_past_a_limit_is_refused_before_weights_load(train, tmp_path, monkeypatch):

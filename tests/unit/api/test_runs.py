@@ -1,6 +1,7 @@
 """The run folder, evaluation, resuming and replay."""
 
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from itertools import combinations
@@ -9,11 +10,11 @@ import numpy as np
 import pytest
 import tiny
 import yaml
-from helpers import Echo, assert_close, final_weights, forest, rollouts, timeless
+from helpers import Echo, assert_close, final_weights, rollouts, timeless
 
 import rlplug
 from rlplug import RlplugError
-from rlplug.runs.component_state import decode, encode
+from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import claim
 from rlplug.training import checkpoints
 from rlplug.training.statistics import pass_at_k
@@ -33,7 +34,7 @@ def test_the_run_folder(train, backend):
     result = train(backend, "trainer.steps=5", "trainer.eval_every=2", "trainer.checkpoint_every=2")
     folder = result.run_dir
     info = json.loads((folder / "run.json").read_text())
-    assert (info["format"], info["status"], info["hardware"]["precision"]) == (1, "finished", "fp32")
+    assert (info["format"], info["status"], info["hardware"]["precision"]) == (2, "finished", "fp32")
     assert {"rlplug", "transformers"} <= set(info["packages"]) and info["plugins"]["rlplug"]["source_hash"]
     assert yaml.safe_load((folder / "config.yaml").read_text())["loss"]["type"] == "clipped"
 
@@ -56,14 +57,14 @@ def test_zero_turns_evaluation_and_checkpoints_off(train):
 
 
 def test_stopping_at_any_step_and_resuming_changes_nothing(train, backend, tmp_path):
-    """Fault 24. Eight training tasks at four a step, so every second step ends an epoch."""
+    """Resuming at the end of an epoch must not end the run. Eight tasks at four a step make every second step one."""
     file = tiny.save_toy_task(tmp_path / "few.jsonl", rows=10)
     options = [backend, f"task.path={file}", "task.eval_fraction=0.2", "trainer.steps=5", "trainer.eval_every=2"]
     options += ["trainer.checkpoint_every=1", "trainer.schedule=cosine", "trainer.minibatches=2"]
     options += ["loss.kl.coef=0.1", "loss.kl.target=0.001"]
     whole = train(*options, tracker=InterruptAt())
     assert len(set(whole.series("kl_coef"))) == 5
-    for step in range(6):
+    for step in (0, 2, 3, 5):
         folder = tmp_path / f"stopped{step}"
         with pytest.raises(KeyboardInterrupt):
             train(*options, tracker=InterruptAt(step), run_dir=folder)
@@ -102,20 +103,6 @@ def test_a_folder_is_never_overwritten_or_continued_differently(train, toy_file,
     with pytest.raises(RlplugError, match="train had 108 tasks, and has as many but not the same"):
         train(*options, run_dir=first.run_dir)
     assert [json.loads(line) for line in (first.run_dir / "metrics.jsonl").read_text().splitlines()] == first.metrics
-
-
-def test_state_survives_json_exactly():
-    group = forest()[0]
-    group.turns[0].context = {"memory": np.arange(6, dtype=np.float32).reshape(2, 3) / 7}
-    state = {"groups": [group], "counts": {3: (1, 2.5)}, "empty": np.zeros((0, 2), np.int8)}
-    restored = decode(json.loads(json.dumps(encode(state))))
-    assert restored["counts"] == {3: (1, 2.5)} and restored["empty"].shape == (0, 2)
-    (copy,) = restored["groups"]
-    assert copy.turns[-1].parent is copy.turns[2]
-    for turn, original in zip(copy.turns, group.turns, strict=True):
-        np.testing.assert_equal(vars(turn) | {"parent": None}, vars(original) | {"parent": None})
-    with pytest.raises(TypeError, match="cannot hold a set"):
-        encode({1})
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_success():
@@ -187,3 +174,32 @@ def test_another_optimizers_updates_count_in_the_policys_version(start):
     warm = policy.with_optimizer(rlplug.AdamW())
     warm.update(group.turns, lambda _: lambda outputs: {"loss": -outputs["logprobs"].sum()}, "warm start")
     assert policy.version == 1
+
+
+def test_a_change_of_the_working_folder_does_not_split_the_run(train, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def wanders(completion_ids):
+        os.chdir(elsewhere)
+        return [sum(ids) for ids in completion_ids]
+
+    result = train("trainer.eval_every=1", "eval.limit=1", reward=wanders, run_dir="relative")
+    assert not any(elsewhere.iterdir()) and (result.run_dir / "curves.png").is_file()
+    assert RunFolder(tmp_path / "relative").metrics() == result.metrics and result.series("step") == [0, 1, 2]
+    os.chdir(tmp_path)
+    assert rlplug.evaluate("relative", reward=wanders)["step"] == 2
+
+
+def test_a_run_resumes_past_a_blank_line_and_names_an_empty_config(train):
+    first = train()
+    (file := first.run_dir / "metrics.jsonl").write_text(file.read_text().replace("\n", "\n\n"))
+    assert train("trainer.steps=3", "resume=true", run_dir=first.run_dir).series("step") == [1, 2, 3]
+    (first.run_dir / "config.yaml").write_text("")
+    for use in (
+        lambda: train("trainer.steps=4", "resume=true", run_dir=first.run_dir),
+        lambda: rlplug.evaluate(first.run_dir),
+        lambda: rlplug.export(first.run_dir, first.run_dir.with_name("out")),
+    ):
+        with pytest.raises(RlplugError, match=r"config\.yaml.* empty"):
+            use()

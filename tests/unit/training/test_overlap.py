@@ -9,6 +9,7 @@ from helpers import Echo, assert_close, final_weights, rollouts, timeless
 
 import rlplug
 from rlplug import RlplugError
+from rlplug.training.checkpoints import checkpoints
 
 OVERLAP = "trainer.overlap=true", "loss.mismatch.mode=token_truncate", "trainer.lr=0.01"
 
@@ -71,6 +72,67 @@ def test_it_resumes_exactly(train):
     whole, first = (train(*options, f"trainer.steps={steps}", sampler=Copied()) for steps in (4, 2))
     resumed = train(*options, "trainer.steps=4", "resume=true", sampler=Copied(), run_dir=first.run_dir)
     assert timeless(resumed.metrics) == timeless(whole.metrics) and rollouts(resumed) == rollouts(whole)
+
+
+def test_a_resumed_run_may_not_move_its_checkpoints(train):
+    """The step after a checkpoint has no lag, so their places are part of the algorithm."""
+    first = train(*OVERLAP, "trainer.steps=1", sampler=Copied())
+    again = *OVERLAP, "resume=true", "trainer.checkpoint_every=3"
+    with pytest.raises(RlplugError, match=r"trainer\.checkpoint_every: 10 -> 3"):
+        train(*again, sampler=Copied(), run_dir=first.run_dir)
+    assert "trainer.checkpoint_every" in rlplug.configure().may_change()
+
+
+@pytest.mark.parametrize("failing_step", [2, 4])
+def test_an_error_while_sampling_ahead_saves_the_step_under_way(train, tmp_path, failing_step):
+    """The buffer has moved on by then. The resumed run is that of one with a checkpoint at that step."""
+    failing = {failing_step}
+
+    class Flaky(Echo):
+        def score_batch(self, turns, runtime):
+            if runtime.step in failing and not runtime.evaluating:
+                raise ConnectionError(failing.pop())
+            return super().score_batch(turns, runtime)
+
+    options = *OVERLAP, "selector=recent", "loss.kl.coef=0.1", "loss.kl.target=0.001", "trainer.eval_every=1"
+    options += "eval.limit=1", f"trainer.steps={failing_step}"
+    with pytest.raises(ConnectionError):
+        train(*options, sampler=Copied(), reward=Flaky(noise=0.1), run_dir=tmp_path / "run")
+    assert list(checkpoints(tmp_path / "run")) == [failing_step - 1]
+    resumed = train(*options, "resume=true", sampler=Copied(), reward=Flaky(noise=0.1), run_dir=tmp_path / "run")
+    whole = train(*options, f"trainer.checkpoint_every={failing_step - 1}", sampler=Copied(), reward=Flaky(noise=0.1))
+    assert timeless(resumed.metrics) == timeless(whole.metrics) and rollouts(resumed) == rollouts(whole)
+
+
+USES = {
+    "a critic's values": lambda part, turns: part.critic.predict(turns),
+    "a critic's update": lambda part, turns: part.critic.fit(turns, lambda values, *_: values**2),
+    "a policy's outputs": lambda part, turns: part.policy.outputs(part.policy.network, turns),
+    "a policy's update": lambda part, turns: part.policy.with_optimizer(rlplug.AdamW()).update(
+        turns, lambda _: lambda outputs: {"loss": outputs["logprobs"].sum()}, "selector"
+    ),
+    "the runtime that setup gave": lambda part, turns: part.runtime.score(turns),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_no_weights_are_used_while_an_update_changes_them(train, use):
+    steps = []
+
+    class Using(rlplug.Selector):
+        def setup(self, runtime):
+            self.runtime, self.policy = runtime, runtime.policy("default")
+            self.critic = runtime.critic("own", rlplug.AdamW())
+
+        def select(self, runtime):
+            groups = super().select(runtime)
+            USES[use](self, groups[0].turns)
+            steps.append(runtime.step)
+            return groups
+
+    with pytest.raises(RlplugError, match=r"Set trainer.overlap=false"):
+        train(*OVERLAP, sampler=Copied(), selector=Using())
+    assert steps == [1]  # The first step is selected before any update.
 
 
 def test_errors_reach_the_run(train):

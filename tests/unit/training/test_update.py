@@ -21,7 +21,7 @@ aggregations = pytest.mark.parametrize("aggregation", ["token_mean", "sequence_m
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_one_step_favours_the_advantaged_sibling(start, backend, loss):
-    """Fault 1, with each loss's defaults and the default rate."""
+    """A default must not give a zero policy gradient behind plausible logs. So each loss runs with its defaults."""
     runtime = start(backend, f"loss={loss}", "trainer.lr=1e-5")
     good, bad = make_turn([7, 8, 2], reward=1, advantages=1.0), make_turn([9, 10, 11], reward=0, advantages=-1.0)
 
@@ -36,7 +36,7 @@ def test_one_step_favours_the_advantaged_sibling(start, backend, loss):
 @aggregations
 @pytest.mark.parametrize("fast", ["true", "false"])
 def test_the_micro_batch_budget_never_changes_the_gradient(start, backend, aggregation, fast):
-    """Fault 3."""
+    """A token mean that is taken for each micro-batch would make the gradient depend on the split."""
     options = backend, f"backend.fast={fast}", f"loss.aggregation={aggregation}", "loss.entropy_coef=0.1"
     whole, metrics = update_with(start(*options), forest())
     for budget in (1, 45):
@@ -56,7 +56,7 @@ def test_denominators(start, backend, aggregation, expected):
 
 @aggregations
 def test_masked_turns_leave_the_denominators(start, backend, aggregation):
-    """Fault 4."""
+    """Masked truncations that still count in the denominator would shrink the gradient."""
     runtime = start(backend, f"loss.aggregation={aggregation}", "loss.mask_truncated=true")
     cut = [make_turn([5, 6, 7], stop=Stop.LENGTH, advantages=3.0) for _ in range(4)]
     padded = forest()
@@ -66,7 +66,7 @@ def test_masked_turns_leave_the_denominators(start, backend, aggregation):
 
 
 def test_the_sampled_end_token_gets_gradient_though_it_is_the_pad_token(start, backend):
-    """Fault 12."""
+    """A mask that is made by comparing with the pad token would hide the end token, so the model never stops."""
     runtime = start(backend)
     assert runtime.tokenizer.inner.pad_token_id == tiny.EOS
     turns = [make_turn([5, tiny.EOS], advantages=[0.0, 1.0]), make_turn([6, 7, 8, 9], advantages=0.0)]
@@ -77,7 +77,7 @@ def test_the_sampled_end_token_gets_gradient_though_it_is_the_pad_token(start, b
 
 @pytest.mark.parametrize("architecture", ["llama_untied", "gpt2"])
 def test_dropout_in_the_config_changes_nothing(train, backend, model, architecture):
-    """Fault 8."""
+    """Dropout that is left on shows as a large KL before any update."""
     options = "loss.kl.coef=0.1", "loss.kl.estimator=k2", "trainer.epochs=2", "backend.gradient_checkpointing=true"
     result = train(backend, f"model.name={model(architecture)}", *options, "trainer.lr=0", "trainer.steps=1")
     assert result.series("kl")[0] < 1e-10
@@ -199,7 +199,7 @@ class Poison(rlplug.Loss):
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(start, backend, where):
-    """Fault 19."""
+    """One NaN must not poison the weights while training goes on."""
     runtime, turns = start(backend, loss=Poison(where=where)), turns_of(forest())
     before = flat_scores(runtime, turns)
     with pytest.raises(RlplugError, match=r"loss Poison \(from test_update\).*not applied"):
@@ -210,7 +210,7 @@ def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(start, backend,
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_advantage_names_its_estimator(train, value):
-    """Fault 19."""
+    """One NaN must not poison the batch while training goes on."""
 
     class Broken(rlplug.Advantage):
         def compare(self, returns):

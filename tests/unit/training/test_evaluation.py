@@ -1,0 +1,71 @@
+"""What evaluation reports."""
+
+import json
+
+import pytest
+import yaml
+from helpers import make_group
+
+import rlplug
+from rlplug import RlplugError
+from rlplug.interfaces.settings import Eval
+from rlplug.runs.folder import RunFolder
+from rlplug.training.evaluation import set_statistics
+
+ONLY_EVALUATE = "trainer.steps=0", "trainer.eval_every=1"
+
+
+@pytest.mark.parametrize(
+    ("rewards", "counted", "skipped"),
+    [([1, None, None, None], 0.25, 1), ([-2, -4, None], -10 / 3, -3), ([1, 0], 0.5, 0.5), ([None], 0, None)],
+)
+def test_an_unscored_episode_never_raises_the_mean(rewards, counted, skipped):
+    groups = [make_group([reward]) for reward in rewards]
+    assert set_statistics(groups, Eval())["reward"] == pytest.approx(counted)
+    assert set_statistics(groups, Eval(count_unscored=False)).get("reward") == skipped
+
+
+def test_each_set_may_have_its_own_reward_samples_and_limit_and_is_shown(train, toy_file, capsys):
+    sets = [f"eval.tasks.{name}{option}" for name in "ab" for option in ("=file", f".path={toy_file}")]
+    own = "eval.sets.b.samples=4", "eval.sets.b.limit=2", "eval.sets.b.reward=length", "eval.sets.b.temperature=0"
+    result = train(*ONLY_EVALUATE, *sets, *own, "eval.limit=3", "eval.sets.b.reward.length.target=1")
+    (row,) = result.metrics
+    turns = {x: (result.run_dir / f"eval/{x}/step-000000.jsonl").read_text().splitlines() for x in "ab"}
+    found = {x: {(*t["rewards"], t["sampling"]["temperature"]) for t in map(json.loads, turns[x])} for x in "ab"}
+    assert (len(turns["a"]), len(turns["b"])) == (3, 8) and found["b"] == {("length", 0)} != found["a"]
+    assert "eval/b/pass@4" in row and "eval/pass@1" in row and "eval/pass@4" not in row
+    shown = capsys.readouterr().err
+    assert all(f"eval/{name}/reward {row[f'eval/{name}/reward']:.3f}" in shown for name in "ab")
+    with pytest.raises(RlplugError, match=r"Unknown evaluation set in eval.sets: 'c'"):
+        train(*sets, "eval.sets.c.samples=2")
+
+
+def test_a_stored_run_keeps_its_tasks_and_the_meaning_of_its_reward(train, toy_file):
+    def sometimes(prompts):
+        return [None if prompt.endswith("a") else 1.0 for prompt in prompts]
+
+    options = "trainer.eval_every=1", "eval.limit=9", "task.template='{}:'"
+    options += "eval.tasks.all=file", f"eval.tasks.all.path={toy_file}"
+    released = "eval.subset=first", "eval.count_unscored=false", "eval.inherit=false"
+    folder = RunFolder(train(*options, *released, "trainer.steps=1", eval={"reward": sometimes}).run_dir)
+    config = folder.config()
+    config["eval"] = {key: x for key, x in config["eval"].items() if key not in (*Eval.stored_defaults, "sets")}
+    (folder.path / "config.yaml").write_text(yaml.safe_dump(config))
+    resumed = train(*options, "resume=true", eval={"reward": sometimes}, run_dir=folder.path)
+    lines = (folder.path / "eval/all/step-000002.jsonl").read_text().splitlines()
+    first_rows = [json.loads(line)["prompt"] for line in toy_file.read_text().splitlines()[:9]]
+    assert [json.loads(line)["task"]["prompt"] for line in lines] == first_rows
+    assert resumed.series("eval/reward") == [1, 1, 1] and resumed.series("eval/reward/unscored")[-1] > 0
+
+
+def test_a_well_formed_wrong_answer_does_not_pass(train, tmp_path):
+    from rlplug.testing.tiny import save_model
+
+    class Wrong(rlplug.Sampler):
+        def sample(self, requests, runtime):
+            ids = [*runtime.encode(text := "<think>hm</think><answer>-7</answer>"), 0]
+            return [request.reply(ids, [-1.0] * len(ids), text, rlplug.Stop.END) for request in requests]
+
+    options = f"model.name={save_model(tmp_path / 'bytes')}", "reward=[exact,format]", "eval.limit=2"
+    (row,) = train(*ONLY_EVALUATE, *options, sampler=Wrong()).metrics
+    assert (row["eval/reward"], row["eval/pass@1"]) == (1, 0)
