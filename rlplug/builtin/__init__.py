@@ -38,6 +38,7 @@ from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
 from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
+from rlplug.builtin.tasks.rows import Rows
 from rlplug.builtin.trackers.none import NoTracker
 from rlplug.builtin.trackers.wandb import WandB
 
@@ -92,7 +93,7 @@ def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
 
 @hookimpl
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
-    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File}
+    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows}
 
 
 @hookimpl

@@ -9,6 +9,8 @@ from rlplug.api import train
 from rlplug.testing.bench import Bench
 from rlplug.testing.tiny import save_model
 
+_ROWS = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(20)]
+
 
 def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
     match kind, name:
@@ -31,9 +33,10 @@ def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
             bench.stack.callback(server.shutdown)
             return {"reward.remote.url": f"http://127.0.0.1:{server.server_port}"}
         case "task", "file" | "gsm8k" | "math":
-            rows = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(20)]
-            (file := bench.folder / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+            (file := bench.folder / "rows.json").write_text(json.dumps(_ROWS), encoding="utf-8")
             return {"task.path": file}
+        case "task", "rows":
+            return {"task.rows": _ROWS}
         case "model", "causal_lm":
             return {"model.name": str(bench.model)}
         case "tracker", "wandb":

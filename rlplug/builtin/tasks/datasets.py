@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from rlplug import Prompt, RlplugError, Task
-from rlplug.builtin.tasks.columns import lookup
+from rlplug.builtin.tasks.cells import lookup
 from rlplug.builtin.tasks.file import File
-from rlplug.toolkit import Row, boxed_answer
+from rlplug.toolkit import Row
 
 
 @dataclass
@@ -37,5 +37,5 @@ class MATH(File):
     def task(self, name: str, row: Row, prompt: Prompt, answer: str | None) -> Task:
         solution = str(lookup(row.columns, "solution")).strip()
         # A worked solution without a box has no final answer to compare with.
-        unboxed = answer == solution and not boxed_answer(solution) and self.answer_key is None
+        unboxed = answer == solution and self.answer_key is None
         return super().task(name, row, prompt, None if unboxed and lookup(row.columns, "answer") is None else answer)

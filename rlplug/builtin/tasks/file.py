@@ -1,14 +1,18 @@
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from rlplug import Config, Prompt, RlplugError, Task
-from rlplug.builtin.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, find_key, read_answers, read_prompt
+from rlplug.builtin.tasks import first_reader
+from rlplug.builtin.tasks.columns import ANSWER_KEYS, OUTPUT_KEYS, PROMPT_KEYS, SYSTEM_KEYS, Header, choose_columns
+from rlplug.builtin.tasks.doubts import doubts_of_rows, doubts_of_text
+from rlplug.builtin.tasks.reader import Reader
+from rlplug.builtin.tasks.template import parse_template
 from rlplug.toolkit import Row, RowSource
 
 logger = logging.getLogger(__name__)
-_SLOT = re.compile(r"\{(?:prompt)?\}")
 
 
 @dataclass
@@ -18,47 +22,73 @@ class File(RowSource):
     prompt_key: str | None = None
     answer_key: str | None = None
     system: str | None = None
+    """It takes the place of a row's own system message or column. Empty text leaves the column unused."""
     template: str | None = None
-    """Text around each prompt, which takes the place of `{}` or `{prompt}`."""
+    """Text around each prompt, which takes the place of `{}` or `{prompt}`. `{NAME}` is the column of that name."""
     chat: bool | None = None
     """Whether text becomes a user's message. By default it does, unless its column is `prompt` or `input`."""
+    system_key: str | None = None
+    last_turn: Literal["prefill", "answer"] | None = None
+    """What an assistant's message at the end of a row is. By default a prefill, with a warning."""
+    answer_lists: bool | None = None
+    """Whether an answer whose text spells a list is several answers. By default, in CSV and TSV if they are quoted."""
 
     def check(self, config: Config) -> None:
         super().check(config)
-        if self.template is not None and not _SLOT.search(self.template):
-            raise RlplugError(f"{self.config_key}.template needs {{}} where the prompt goes.")
+        key = self.config_key
+        if self.template is not None and "{" not in self.template:
+            raise RlplugError(f"{key}.template needs {{}} where the prompt goes, or a column's name in braces.")
+        for doubt in (*doubts_of_text(self.template, f"{key}.template"), *doubts_of_text(self.system, f"{key}.system")):
+            logger.warning("%s", doubt)
+
+    def header_names(self) -> Collection[str]:
+        keys = (self.prompt_key, self.answer_key, *PROMPT_KEYS, *ANSWER_KEYS, *OUTPUT_KEYS, *SYSTEM_KEYS)
+        return [name for key in (*keys, *self._slot_names()) if key for name in (key, key.partition(".")[0])]
+
+    def column_notes(self, rows: Sequence[Row]) -> list[str]:
+        return self._reader(rows).notes()
 
     def task(self, name: str, row: Row, prompt: Prompt, answer: str | None) -> Task:
         return Task(name, prompt, answer, {key: value for key, value in row.columns.items() if key.lower() != "prompt"})
 
     def tasks(self, rows: Sequence[Row], stem: str) -> list[Task]:
-        prompt_key = str(find_key(rows, self.prompt_key, PROMPT_KEYS, f"{self.config_key}.prompt_key", required=True))
-        answer_key = find_key(rows, self.answer_key, ANSWER_KEYS, f"{self.config_key}.answer_key", required=False)
-        # TRL and OpenRLHF take their text columns as they are.
-        as_it_is = prompt_key.lower() in ("prompt", "input") and not self.system
-        chat = not as_it_is if self.chat is None else self.chat
-        tasks = []
-        for number, row in enumerate(rows, 1):
-            prompt, answers = self._dress(read_prompt(row, prompt_key), chat), read_answers(row, answer_key)
+        reader, tasks = self._reader(rows), []
+        for number, row in enumerate(self.with_progress(rows), 1):
+            prompt, answers = reader.read(row)
             task = self.task(f"{stem}-{number}", row, prompt, answers[0] if answers else None)
-            tasks.append(replace(task, alternatives=answers[1:]))
-        if answer_key and (blank := [row for row, task in zip(rows, tasks, strict=True) if task.answer is None]):
-            logger.warning("%d rows have no '%s'; the first is %s.", len(blank), answer_key, blank[0].place)
+            tasks.append(replace(task, alternatives=answers[1:]) if len(answers) > 1 else task)
+        if isinstance(reader, Reader):
+            for doubt in doubts_of_rows(reader, tasks, self.config_key or "task"):
+                logger.warning("%s", doubt)
         return tasks
 
-    def _dress(self, prompt: Prompt, chat: bool) -> Prompt:
-        if isinstance(prompt, str) and not chat:
-            return f"{self.system}\n\n{self._fill(prompt)}" if self.system else self._fill(prompt)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        users = [index for index, m in enumerate(messages) if m["role"] == "user" and isinstance(m.get("content"), str)]
-        for index in users[-1:]:
-            messages[index] = messages[index] | {"content": self._fill(messages[index]["content"])}
-        if self.system:
-            messages = [{"role": "system", "content": self.system}, *messages[messages[0]["role"] == "system" :]]
-        return messages
+    def _slot_names(self) -> list[str]:
+        return re.findall(r"\{([^{}]+)\}", self.template or "")
 
-    def _fill(self, text: str) -> str:
-        """Only the first slot is filled, and `{prompt}` is preferred, so that a template may also say `\\boxed{}`."""
-        if self.template is None:
-            return text
-        return self.template.replace("{prompt}" if "{prompt}" in self.template else "{}", text, 1)
+    def _reader(self, rows: Sequence[Row]) -> Reader | first_reader.FirstReader:
+        header, section = Header(rows), self.config_key or "task"
+        if self.reader_version == 1:
+            return self._first_reader(header, section)
+        columns = choose_columns(header, self.prompt_key, self.system_key, self.answer_key, section)
+        if columns.prompt is None and not header.find(*self._slot_names()):
+            header.require(PROMPT_KEYS, f"{section}.prompt_key")
+        if self.system is not None:
+            columns = replace(columns, system=None)
+        template = parse_template(self.template, header, columns, f"{section}.template") if self.template else None
+        as_it_is = columns.is_plain_text and not (self.system or columns.system)
+        return Reader(
+            header,
+            columns,
+            template,
+            self.system,
+            chat=not as_it_is if self.chat is None else self.chat,
+            last_turn=self.last_turn,
+            answer_from_turn=self.last_turn == "answer" and self.answer_key is None,
+            answer_lists=self.answer_lists,
+        )
+
+    def _first_reader(self, header: Header, section: str) -> first_reader.FirstReader:
+        keys = [self.prompt_key] if self.prompt_key else first_reader.PROMPT_KEYS
+        prompt = first_reader.first_key(header.rows, keys) or header.require(keys, f"{section}.prompt_key")
+        answer = self.answer_key or first_reader.first_key(header.rows, first_reader.ANSWER_KEYS)
+        return first_reader.FirstReader(header, prompt, answer, self.system, self.template, self.chat)

@@ -1,10 +1,12 @@
 import json
 import operator
+from functools import partial
 
 import datasets
 import pyarrow
 import pytest
 from pyarrow import parquet
+from row_helpers import load_rows, user
 
 from rlplug import RlplugError, configure
 
@@ -21,19 +23,7 @@ GSM8K = [{"question": f"How many? {n}", "answer": f"It is 5 + 5.\n#### -1,00{n}"
 
 @pytest.fixture
 def load(tmp_path):
-    def read(content, *overrides, name="rows.jsonl", **settings):
-        file = tmp_path / name
-        if isinstance(content, list):
-            content = "".join(json.dumps(row) + "\n" for row in content)
-        if content is not None:
-            file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return configure("task=file", f"task.path={file}", "task.eval_fraction=0", *overrides, **settings).task.load()
-
-    return read
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
+    return partial(load_rows, tmp_path)
 
 
 def test_arithmetic_is_right_and_never_trains_on_a_held_out_pair():
@@ -65,6 +55,13 @@ def test_arithmetic_is_right_and_never_trains_on_a_held_out_pair():
         ("rows.csv", "sep=;\r\n" + SEMICOLONS),
         ("rows.csv", CSV.replace("question,answer", "Question, ANSWER ")),
         ("rows.tsv", SEMICOLONS.replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1").replace(";a", "\ta")),
+        ("rows.csv", "Quiz for Monday\n\n" + CSV),
+        ("rows.csv", '"Maths, 5 inch; hard",\nExported today,\n' + CSV),
+        ("rows.csv", "Maths, grade 3\n" + SEMICOLONS),
+        ("rows.csv", CSV.replace("Big", "question,answer\nBig")),
+        ("rows.csv", CSV.replace("Big", '\ufeffsep=,\n\ufeff"Question","Answer"\r\nBig')),
+        ("rows.csv", CSV.replace('Big,"1,000"', 'answer,question\n"1,000",Big')),
+        ("rows.csv", CSV.replace('Big,"1', 'Big, "1').replace(",007", ', "007"').replace(",answer", ', "answer"')),
         ("rows.parquet", None),
     ],
 )
@@ -83,6 +80,8 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(load, tmp_path, name, con
         ("a.jsonl", '{"prompt": [{"text": "a"}]}', "line 1: .*role and content"),
         ("a.jsonl", r'{"prompt": "\ud83d"}', "line 1: .*half a character"),
         ("a.csv", "prompt\n[{'role': 'user'}]", "line 2: .*looks like messages"),
+        ("a.jsonl", '{"prompt": "a", "b": ' + "[" * 5000 + "]" * 5000 + "}", "line 1: .*nested too deeply"),
+        ("a.csv", "text,label\nWhy?,question\n", "The columns are: text, label"),
         ("a.csv", "text,gold\na,b\n", "The columns are: text, gold. Set task.prompt_key"),
         ("a.csv", "prompt,answer\na,1\nb,1,000\n", "line 3: 3 cells, but the header has 2"),
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*Close each quoted cell"),
@@ -92,6 +91,7 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(load, tmp_path, name, con
         ("a.parquet", "nonsense", "not a whole Parquet file"),
         ("a.xlsx", "", "ends in one of"),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_a_bad_file_gets_its_place_and_cause(load, name, content, message):
     with pytest.raises(RlplugError, match=message):
@@ -109,7 +109,7 @@ def test_a_bad_file_gets_its_place_and_cause(load, name, content, message):
         ({"prompt": "Hi", "answer": "So 1.\n#### 3:30"}, [], "Hi", "3:30"),
         ({"prompt": "Hi", "answer": "So 1.\n#### yes\n"}, [], "Hi", "yes"),
         ({"input": "Hi"}, ["task.chat=true"], user("Hi"), None),
-        ({"problem": "Hi", "solution": r"\boxed{1} or \boxed{\frac{1}{2}}."}, [], user("Hi"), r"\frac{1}{2}"),
+        ({"problem": "Hi", "solution": r"\boxed{1}, so \boxed{\frac{1}{2}}."}, [], user("Hi"), r"\frac{1}{2}"),
         ({"q": "{} ${x}", "a": "4"}, ["task.prompt_key=q", "task.answer_key=a"], user("{} ${x}"), "4"),
         ({"question": "{prompt}"}, [r"task.template='In \boxed{}: {prompt}'"], user(r"In \boxed{}: {prompt}"), None),
         ({"prompt": "Hi"}, ["task.system=Be kind"], [{"role": "system", "content": "Be kind"}, *user("Hi")], None),

@@ -1,0 +1,100 @@
+"""What in a user's rows or options may not be read as they meant it. Each doubt is a warning that names the fix."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rlplug import Task
+from rlplug.builtin.tasks.cells import as_text, decoded, lookup, message_text
+from rlplug.builtin.tasks.columns import ends_with_assistant
+from rlplug.builtin.tasks.gold import passes_over_a_box
+from rlplug.builtin.tasks.reader import Reader
+from rlplug.toolkit import Row
+
+_TYPED_ESCAPE = re.compile(r"\\n(?!(?:e|eq|eg|i|u|ot|otin|abla|mid|[lg]eq|ewline|ormalsize)\b)|\\[rt](?![a-z])")
+
+
+def doubts_of_text(text: str | None, option: str) -> Iterator[str]:
+    if typed := _TYPED_ESCAPE.search(text or ""):
+        yield (
+            f"{option} holds {typed[0]} as a backslash and a letter, and the model would read just that. "
+            f"""For the character, write $'{option}="...{typed[0]}..."' in the shell, or use double quotes in YAML."""
+        )
+
+
+def doubts_of_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Iterator[str]:
+    """`section` is the source's place in the config."""
+    yield from _template(reader)
+    yield from _rival_columns(reader, section)
+    if reader.last_turn is None:
+        yield from _answer_in_prompt(reader, tasks, section)
+    if reader.columns.answer or reader.answer_from_turn:
+        blank = [row for row, task in zip(reader.header.rows, tasks, strict=True) if task.answer is None]
+        what = "assistant's last turn" if reader.answer_from_turn else repr(reader.columns.answer)
+        yield from _counted(blank, f"have no {what}")
+    if reader.columns.answer and not reader.answer_from_turn:
+        yield from _answer_cells(reader, reader.columns.answer, tasks, section)
+
+
+def _template(reader: Reader) -> Iterator[str]:
+    if reader.template is not None:
+        yield from reader.template.doubts
+        for key in reader.template.columns:
+            lacking = [row for row in reader.header.rows if lookup(row.columns, key) is None]
+            yield from _counted(lacking, f"have no {key!r}, so its slot in the template stays empty")
+
+
+def _rival_columns(reader: Reader, section: str) -> Iterator[str]:
+    header, columns = reader.header, reader.columns
+    for use, key in {"prompt": columns.prompt, "system": columns.system, "answer": columns.answer}.items():
+        spellings = header.spellings(key) if key else []
+        for other in spellings[1:]:
+            if any(key in row.columns and other in row.columns for row in header.rows):
+                yield (
+                    f"{header.source} has the columns {key!r} and {other!r}, and {key!r} is used. "
+                    f"For the other, set {section}.{use}_key={other}."
+                )
+    answer = header.find("answer")
+    if answer and (reader.answer_from_turn or (columns.answer or answer).casefold() != answer.casefold()):
+        source = "the last turn" if reader.answer_from_turn else repr(columns.answer)
+        yield (
+            f"The built-in rewards take the answer from {source}, but a reward function's `answer` argument gets the "
+            f"column {answer!r}. Rename that column if the function should get the same."
+        )
+    if columns.system is None and reader.system and (system := header.find("system")):
+        yield f"{section}.system takes the place of the column {system!r}. To use that, set {section}.system=null."
+
+
+def _answer_in_prompt(reader: Reader, tasks: Sequence[Task], section: str) -> Iterator[str]:
+    pairs = zip(reader.header.rows, tasks, strict=True)
+    last = [(row, task.prompt[-1]) for row, task in pairs if ends_with_assistant(task.prompt)]
+    # TRL's rows may end with a prefill, such as <think>, but then they all end with the same one.
+    texts = {message_text(message) for _, message in last if isinstance(message, dict)}
+    if last and not (reader.columns.is_plain_text and len(last) > 1 and len(texts) == 1):
+        yield (
+            f"THE ANSWER MAY BE IN THE PROMPT. {len(last)} rows end with the assistant's message, which the model will "
+            f"read and continue; the first is {last[0][0].place}. If that message is the answer, set "
+            f"{section}.last_turn=answer. If it is a prefill, set {section}.last_turn=prefill."
+        )
+
+
+def _answer_cells(reader: Reader, key: str, tasks: Sequence[Task], section: str) -> Iterator[str]:
+    rows = reader.header.rows
+    cells = (lookup(row.columns, key) for row in rows)
+    boxing = ((row, cell) for row, cell in zip(rows, cells, strict=True) if isinstance(cell, str) and "box" in cell)
+    several = [row for row, text in boxing if text.count("box") > 1 and passes_over_a_box(text)]
+    yield from _counted(several, "box further results before their last, which alone is the answer")
+    if reader.answer_lists is None:
+        pairs = zip(rows, tasks, strict=True)
+        spelled = ((row, decoded(task.answer)) for row, task in pairs if task.answer and task.answer[0] == "[")
+        lists = [(row, value) for row, value in spelled if isinstance(value, list)]
+        # Among other answers, a pair of numbers in brackets is an interval.
+        if len(lists) == len(rows) or any(isinstance(item, str) for _, value in lists for item in value):
+            for doubt in _counted(
+                [row for row, _ in lists], f"have a list such as {as_text(lists[0][1]):.40} as one answer"
+            ):
+                yield f"{doubt} Set {section}.answer_lists=true if each item is a right answer, and false if not."
+
+
+def _counted(rows: Sequence[Row], what: str) -> Iterator[str]:
+    if rows:
+        yield f"{len(rows)} rows {what}; the first is {rows[0].place}."

@@ -1,0 +1,35 @@
+"""Progress through a large set of rows."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from rlplug.toolkit.terminal import console, printable
+
+logger = logging.getLogger(__name__)
+QUIET_ROWS = 50_000
+"""So many rows take well under a second, and need no bar."""
+Item = TypeVar("Item")
+
+
+def tracked(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+    """The items. Once there prove to be many, a terminal shows a bar, and a log gets one line."""
+    rest = iter(items)
+    yield from islice(rest, QUIET_ROWS)
+    if not (batch := list(islice(rest, QUIET_ROWS // 10))):
+        return
+    if not (console.is_interactive or console.is_jupyter):
+        logger.info("%s: over %s rows.", description, f"{QUIET_ROWS:,}")
+        yield from batch
+        yield from rest
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(printable(description, keep=""), total=total, completed=QUIET_ROWS)
+        while batch:
+            yield from batch
+            bar.update(task, advance=len(batch), refresh=True)
+            batch = list(islice(rest, QUIET_ROWS // 10))
