@@ -1,14 +1,17 @@
 """The component for a Hugging Face causal language model."""
 
+import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.adapter_files import write_adapter
-from rlplug.backends.hf.hub import model_folder
+from rlplug.backends.hf.hub import fetch, model_folder
 from rlplug.backends.hf.model_files import read_config, write_config
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.hf.tokenizer_files import has_tokenizer, write_end_ids
 from rlplug.backends.language_network import LanguageNetwork, Snapshot
 from rlplug.backends.lora import LoRA
 from rlplug.interfaces.compute import Backend
@@ -16,10 +19,33 @@ from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import Network
 from rlplug.interfaces.settings import Config
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(kw_only=True)
 class CausalLM(Pretrained):
     """A causal language model from the Hugging Face hub or a folder."""
+
+    stored_defaults = {"adapter_tokenizer": False, "check_prompts": False}
+
+    adapter_tokenizer: bool = True
+    """Whether a tokenizer, chat template and end tokens saved with `adapter` take the place of the model's."""
+    check_prompts: bool = True
+    """False gives messages to the chat template as they are, and only warns of text that it loses."""
+
+    @cached_property
+    def text(self) -> ChatTokenizer:
+        return ChatTokenizer(self.folder, self.trust_remote_code, self._tokenizer_folder, self.check_prompts)
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path | None:
+        """The adapter's, if its tokenizer is used."""
+        if self.adapter is None or not has_tokenizer(folder := fetch(self.adapter, "model.adapter")):
+            return None
+        if not self.adapter_tokenizer:
+            logger.warning("The tokenizer that was saved with model.adapter is unused: model.adapter_tokenizer is off.")
+            return None
+        return folder
 
     def check(self, config: Config) -> None:
         if not isinstance(config.backend, Framework):
@@ -49,7 +75,9 @@ class CausalLM(Pretrained):
             return Snapshot(policy) if self.has_adapter else self.load(backend)
         folder = model_folder(self.reference, "model.reference", None, self.trust_remote_code)
         other = replace(self, name=str(folder), lora=LoRA(), adapter=None)
-        if other.text.vocabulary() != self.text.vocabulary():
+        # An adapter's tokenizer may have renamed a spare token, so the base model's counts too.
+        ours = [self, replace(self, adapter=None)]
+        if not any(model.text.vocabulary() == other.text.vocabulary() for model in ours):
             raise RlplugError(f"model.reference has another vocabulary than {self.name}. Choose one of its family.")
         return other.load(backend)
 
@@ -58,11 +86,14 @@ class CausalLM(Pretrained):
         if not adapter:
             network.save_merged(folder, dtype)
             write_config(self.folder, folder, dtype)
-            self.text.inner.save_pretrained(folder)
         elif trained := network.adapter():
             write_adapter(trained, folder, self.name, self.revision)
         else:
             raise RlplugError("This run trained all the weights, so it has no adapter. Export it without --adapter.")
+        if not adapter or self._tokenizer_folder:
+            self.text.inner.save_pretrained(folder)
+        if self._tokenizer_folder:
+            write_end_ids(folder, self.text.end_ids)
 
     def _load(self, backend: Backend, critic: bool) -> Network:
         assert isinstance(backend, Framework)

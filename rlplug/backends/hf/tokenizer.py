@@ -1,62 +1,57 @@
 """One tokenizer for sampling and training, on either back end."""
 
-import json
-import logging
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.backends.hf.chat_template import ChatTemplate, Messages
+from rlplug.backends.hf.quoting import MARK, Quoting, any_of
+from rlplug.backends.hf.tokenizer_files import end_ids, load_tokenizer, read_settings
+from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.types import Prompt
 
-logger = logging.getLogger(__name__)
-# These stand in for text while a template is rendered. No template trims, escapes or recases them.
-ESCAPE = "0rlplug0"
-MARK = f"{ESCAPE}mark0"
-QUOTED = re.compile(f"{ESCAPE}([0-9a-f]+)q")
+# A prompt names these to ask for a format, and there the model should see its own tokens.
+_FORMAT_TAG = re.compile(r"</?(?:think|answer|tools?|tool_\w+)>|\[/?THINK\]")
 
 
 class ChatTokenizer(Tokenizer):
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError) as error:
-            raise RlplugError(f"Cannot load the tokenizer in {folder} ({first_line(error)}).") from error
-        config, generation = _settings(folder / "config.json"), _settings(folder / "generation_config.json")
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, adapter: Path | None = None, check_prompts: bool = True
+    ) -> None:
+        """`adapter` is the folder of one that brings its own tokenizer, chat template or end tokens."""
+        self.inner: Any = load_tokenizer(folder, trust_remote_code, adapter)
+        self.end_ids = end_ids(self.inner, folder, adapter)
+        config = read_settings(folder / "config.json")
         config |= config.get("text_config") or {}
-        declared = [self.inner.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id")]
-        listed = (ids if isinstance(ids, list) else [ids] for ids in declared)
-        self.end_ids = frozenset(token for ids in listed for token in ids if token is not None)
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
-        self._warned = False
-        special = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, [ESCAPE, *special])))
+        self._check_prompts = check_prompts
+        self._template = ChatTemplate(self.inner, check_prompts)
+        self._special = {token.content for token in self.inner.added_tokens_decoder.values() if token.special}
+        self._quoting = Quoting(self._special)
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         if not isinstance(prompt, str):
             if self.inner.chat_template:
                 # The template writes the special tokens itself.
-                return self._ids(self._render(prompt, template_options))
-            if not self._warned:
-                logger.warning("The model has no chat template, so messages are joined by line breaks.")
-                self._warned = True
-            prompt = "".join(f"{message['content']}\n" for message in prompt)
+                return self._ids(self._template.prompt(self._guarded(prompt), template_options))
+            self._template.warn_once("The model has no chat template, so messages are joined by line breaks.")
+            prompt = "".join(f"{text}\n" for text in self._texts(self._guarded(prompt)))
         ids, bare = self.inner.encode(prompt), self._ids(prompt)
         # Of the tokens that a tokenizer adds, a prompt takes the opening one, unless it has it already.
         bos = [self.inner.bos_token_id]
         return list(bos + bare if ids[:1] == bos != bare[:1] else bare)
 
     def quote(self, text: str) -> str:
-        return self._special.sub(lambda token: f"{ESCAPE}{token[0].encode().hex()}q", text)
+        return self._quoting.quote(text)
 
     def encode_after(
         self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
     ) -> list[int]:
-        messages = [message | {"content": self.quote(message["content"])} for message in messages]  # It may be an echo.
+        flat = self._template.flattened(messages)
+        messages = [message | {"content": self.quote(message["content"])} for message in flat]  # It may be an echo.
         if isinstance(history, str) or not self.inner.chat_template:
             text = "".join(f"\n{message['content']}" for message in messages) + "\n"
         else:
@@ -74,9 +69,8 @@ class ChatTokenizer(Tokenizer):
             return list(self.inner.encode(prompt + reply))
         messages = [*prompt, {"role": "assistant", "content": reply}]
         if not self.inner.chat_template:
-            return list(self.inner.encode("\n".join(str(message["content"]) for message in messages)))
-        text = self._render(messages, {"continue_final_message": False})
-        return list(self.inner.encode(text, add_special_tokens=False))
+            return list(self.inner.encode("\n".join(self._texts(messages))))
+        return list(self.inner.encode(self._template.exchange(messages), add_special_tokens=False))
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
@@ -86,11 +80,49 @@ class ChatTokenizer(Tokenizer):
 
     def _ids(self, text: str) -> list[int]:
         ids = []
-        for place, piece in enumerate(QUOTED.split(text)):
-            quoted = place % 2 == 1
-            spelled = bytes.fromhex(piece).decode() if quoted else piece
-            ids += self.inner.encode(spelled, add_special_tokens=False, split_special_tokens=quoted)
+        for piece, quoted in self._quoting.pieces(text):
+            ids += self.inner.encode(piece, add_special_tokens=False, split_special_tokens=quoted)
         return ids
+
+    def _texts(self, messages: Messages) -> list[str]:
+        return [str(message.get("content") or "") for message in self._template.flattened(messages)]
+
+    def _guarded(self, messages: Messages) -> Messages:
+        """Without control tokens in what the user and the system say. A prefill may need them."""
+        guarded = self._template.flattened(messages) if self._check_prompts else list(messages)
+        for index, message in enumerate(guarded):
+            content = message.get("content")
+            if message["role"] != "assistant" and isinstance(content, str) and self._watched.search(content):
+                guarded[index] = message | {"content": self._watched.sub(self._guard, content)}
+        return guarded
+
+    def _guard(self, found: re.Match[str]) -> str:
+        token = found[0]
+        if self._check_prompts and token in self._control and token in self._special:
+            self._template.warn_once(
+                f"A message spells out the control token {token}, which the model gets as plain text. "
+                "If your prompts are formatted already, give them as text and set task.chat=false."
+            )
+            return self.quote(token)
+        self._template.warn_once(
+            f"A message spells out {token}, which the model gets as that one token. Remove it if text was meant."
+        )
+        return token
+
+    @cached_property
+    def _control(self) -> set[str]:
+        """The tokens that open and close turns. One of them in a message would end it early."""
+        structure = self._template.structure() if self.inner.chat_template else ""
+        ends = {*self.end_ids, self.inner.bos_token_id, self.inner.pad_token_id}
+        return {
+            token.content
+            for index, token in self.inner.added_tokens_decoder.items()
+            if index in ends or (token.content.startswith(("<", "[")) and token.content in structure)
+        }
+
+    @cached_property
+    def _watched(self) -> re.Pattern[str]:
+        return any_of(token for token in self._special | self._control if not _FORMAT_TAG.fullmatch(token))
 
     def _render_after(
         self, history: list[dict[str, Any]], messages: list[dict[str, Any]], options: dict[str, Any]
@@ -99,27 +131,10 @@ class ChatTokenizer(Tokenizer):
         earlier = history[:-1] if history[-1]["role"] == "assistant" else history  # The reply continued that message.
         before = [*earlier, {"role": "assistant", "content": MARK}]
         marked = [message | {"content": MARK} for message in messages]
-        if self._render(before + marked, options).count(MARK) != 1 + len(messages):
+        if self._template.unchecked(before + marked, options).count(MARK) != 1 + len(messages):
             roles = ", ".join(dict.fromkeys(message["role"] for message in [before[-1], *messages]))
             raise RlplugError(
                 f"The model's chat template drops or repeats a message ({roles}), so the conversation cannot go on. "
                 "Use another role or model."
             )
-        return self._render(before + messages, options).partition(MARK)[2]
-
-    def _render(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
-        from jinja2 import TemplateError
-
-        # A chat that ends with the assistant's words is continued, as in TRL.
-        unfinished = messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not unfinished, "continue_final_message": unfinished} | options
-        try:
-            return str(self.inner.apply_chat_template(messages, tokenize=False, **options))
-        except (TemplateError, TypeError) as error:
-            raise RlplugError(
-                f"The model's chat template refused a prompt ({error}). Change the messages or task.system."
-            ) from error
-
-
-def _settings(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+        return self._template.unchecked(before + messages, options).partition(MARK)[2]

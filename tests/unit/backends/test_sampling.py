@@ -72,7 +72,7 @@ def test_greedy_takes_the_likeliest_token_and_scores_it_at_temperature_one(start
 
 @paths
 def test_a_checkpoints_generation_config_never_shapes_sampling(start, backend, model, tmp_path, path):
-    """Fault 7."""
+    """A checkpoint's generation defaults made another trainer's sampling nearly greedy."""
     folder = shutil.copytree(model(), tmp_path / "opinionated")
     settings = {"do_sample": True, "top_k": 1, "top_p": 0.1, "temperature": 0.1, "repetition_penalty": 5.0}
     more = {"suppress_tokens": list(range(4, 30)), "min_new_tokens": 9, "eos_token_id": [EOS, EOT]}
@@ -85,7 +85,7 @@ def test_a_checkpoints_generation_config_never_shapes_sampling(start, backend, m
 
 @paths
 def test_every_declared_end_token_finishes_a_reply(start, backend, path):
-    """Fault 13. Only the generation config declares the second."""
+    """Other trainers count a secondary end token as truncation. Here only the generation config declares it."""
     turns = start(backend, path).sample([Request(TASK, PROMPT, Sampling(20))] * 64)
     assert {turn.ids[-1] for turn in turns if turn.stop is Stop.END} == {EOS, EOT}
     assert {len(turn.ids) for turn in turns if turn.stop is Stop.LENGTH} == {20}
@@ -110,7 +110,7 @@ def test_stop_strings_end_a_reply_even_across_tokens(start, backend, path):
 
 @pytest.mark.parametrize("prompt", ["hi", "<s>hi", [{"role": "user", "content": "hi"}]])
 def test_a_prompt_has_one_bos(start, prompt):
-    """Fault 14. The turn's own ids are all that the trainer reads."""
+    """Both the template and the tokenizer add one. The turn's own ids are all that the trainer reads."""
     runtime = start()
     (group,) = runtime.rollout([rlplug.Task("t", prompt, "a")])
     body = tiny.encode("hi") if isinstance(prompt, str) else [*tiny.encode("u:hi"), EOT, *tiny.encode("a:")]
@@ -123,7 +123,7 @@ def test_template_options_reach_the_template(start):
 
 
 def test_overlong_prompts_are_dropped_and_counted(train, tmp_path, caplog):
-    """Fault 15."""
+    """Truncating a prompt would destroy its chat markers."""
     file = tmp_path / "rows.jsonl"
     file.write_text("".join(json.dumps({"prompt": "a" * size, "answer": "a"}) + "\n" for size in (3, 249, 250, 900)))
     result = train(f"task.path={file}", "task.eval_fraction=0")
@@ -140,7 +140,7 @@ def test_an_overlong_request_is_refused(start):
 
 
 def test_seeds(train, backend):
-    """Fault 25."""
+    """In another trainer, the run's seed never reached the sampler."""
 
     def sampled(*overrides):
         rows = rollouts(train(backend, *overrides))
@@ -160,7 +160,7 @@ def test_a_task_drawn_twice_in_a_step_gets_new_samples(start):
 
 
 def test_a_sampler_declares_what_its_logprobs_mean(train, backend):
-    """Fault 6."""
+    """A server's log-probs may ignore the temperature, and then they disagree with the trainer's."""
     result = train(backend, "generator.temperature=0.6", "trainer.epochs=2", "trainer.lr=0")
     assert max(result.series("logprob_gap")) < 1e-5
     assert result.series("ratio") == pytest.approx([1, 1], abs=1e-6)
