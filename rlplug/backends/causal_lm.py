@@ -40,7 +40,8 @@ class CausalLM(Pretrained):
     @cached_property
     def _tokenizer_folder(self) -> Path | None:
         """The adapter's, if its tokenizer is used."""
-        if self.adapter is None or not has_tokenizer(folder := fetch(self.adapter, "model.adapter")):
+        folder = fetch(self.adapter, "model.adapter", self.adapter_revision) if self.adapter else None
+        if folder is None or not has_tokenizer(folder):
             return None
         if not self.adapter_tokenizer:
             logger.warning("The tokenizer that was saved with model.adapter is unused: model.adapter_tokenizer is off.")

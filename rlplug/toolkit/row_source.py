@@ -88,7 +88,7 @@ class RowSource(TaskSource):
             tasks, notes = self._read(training, "row")
             if evaluation is not None:
                 return Split(tasks, self.load_for_evaluation(), notes)
-            return Split(*self._hold_out(tasks), notes)
+            return Split(*self._hold_out(tasks), notes, shuffled=self.shuffle)
 
     def load_for_evaluation(self) -> Sequence[Task]:
         """The whole file or split, since nothing of it trains."""

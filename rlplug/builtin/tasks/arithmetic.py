@@ -21,7 +21,7 @@ class Arithmetic(TaskSource):
         pairs = rng.permutation([(a, b) for a in range(self.largest + 1) for b in range(a + 1)]).tolist()
         cut = round(len(pairs) * self.eval_fraction)
         held_out, train = self._tasks(pairs[:cut]), self._tasks(pairs[cut:])
-        return Split(train, [held_out[index] for index in rng.permutation(len(held_out))])
+        return Split(train, [held_out[index] for index in rng.permutation(len(held_out))], shuffled=True)
 
     def _tasks(self, pairs: list[list[int]]) -> list[Task]:
         sums: dict[str, int] = {}

@@ -1,14 +1,9 @@
-from collections import UserList
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlplug import Config, RlplugError
 from rlplug.builtin.tasks.file import File
-
-
-class RowList(UserList[Any]):
-    """A config stores and reports a list's items, but only the class of any other object. Rows are not options."""
 
 
 @dataclass
@@ -28,14 +23,9 @@ class Rows(File):
     eval_rows: Any = field(default=None, kw_only=True, repr=False, compare=False)
     """Rows to evaluate on, in place of a held-out part."""
 
-    def __post_init__(self) -> None:
-        self.rows, self.eval_rows = (
-            RowList(given) if isinstance(given, list | tuple) else given for given in (self.rows, self.eval_rows)
-        )
-
     def row_origins(self) -> tuple[Any, Any]:
         key = self.config_key or "task"
-        # In a stored config, the name of the object's class stands where the object was.
+        # In a stored config, a label stands where the object was.
         if self.rows is None or isinstance(self.rows, str):
             call = "task=data" if key == "task" else f'**{{"{key}.rows": data}}'
             raise RlplugError(

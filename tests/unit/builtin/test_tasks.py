@@ -141,6 +141,7 @@ def test_the_split_is_seeded_and_keeps_repeated_prompts_together(load):
     split = load(rows, "task.eval_fraction=0.25")
     assert (len(split.train), len(split.held_out)) == (45, 15)
     assert not {task.prompt for task in split.train} & {task.prompt for task in split.held_out}
+    assert split.shuffled and not load(rows, "task.eval_fraction=0.25", "task.shuffle=false").shuffled
     assert split == load(rows, "task.eval_fraction=0.25") != load(rows, "task.eval_fraction=0.25", "task.seed=1")
 
 
