@@ -33,10 +33,12 @@ UNSET = "."
 class JobLoader(Loader):
     def __init__(self, config_dir: str | None, config_name: str | None) -> None:
         super().__init__()
+        if config_name and (not config_dir or os.path.isabs(config_name)):
+            folder, config_name = os.path.split(config_name)
+            config_dir = folder or "."
         if config_dir and not os.path.isdir(os.path.expanduser(config_dir)):
             raise RlplugError(f"--config-dir: '{config_dir}' is not a folder.")
-        folders = {config_dir or ".": "--config-dir"} if config_dir or config_name else {}
-        search_path = {os.path.abspath(os.path.expanduser(place)): by for place, by in folders.items()}
+        search_path = {os.path.abspath(os.path.expanduser(config_dir)): "--config-dir"} if config_dir else {}
         self.given = Given(config_name=config_name, search_path=search_path | self.plugin_paths())
         self.cache: Cache = defaultdict(dict)
         self.sweep: tuple[Sweep, SweepOverrides] | None = None

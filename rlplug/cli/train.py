@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "-cd", "--config-dir", "-cp", "--config-path", metavar="FOLDER", help="look for configs and their groups here"
     )
-    parser.add_argument("-cn", "--config-name", metavar="NAME", help="start from this config, in --config-dir or here")
+    parser.add_argument(
+        "-cn", "--config-name", metavar="NAME", help="start from this config: a name in --config-dir, or a file"
+    )
     parser.add_argument(
         "-i", "--info", nargs="?", const="all", choices=INFO, help="print what Hydra composes, and stop"
     )

@@ -39,7 +39,11 @@ ROOT = "_rlplug_"
 """The config whose defaults list names all others."""
 MOST_LOADS = 64
 """Of one config in one composition. Hydra itself would follow a circle of defaults lists until Python gives up."""
-OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
+SWEEPERS: dict[str, dict[str, Any]] = {
+    "hydra/sweeper/basic": {"params": {}},
+    "hydra/sweeper/optuna": {"params": {}, "direction": "maximize", "max_failure_rate": 1.0},
+}
+"""Defaults in place of their own. An override cannot add to `params` while that is None."""
 
 
 @dataclass
@@ -199,8 +203,8 @@ class _Repository(ConfigRepository):
             own = [ConfigDefault(path=name_of_file(CONF / "hydra.yaml"))] if self.with_hydra else []
             return _result({}, None, [*own, *self.plan.defaults(), ConfigDefault(path="_self_")])
         if config_path.startswith("hydra/"):
-            if (result := super().load_config(config_path)) and config_path == "hydra/sweeper/optuna":
-                result.config = OmegaConf.merge(result.config, OPTUNA)
+            if (result := super().load_config(config_path)) and config_path in SWEEPERS:
+                result.config = OmegaConf.merge(result.config, SWEEPERS[config_path])
             return result
         if not self.plan.catalogue.has(config_path):
             return None

@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 from rlplug.config import locations
 from rlplug.config.classes import is_target, label_of
-from rlplug.config.interpolation import Pending, Resolver
+from rlplug.config.interpolation import Interpolation, Pending, Resolver
 from rlplug.config.literals import mapped
 from rlplug.config.overrides import ADD, as_list
 from rlplug.config.registry import registry
@@ -101,8 +101,11 @@ class Merger:
         return mapped(layer.value, locate)
 
     def _sections(self, container: type | None, cls: Any, layers: list[Layer], key: str, default: Any = MISSING) -> Any:
-        layers = self._chosen(layers, key)
         kind = cls.kind if issubclass(cls, Component) else None
+        if kind and container is None:  # A choice that a later one replaces need not resolve.
+            final = max((index for index, layer in enumerate(layers) if _names_one(layer.value)), default=0)
+            layers = [x for index, x in enumerate(layers) if index >= final or not isinstance(x.value, Interpolation)]
+        layers = self._chosen(layers, key)
         if container is dict:
             return self._several(cls, layers, key) if kind else self._labelled(cls, layers, key)
         if container is not None:
@@ -206,6 +209,10 @@ class Merger:
             history.append(replace(layer, value={name: item for name, item in entries.items() if item is not None}))
         given = {label: [Layer(label), *(x for layer in history for x in layer.at(label))] for label in labels}
         return {label: self._sections(None, cls, given[label], join(key, label)) for label in labels}
+
+
+def _names_one(value: Any) -> bool:
+    return not isinstance(value, Mapping) or TYPE in value
 
 
 def _after_none(layers: list[Layer]) -> list[Layer]:

@@ -121,7 +121,7 @@ def has(config, expected):
         ("-cd conf experiment=big model=small", {"model.name": "a/small", "model.lora.rank": 0}),
         ("-cd conf +reward=strict reward.strict.weight=4", {"reward.exact.weight": 1, "reward.strict.weight": 4}),
         ("-cd conf reward=[strict,math]", {"reward.exact.type": None, "reward.strict.type": "exact"}),
-        ("-cn a", {"trainer.epochs": 2}),
+        ("-cn conf/mine.yaml", {"model.name": "a/small"}),
         ("experiment=[a.yaml,b.yaml] +experiment=other/c.yaml", {"trainer.steps": 2, "trainer.epochs": 2, "seed": 3}),
         ("hydra.searchpath=[file://conf] experiment=base", {"trainer.steps": 7}),
         ("-cd conf algorithm=dapo run_dir=${hydra:runtime.choices.algorithm}", {"run_dir": "dapo"}),
@@ -255,7 +255,7 @@ def test_a_sweep_hands_each_job_its_overrides_as_typed(jobs):
 
 
 def test_a_sweep_over_a_users_groups(jobs):
-    found = jobs(f"-m {MINE} model=glob(*,exclude=[causal_lm,mlp,reactive]) trainer.lr=1e-5 run_dir=sweep")
+    found = jobs(f"-m {MINE} +hydra.sweeper.params={{model:'glob([small,large])'}} run_dir=sweep")
     assert {name: job["model.name"] for name, job in found.items()} == {
         "model=large": "a/large",
         "model=small": "a/small",

@@ -83,6 +83,11 @@ def test_what_cannot_be_resolved_is_refused(overrides, message):
     assert message in str(caught.value)
 
 
+def test_what_is_overridden_need_not_resolve(tmp_path):
+    (tmp_path / "mine.yaml").write_text("loss: ${oc.env:UNSET}\nseed: ${oc.env:UNSET}")
+    assert configure("experiment=mine.yaml", "loss=gspo", "seed=1").loss == rlplug.component("loss", "gspo")
+
+
 def test_free_text_stays_text_and_a_warning_says_so(tmp_path, caplog):
     text = r"${seed} or ${x^2} or \${y}"
     (tmp_path / "mine.yaml").write_text(f"task:\n  system: '{text}'\ngenerator:\n  stop: ['${{seed}}']")
