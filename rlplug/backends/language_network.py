@@ -22,9 +22,11 @@ class LanguageNetwork(Network):
     tokenizer: ChatTokenizer
     options: Framework
     shares_prefixes = False
+    why_plain: str | None = None
 
     def choose_path(self, fast: bool, obstacle: str | None) -> None:
         self.shares_prefixes = fast and obstacle is None
+        self.why_plain = obstacle if fast else "backend.fast is false"
         if fast and obstacle:
             logger.warning("The model takes the plain path, without prefix sharing: %s.", obstacle)
 
@@ -54,7 +56,10 @@ class LanguageNetwork(Network):
 
     @abstractmethod
     def save_merged(self, folder: Path, dtype: str) -> None:
-        """Writes safetensors that are dequantised and have the adapter added in. That uses the adapter up."""
+        """Writes safetensors that are dequantised and have the adapter added in. That uses the adapter up.
+
+        It rounds as the working copy does, so full weights are written as the policy computes with them.
+        """
 
 
 class Snapshot(Network):

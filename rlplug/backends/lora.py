@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rlplug.backends.rounding import Rounding, rounded_values
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.seeding import derive
@@ -37,6 +38,15 @@ class Adapter:
     @property
     def rank(self) -> int:
         return len(next(iter(self.layers.values()))[0])
+
+    def rounded(self, dtype: str, rounding: Rounding) -> "Adapter":
+        """With the values that a policy computes with in `dtype`, which any later cast to it leaves as they are."""
+
+        def matrix(name: str, values: Floats) -> Floats:
+            return rounded_values(name, values, dtype, rounding)
+
+        layers = {x: (matrix(f"{x}.lora_A", a), matrix(f"{x}.lora_B", b)) for x, (a, b) in self.layers.items()}
+        return Adapter(self.scale, layers)
 
     def check_fits(self, shapes: Shapes) -> None:
         for name, (a, b) in self.layers.items():

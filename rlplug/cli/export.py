@@ -18,10 +18,12 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--policy", help="which policy, if the run has several")
     parser.add_argument(
         "--dtype",
-        choices=["float32", "bfloat16"],
+        choices=["float32", "bfloat16", "float16"],
         default="float32",
-        help="of merged weights; bfloat16 halves the size, and rounds small updates away",
+        help="the type that the model will be served in; 16 bits are rounded as in training",
     )
     options = parser.parse_intermixed_args(arguments)
     choices = {"adapter": options.adapter, "policy": options.policy, "dtype": options.dtype}
     say(f"Wrote {export(options.run, options.out, *options.overrides, **choices)}.")
+    if options.dtype == "float32" and not options.adapter:
+        say("To serve it in 16 bits, export with --dtype: a plain cast would round much of its learning away.")

@@ -26,6 +26,21 @@ class Compute(Protocol):
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
 
 
+def accumulate(
+    optimizer: Optimizer, batches: Sequence[Sequence[Turn]], objective: Callable[[Sequence[Turn]], Objective]
+) -> tuple[Counter[str], float]:
+    """The sums of the micro-batches' scalars, and the norm of the gradient that `optimizer` then holds."""
+    while True:
+        sums: Counter[str] = Counter()
+        for batch in batches:
+            poll()
+            sums.update(optimizer.accumulate(batch, objective(batch)))
+        norm = optimizer.gradient_norm()
+        if math.isfinite(norm) or not math.isfinite(sums["loss"]) or not optimizer.lower_loss_scale():
+            return sums, norm
+        optimizer.clear()
+
+
 @dataclass
 class Learner:
     network: Network
@@ -56,16 +71,14 @@ class Learner:
         self, turns: Sequence[Turn], objective: Callable[[Sequence[Turn]], Objective], source: str
     ) -> dict[str, float]:
         """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`."""
-        sums: Counter[str] = Counter()
         try:
-            for batch in self.network.split(turns, self._max_tokens):
-                poll()
-                sums.update(self.optimizer.accumulate(batch, objective(batch)))
-            norm, limit = self.optimizer.gradient_norm(), self._settings.max_grad_norm
+            sums, norm = accumulate(self.optimizer, self.network.split(turns, self._max_tokens), objective)
+            limit = self._settings.max_grad_norm
             if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):
                 raise RlplugError(
                     f"The {source} gave a loss of {sums['loss']:.3g} and a gradient norm of {norm:.3g}. "
-                    "The update was not applied. Look for a division by zero, a log of zero or too high a rate."
+                    "The update was not applied. Look for a division by zero, a log of zero, too high a learning "
+                    "rate, or a model whose activations overflow backend.precision=fp16."
                 )
             self.optimizer.step(self._settings.lr * self._lr_factor(), limit / norm if 0 < limit < norm else 1.0)
         finally:

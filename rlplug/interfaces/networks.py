@@ -103,6 +103,10 @@ class Optimizer(ABC):
     @abstractmethod
     def gradient_norm(self) -> float: ...
 
+    def lower_loss_scale(self) -> bool:
+        """After a non-finite gradient: whether float16 may have overflowed, so that another try can succeed."""
+        return False
+
     @abstractmethod
     def gradients(self) -> dict[str, Floats]:
         """A copy of what has accumulated, by parameter name."""

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import MLX
 from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.mlx.loading import load_model
 from rlplug.backends.mlx.networks import CriticNetwork, PolicyNetwork
 from rlplug.backends.mlx.optimizer import MLXOptimizer
+from rlplug.backends.rounding import DTYPES
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import AdamW, Network
@@ -41,8 +43,9 @@ class MLXEngine:
             )
         mx.set_default_device(mx.Device(getattr(mx, self.device)))
         mx.set_cache_limit(options.cache_limit_mb * 2**20)
-        bf16 = options.precision == "bf16" or (options.precision == "auto" and self.device == "gpu")
-        self.dtype = mx.bfloat16 if bf16 else mx.float32
+        best = "bf16" if self.device == "gpu" else "fp32"
+        self.precision = best if options.precision == "auto" else options.precision
+        self.dtype = getattr(mx, DTYPES[self.precision])
 
     def seed(self, seed: int) -> None:
         mx.random.seed(seed)
@@ -57,11 +60,11 @@ class MLXEngine:
         return {name: np.array(values) for name, values in outputs.items()}
 
     def optimizer(self, network: Network, settings: AdamW) -> MLXOptimizer:
-        return MLXOptimizer(network, settings)
+        return MLXOptimizer(network, settings, LossScale(self.precision == "fp16"))
 
     def hardware(self) -> dict[str, Any]:
         name = mx.device_info().get("device_name", "gpu") if self.device == "gpu" else "cpu"
-        return {"device": name, "precision": "bf16" if self.dtype == mx.bfloat16 else "fp32"}
+        return {"device": name, "precision": self.precision}
 
     def metrics(self) -> dict[str, float]:
         """MLX's peak leaves its cache out."""

@@ -16,7 +16,9 @@ from rlplug.backends.hf.model_files import read_config
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import block_of
 from rlplug.backends.mlx import lora
-from rlplug.backends.mlx.optimizer import read
+from rlplug.backends.mlx.arrays import flat, read
+from rlplug.backends.mlx.rounding import rounded
+from rlplug.backends.rounding import Rounding
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
 
@@ -41,11 +43,17 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> Any:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
     if spec.quantize and not was_quantised:
         _quantise(model, spec.quantize)
-    model.set_dtype(dtype if adapter else mx.float32)
+    _convert(model, dtype if adapter else mx.float32, backend.rounding)
     if adapter:
         lora.attach(model, adapter)
     mx.eval(model.parameters())
     return model
+
+
+def _convert(model: Any, dtype: mx.Dtype, rounding: Rounding) -> None:
+    """An adapter's base may be a float32 export, whose learning a plain cast would round away."""
+    floats = [(name, x) for name, x in flat(model.parameters()).items() if mx.issubdtype(x.dtype, mx.floating)]
+    model.update(tree_unflatten([(name, rounded(name, x, dtype, rounding, model.model_type)) for name, x in floats]))
 
 
 def _quantise(model: Any, bits: int) -> None:

@@ -9,7 +9,9 @@ from mlx.utils import tree_unflatten
 from mlx_lm.utils import dequantize_model
 
 from rlplug.backends.lora import Adapter, Shapes
-from rlplug.backends.mlx.optimizer import Arrays, flat
+from rlplug.backends.mlx.arrays import Arrays, flat, name_in_transformers
+from rlplug.backends.mlx.rounding import rounded
+from rlplug.backends.rounding import Rounding
 
 
 class Adapted(nn.Module):
@@ -26,7 +28,7 @@ def linear_shapes(model: Any) -> Shapes:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear | nn.QuantizedLinear):
             outputs, inputs = layer.weight.shape
-            shapes[_shared_name(model, name)] = inputs * 32 // getattr(layer, "bits", 32), outputs
+            shapes[name_in_transformers(model.model_type, name)] = inputs * 32 // getattr(layer, "bits", 32), outputs
     return shapes
 
 
@@ -35,29 +37,27 @@ def attach(model: Any, adapter: Adapter) -> None:
     layers = [
         (name, Adapted(layer, mx.array(pair[0]), mx.array(pair[1]), adapter.scale))
         for name, layer in model.named_modules()
-        if (pair := adapter.layers.get(_shared_name(model, name)))
+        if (pair := adapter.layers.get(name_in_transformers(model.model_type, name)))
     ]
     model.update_modules(tree_unflatten(layers))
 
 
 def adapter_of(model: Any) -> Adapter | None:
-    layers = {_shared_name(model, name): x for name, x in model.named_modules() if isinstance(x, Adapted)}
+    layers = {
+        name_in_transformers(model.model_type, name): x for name, x in model.named_modules() if isinstance(x, Adapted)
+    }
     pairs = {name: (np.array(layer.lora_A), np.array(layer.lora_B)) for name, layer in layers.items()}
     return Adapter(next(iter(layers.values())).scale, pairs) if layers else None
 
 
-def merged_weights(model: Any) -> Arrays:
+def merged_weights(model: Any, dtype: mx.Dtype, rounding: Rounding) -> Arrays:
     """Takes the model apart."""
     for name, layer in dequantize_model(model).named_modules():
         if isinstance(layer, Adapted):
             layer.base.weight += layer.scale * layer.lora_B @ layer.lora_A
             model.update_modules(tree_unflatten([(name, layer.base)]))
-    weights = flat(model.parameters())
+    weights = {x: rounded(x, w, dtype, rounding, model.model_type) for x, w in flat(model.parameters()).items()}
     if model.model_type != "gpt2":
         return weights
     # GPT-2's files hold its blocks' matrices transposed.
     return {name.removeprefix("model."): x.T if ".c_" in name else x for name, x in weights.items()}
-
-
-def _shared_name(model: Any, name: str) -> str:
-    return name.replace("model.", "transformer.", 1) if model.model_type == "gpt2" else name

@@ -9,7 +9,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx.utils import tree_map
 
 from rlplug.backends import prefix_tree
 from rlplug.backends.completions import Completions
@@ -19,6 +18,7 @@ from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.mlx import attention, decoding, lora, plain
 from rlplug.backends.mlx.head import Head
+from rlplug.backends.mlx.rounding import WorkingCopy
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Request, Turn
 
@@ -30,6 +30,7 @@ class Transformer(LanguageNetwork):
     def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: mx.Dtype) -> None:
         self.module = self.model = model
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
+        self.working_copy = WorkingCopy(dtype, options.rounding)
         self.head = Head.of(model) if options.fast else None
         self.choose_path(options.fast, attention.why_inexact(model) if self.head else "its head cannot be chunked")
         if self.shares_prefixes:
@@ -56,14 +57,14 @@ class Transformer(LanguageNetwork):
     def save_merged(self, folder: Path, dtype: str) -> None:
         if self.model.model_type not in MERGEABLE:
             raise RlplugError(f"MLX cannot merge a {self.model.model_type} model. Use --adapter, or backend=torch.")
-        weights = {name: x.astype(getattr(mx, dtype)) for name, x in lora.merged_weights(self.model).items()}
+        weights = lora.merged_weights(self.model, getattr(mx, dtype), self.options.rounding)
         mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
 
     @contextmanager
     def computing(self, recompute: bool = False) -> Iterator[None]:
-        """Casts the float32 masters once, in a way that gradients pass through."""
+        """Puts the working copy in the place of the float32 masters. Entered again, it finds nothing left to round."""
         with ExitStack() as stack:
-            stack.enter_context(self.using(tree_map(lambda x: x.astype(self.dtype), self.trained_weights())))
+            stack.enter_context(self.using(self.working_copy.of(self.model)))
             for layer in self.model.layers if recompute else ():
                 stack.callback(object.__setattr__, layer, "__class__", type(layer))
                 object.__setattr__(layer, "__class__", _recomputed(layer.__class__))

@@ -1,29 +1,21 @@
 """Gradients, AdamW and their files on MLX."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 
 from rlplug.backends.hf.model_files import check_shapes
+from rlplug.backends.loss_scale import LossScale
+from rlplug.backends.mlx.arrays import Arrays, flat, read
+from rlplug.backends.mlx.networks import Transformer
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
-
-Arrays = dict[str, mx.array]
-
-
-def flat(tree: Any) -> Arrays:
-    return dict(tree_flatten(tree))
-
-
-def read(file: Path) -> tuple[Arrays, dict[str, str]]:
-    loaded: Any = mx.load(str(file), return_metadata=True)
-    mx.eval(loaded[0])  # Loading is lazy, and the file may be pruned.
-    return loaded[0], loaded[1]
 
 
 # Compiling freezes whatever a function captures, so all that varies is an argument.
@@ -37,7 +29,8 @@ def adamw(weight: mx.array, gradient: mx.array, m: mx.array, v: mx.array, *scala
 
 
 class MLXOptimizer(Optimizer):
-    def __init__(self, network: Network, settings: AdamW) -> None:
+    def __init__(self, network: Network, settings: AdamW, loss_scale: LossScale) -> None:
+        self.loss_scale = loss_scale
         self._network, self._module, self._settings = network, network.module, settings
         self._gradients: Arrays = {}
         self._moments: Arrays = {}
@@ -47,14 +40,16 @@ class MLXOptimizer(Optimizer):
         def loss(weights: Any) -> tuple[mx.array, Arrays]:
             self._module.update(weights)
             scalars = objective(self._network.forward(turns))
-            return scalars["loss"], scalars
+            return scalars["loss"] * self.loss_scale.factor, scalars
 
-        weights = self._module.trainable_parameters()
-        try:
-            (_, scalars), gradients = mx.value_and_grad(loss)(weights)
-        finally:
-            self._module.update(weights)
-        gradients = flat(gradients)
+        # The gradient is taken at the working copy, which so need not be made again for each micro-batch.
+        with self._network.computing() if isinstance(self._network, Transformer) else nullcontext():
+            weights = self._module.trainable_parameters()
+            try:
+                (_, scalars), gradients = mx.value_and_grad(loss)(weights)
+            finally:
+                self._module.update(weights)
+        gradients = {name: gradient.astype(mx.float32) for name, gradient in flat(gradients).items()}
         self._gradients = (
             {name: self._gradients[name] + g for name, g in gradients.items()} if self._gradients else gradients
         )
@@ -65,13 +60,19 @@ class MLXOptimizer(Optimizer):
     def gradient_norm(self) -> float:
         # Rows first: a float32 sum over a whole embedding loses digits.
         rows = [mx.square(mx.atleast_1d(gradient)).sum(-1).flatten() for gradient in self._gradients.values()]
-        return float(np.sqrt(np.array(mx.concatenate(rows)).sum(dtype=np.float64))) if rows else 0.0
+        squares = np.array(mx.concatenate(rows)).sum(dtype=np.float64) if rows else 0.0
+        return float(np.sqrt(squares)) / self.loss_scale.factor
+
+    def lower_loss_scale(self) -> bool:
+        return self.loss_scale.lower()
 
     def gradients(self) -> dict[str, Floats]:
-        return {name: np.array(gradient) for name, gradient in self._gradients.items()}
+        return {name: np.array(gradient / self.loss_scale.factor) for name, gradient in self._gradients.items()}
 
     def step(self, lr: float, gradient_scale: float) -> None:
         self._steps += 1
+        gradient_scale /= self.loss_scale.factor
+        self.loss_scale.count_step()
         settings, (beta1, beta2) = self._settings, self._settings.betas
         corrected = lr / (1 - beta1**self._steps), (1 - beta2**self._steps) ** 0.5
         numbers = gradient_scale, 1 - beta1, 1 - beta2, settings.eps, 1 - lr * settings.weight_decay, *corrected
@@ -90,7 +91,8 @@ class MLXOptimizer(Optimizer):
 
     def save(self, folder: Path) -> None:
         mx.save_safetensors(str(folder / "weights.safetensors"), flat(self._module.trainable_parameters()))
-        mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments, {"steps": str(self._steps)})
+        metadata = {"steps": str(self._steps)} | self.loss_scale.metadata()
+        mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments, metadata)
 
     def load_weights(self, folder: Path) -> None:
         saved, wanted = read(folder / "weights.safetensors")[0], flat(self._module.trainable_parameters())
@@ -100,3 +102,4 @@ class MLXOptimizer(Optimizer):
     def load_moments(self, folder: Path) -> None:
         self._moments, metadata = read(folder / "optimizer.safetensors")
         self._steps = int(metadata["steps"])
+        self.loss_scale.restore(metadata)

@@ -3,7 +3,7 @@
 Completions that have been equal so far are one *branch*, which takes one row of the batch until they differ.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlplug.backends.completions import Completions
 from rlplug.backends.prefix_tree import Ints, Tree, pack
-from rlplug.backends.torch.kernels.attention import TreeLayout, additive, hidden_states
+from rlplug.backends.torch.kernels.attention import TreeLayout, additive, float32_scores, hidden_states
 from rlplug.backends.torch.kernels.cpu import packed_weights
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.sampling import choose
@@ -105,11 +105,11 @@ class BranchCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         shared = self._prompts.layers[layer]
         own = self._store(layer, key.transpose(0, 1), value.transpose(0, 1), shared.dtype)
-        query = query.permute(2, 0, 1, 3).mul(scale).to(shared.dtype)  # [branches, kv heads, group, size]
-        scores = torch.cat([self._with_prompts(query, shared[0].mT), query @ own[0].mT], -1)
-        weights = (scores + self._mask(window)).softmax(-1).to(shared.dtype)
+        query = query.permute(2, 0, 1, 3).to(shared.dtype)  # [branches, kv heads, group, size]
+        scores = [self._with_prompts(float32_scores, query, shared[0].mT), float32_scores(query, own[0].mT)]
+        weights = self._mask(window).add(torch.cat(scores, -1), alpha=scale).softmax(-1).to(shared.dtype)
         on_prompt, on_own = weights.split([self._prompts.longest, self._room], -1)
-        return self._with_prompts(on_prompt, shared[1]).add_(on_own @ own[1]).permute(1, 2, 0, 3)
+        return self._with_prompts(torch.matmul, on_prompt, shared[1]).add_(on_own @ own[1]).permute(1, 2, 0, 3)
 
     def _store(self, layer: int, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         cache, branches, at = self._layers.get(layer), len(key), self._length - 1
@@ -122,11 +122,11 @@ class BranchCache:
         own[0, :, :, at], own[1, :, :, at] = key, value
         return own
 
-    def _with_prompts(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def _with_prompts(self, matmul: Callable[[Tensor, Tensor], Tensor], rows: Tensor, matrices: Tensor) -> Tensor:
         """Each branch's rows times its prompt's matrix."""
         (_, heads, group, size), prompts = rows.shape, matrices.shape[1]
         grid = rows.transpose(0, 1).index_select(1, self._cell_branches)
-        products = grid.view(heads, prompts, -1, size) @ matrices
+        products = matmul(grid.view(heads, prompts, -1, size), matrices)
         return products.view(heads, prompts * self._slots, group, -1).transpose(0, 1).index_select(0, self._cells)
 
     def _mask(self, window: int | None) -> Tensor:

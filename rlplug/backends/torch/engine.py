@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.loss_scale import LossScale
+from rlplug.backends.rounding import DTYPES
 from rlplug.backends.torch.loading import load_model
 from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
@@ -38,28 +40,34 @@ class TorchEngine:
     def __init__(self, options: Framework) -> None:
         self.options = options
         self.device = find_device(options.device)
-        bf16 = options.precision == "bf16" or (options.precision == "auto" and _has_bf16(self.device))
-        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        best = "bf16" if _has_bf16(self.device) else "fp32"
+        self.precision = best if options.precision == "auto" else options.precision
+        self.dtype: torch.dtype = getattr(torch, DTYPES[self.precision])
         self.xp = TorchNamespace(self.device)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def load(self, model: Pretrained, critic: bool, device: torch.device | None = None) -> Transformer:
-        device = device or self.device
+    def load(self, model: Pretrained, critic: bool) -> Network:
+        return self.load_transformer(model, critic, to_shard=False)
+
+    def load_transformer(self, model: Pretrained, critic: bool, to_shard: bool) -> Transformer:
+        # FSDP moves each block to the device as it shards it, so the whole model is never there.
+        device = torch.device("cpu") if to_shard else self.device
         loaded = load_model(model, self.options, device, self.dtype)
-        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, device, self.dtype)
+        kind = CriticNetwork if critic else PolicyNetwork
+        return kind(loaded, model.text, self.options, device, self.dtype, to_shard)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         with torch.no_grad():
             return {name: values.cpu().numpy() for name, values in network.forward(turns).items()}
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
-        return TorchOptimizer(network, settings)
+        return TorchOptimizer(network, settings, LossScale(self.precision == "fp16"))
 
     def hardware(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        return {"device": name, "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32"}
+        return {"device": name, "precision": self.precision}
 
     def metrics(self) -> dict[str, float]:
         if self.device.type != "cuda":

@@ -1,6 +1,5 @@
 """Loads a transformers model as it is."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlplug.backends.frameworks import Framework, require
 from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.rounding import Rounding
 from rlplug.backends.torch import lora
+from rlplug.backends.torch.rounding import rounded
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
 
@@ -46,10 +45,19 @@ def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype
             # Otherwise bitsandbytes repacks the weights when it samples, and later gradients are wrong.
             layer.support_avx512bf16_for_cpu = False
     if adapter := spec.starting_adapter(lora.linear_shapes(model), backend.last_seed, read_tensors):
+        _round_base(model, dtype, backend.rounding)
         lora.attach(model, adapter)
     elif getattr(model, "is_quantized", False) and not spec.quantize:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
     return model
+
+
+def _round_base(model: Any, dtype: torch.dtype, rounding: Rounding) -> None:
+    """An adapter's base may be a float32 export, whose learning autocast would round away."""
+    if dtype != torch.float32 and rounding == "unbiased":
+        for name, weight in model.named_parameters():
+            if weight.dtype == torch.float32:
+                rounded(name, weight, dtype, rounding, out=weight.detach())
 
 
 def shrink_frozen(model: Any, dtype: torch.dtype) -> None:
@@ -63,23 +71,6 @@ def _quantisation(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     require("model.quantize", "quantize", "bitsandbytes", "accelerate")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": str(device)}}
-
-
-def recompute_layers(model: Any) -> None:
-    """Gradient checkpointing. transformers' own acts only in training mode, which also turns dropout on."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise RlplugError(
-            f"{type(model).__name__} has no layers to recompute. Set backend.gradient_checkpointing=false."
-        )
-    for layer in layers:
-        layer.forward = partial(_checkpointed, layer.forward)
-
-
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def read_tensors(file: Path) -> dict[str, Floats]:

@@ -16,28 +16,38 @@ from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.torch import decoding, lora, plain
-from rlplug.backends.torch.distributed.sharding import whole, writes
+from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
 from rlplug.backends.torch.kernels import attention, recomputation
 from rlplug.backends.torch.kernels.head import Head
-from rlplug.backends.torch.loading import recompute_layers, shrink_frozen
+from rlplug.backends.torch.loading import shrink_frozen
+from rlplug.backends.torch.rounding import rounded
+from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.types import Request, Turn
 
 
 class Transformer(LanguageNetwork):
     def __init__(
-        self, model: Any, tokenizer: ChatTokenizer, options: Framework, device: torch.device, dtype: torch.dtype
+        self,
+        model: Any,
+        tokenizer: ChatTokenizer,
+        options: Framework,
+        device: torch.device,
+        dtype: torch.dtype,
+        to_shard: bool,
     ) -> None:
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
         self.head = Head.of(model) if options.fast else None
         self.choose_path(options.fast, attention.why_inexact(model) if self.head else "its head cannot be chunked")
         if self.shares_prefixes:
             model.config._attn_implementation = attention.NAME
-        if options.gradient_checkpointing:
-            recompute_layers(model)
-        elif self.shares_prefixes:
-            recomputation.recompute_cheap_ops(model, dtype)
         shrink_frozen(model, dtype)
         self.module = self.model = model if model.device == device else model.to(device)
+        # Sharded weights are rounded in their shards, and need no copy.
+        self.working_copy = WorkingCopy(model, torch.float32 if to_shard else dtype, options.rounding)
+        if options.gradient_checkpointing:
+            recomputation.recompute_layers(model, self.working_copy.active)
+        elif self.shares_prefixes:
+            recomputation.recompute_cheap_ops(model, dtype, self.working_copy.active)
 
     def constants(self) -> list[Any]:
         frozen = [weight for weight in self.module.parameters() if not weight.requires_grad]
@@ -64,10 +74,12 @@ class Transformer(LanguageNetwork):
         model = self.model.base_model if self.model.config.model_type == "gpt2" else self.model
         model.hf_quantizer = None
         weights, copies = model.state_dict(keep_vars=True), {}
-        for weight in {id(weight): weight for weight in weights.values()}.values():  # Tied weights stay one.
-            copies[id(weight)] = whole(weight).to(getattr(torch, dtype) if weight.is_floating_point() else None)
+        for name, weight in self.model.named_parameters():  # Tied weights come once, and stay one.
+            values = whole(weight) if is_shard(weight) else weight
+            copies[id(weight)] = rounded(name, values.float(), getattr(torch, dtype), self.options.rounding).cpu()
         if writes(next(model.parameters())):
-            model.save_pretrained(folder, state_dict={name: copies[id(weight)] for name, weight in weights.items()})
+            tensors = {name: copies.get(id(x), x).cpu().contiguous() for name, x in weights.items()}
+            model.save_pretrained(folder, state_dict=tensors)
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
@@ -82,8 +94,15 @@ class Transformer(LanguageNetwork):
         distinct, rows = np.unique(nodes, return_inverse=True)
         return hidden.index_select(0, self.tensor(distinct)), self.tensor(rows)
 
+    @contextmanager
+    def rounded_weights(self) -> Iterator[None]:
+        self.working_copy.refresh()
+        with self.working_copy.active():
+            yield
+
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        half = self.dtype != torch.float32
+        return torch.autocast(self.model.device.type, self.dtype if half else None, enabled=half)
 
     def tensor(self, values: prefix_tree.Ints) -> Tensor:
         return torch.as_tensor(values, device=self.model.device)
@@ -93,20 +112,20 @@ class PolicyNetwork(Transformer):
     def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = self.tensor(prefix_tree.targets(turns))
-        if self.head:
-            hidden, rows = self.hidden(turns)
-            chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)
-            logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
-        else:
-            with self.autocast():
-                logits, nodes = plain.forward(self.model, turns, "logits")
-            logprobs, entropy = plain.score(logits[self.tensor(nodes)], targets, temperature)
+        with self.rounded_weights():
+            if self.head:
+                hidden, rows = self.hidden(turns)
+                chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)
+                logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
+            else:
+                with self.autocast():
+                    logits, nodes = plain.forward(self.model, turns, "logits")
+                logprobs, entropy = plain.score(logits[self.tensor(nodes)], targets, temperature)
         return {"logprobs": logprobs, "entropy": entropy}
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         completions = Completions(requests, self.tokenizer)
-        # Autocast keeps its bfloat16 weights until the block ends, though not in inference mode.
-        with torch.no_grad(), self.autocast():
+        with torch.no_grad(), self.rounded_weights(), self.autocast():
             if self.head and self.shares_prefixes:
                 decoding.decode(self.model, self.head, requests, completions, self.dtype)
             else:
@@ -123,7 +142,8 @@ class CriticNetwork(Transformer):
         self.module = torch.nn.ModuleDict({model.base_model_prefix: model.base_model, "value_head": head})
 
     def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
-        hidden, rows = self.hidden(turns)
+        with self.rounded_weights():
+            hidden, rows = self.hidden(turns)
         return {"values": self.module.value_head(hidden.float())[rows, 0]}
 
 

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rlplug.backends.hf.model_files import check_shapes
+from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
@@ -19,8 +20,8 @@ MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 class TorchOptimizer(Optimizer):
     """Owns the weights that are trainable when it is made. One that is frozen later rests, with its moments."""
 
-    def __init__(self, network: Network, settings: AdamW) -> None:
-        self._network = network
+    def __init__(self, network: Network, settings: AdamW, loss_scale: LossScale) -> None:
+        self._network, self.loss_scale = network, loss_scale
         self._weights = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
         self._steps = 0
         self._adamw = torch.optim.AdamW(
@@ -34,7 +35,7 @@ class TorchOptimizer(Optimizer):
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
         with torch.enable_grad():
             scalars = objective(self._network.forward(turns))
-            scalars["loss"].backward()
+            (scalars["loss"] * self.loss_scale.factor).backward()
         return {name: value.item() for name, value in scalars.items()}
 
     def gradient_norm(self) -> float:
@@ -44,18 +45,25 @@ class TorchOptimizer(Optimizer):
         squares = rows.cpu().double().square().sum()
         if is_shard(gradients[0]):
             torch.distributed.all_reduce(squares := squares.to(rows.device))
-        return float(squares.sqrt())
+        return float(squares.sqrt()) / self.loss_scale.factor
+
+    def lower_loss_scale(self) -> bool:
+        return self.loss_scale.lower()
 
     def gradients(self) -> dict[str, Floats]:
-        return {name: whole(gradient).numpy().copy() for name, gradient in self.accumulated().items()}
+        return {name: whole(x).numpy() / self.loss_scale.factor for name, x in self.accumulated().items()}
 
     def step(self, lr: float, gradient_scale: float) -> None:
         gradients = [local(gradient) for gradient in self.accumulated().values()]
+        gradient_scale /= self.loss_scale.factor
         if gradient_scale != 1:
             torch._foreach_mul_(gradients, gradient_scale)
         self._adamw.param_groups[0]["lr"] = lr
         self._adamw.step()
+        # The fused kernel may leave version counters alone, and a working copy goes by them.
+        torch.autograd.graph.increment_version(list(self._weights.values()))
         self._steps += 1
+        self.loss_scale.count_step()
 
     def clear(self) -> None:
         self._adamw.zero_grad()
@@ -71,7 +79,8 @@ class TorchOptimizer(Optimizer):
         # A weight that was frozen for a time has taken fewer steps, which its bias correction counts.
         taken = {name: int(self._adamw.state.get(weight, {}).get("step", 0)) for name, weight in self._weights.items()}
         behind = {name: steps for name, steps in taken.items() if steps != self._steps}
-        self._write(moments, folder / "optimizer.safetensors", steps=str(self._steps), behind=json.dumps(behind))
+        metadata = {"steps": str(self._steps), "behind": json.dumps(behind)} | self.loss_scale.metadata()
+        self._write(moments, folder / "optimizer.safetensors", **metadata)
 
     def _write(self, tensors: dict[str, torch.Tensor], file: Path, **metadata: str) -> None:
         if writes(next(iter(self._weights.values()))):
@@ -88,6 +97,7 @@ class TorchOptimizer(Optimizer):
     def load_moments(self, folder: Path) -> None:
         with safe_open(folder / "optimizer.safetensors", "pt") as file:
             self._steps = int(file.metadata()["steps"])
+            self.loss_scale.restore(file.metadata())
             behind = json.loads(file.metadata().get("behind", "{}"))
             for name, weight in self._weights.items():
                 if steps := behind.get(name, self._steps):

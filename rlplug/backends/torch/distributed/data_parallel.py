@@ -50,7 +50,7 @@ class DistributedEngine(TorchEngine):
         super().__init__(options)
         self.group, self.rank, self.shard = group, rank, options.shard
 
-    def load(self, model: Pretrained, critic: bool, device: torch.device | None = None) -> Any:
+    def load(self, model: Pretrained, critic: bool) -> Network:
         recipe = replace(model), critic, self.options.last_seed  # A copy without the files that it has opened.
         return DistributedNetwork(self, self.group.call("load", *recipe)[0], recipe)
 
@@ -79,10 +79,10 @@ class DistributedNetwork(LanguageNetwork):
         self.module = self._own.module
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
-        """As few rounds as the budget allows, with the tokens spread evenly over all their slots."""
+        """As few rounds as the budget allows, with the tokens spread evenly over all their micro-batches."""
         size = self.group.size
-        slots = -(-len(self._own.split(turns, max_tokens)) // size) * size
-        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= slots)
+        batches = -(-len(self._own.split(turns, max_tokens)) // size) * size
+        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= batches)
         parts = self._own.split(turns, budget)
         return [Round(parts[start : start + size]) for start in range(0, len(parts), size)]
 
@@ -97,18 +97,18 @@ class DistributedNetwork(LanguageNetwork):
         joined = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
         return {name: self._engine.xp.asarray(values).requires_grad_(training) for name, values in joined.items()}
 
-    def backward(self, outputs: dict[str, torch.Tensor]) -> None:
+    def backward(self, optimizer: int, outputs: dict[str, torch.Tensor]) -> None:
         shares: list[dict[str, Floats]] = [{} for _ in self._sizes]
         for name, values in outputs.items():
             if values.grad is not None:
                 padded = np.pad(values.grad.numpy(force=True), (0, sum(self._sizes) - len(values)))
                 for share, part in zip(shares, np.split(padded, np.cumsum(self._sizes)[:-1]), strict=True):
                     share[name] = part
-        self.group.call("backward", each=shares)
+        self.group.call("backward", optimizer, each=shares)
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        slots = np.array_split(np.arange(len(requests)), self.group.size)  # Neighbours tend to share a prompt.
-        shares = self.group.call("sample", self.index, each=[[_bare(requests[i]) for i in part] for part in slots])
+        parts = np.array_split(np.arange(len(requests)), self.group.size)  # Neighbours tend to share a prompt.
+        shares = self.group.call("sample", self.index, each=[[_bare(requests[i]) for i in part] for part in parts])
         completions = zip(requests, (turn for share in shares for turn in share), strict=True)
         return [request.reply(turn.ids, turn.sampler_logprobs, turn.text, turn.stop) for request, turn in completions]
 
@@ -145,18 +145,21 @@ class DistributedNetwork(LanguageNetwork):
 class DistributedOptimizer(Optimizer):
     def __init__(self, network: DistributedNetwork, settings: AdamW) -> None:
         self._network, self._summed = network, False
-        network.group.call("make_optimizer", network.index, settings)
+        self._index: int = network.group.call("make_optimizer", network.index, settings)[0]
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
         assert not self._summed, "a gradient that has been read takes no more micro-batches"
         with torch.enable_grad():
             scalars = objective(outputs := self._network.forward(turns))
             scalars["loss"].backward()
-        self._network.backward(outputs)
+        self._network.backward(self._index, outputs)
         return {name: value.item() for name, value in scalars.items()}
 
     def gradient_norm(self) -> float:
         return float(self._on_sum("gradient_norm"))
+
+    def lower_loss_scale(self) -> bool:
+        return bool(self._call("lower_loss_scale"))
 
     def gradients(self) -> dict[str, Floats]:
         return dict(self._on_sum("gradients"))
@@ -180,12 +183,12 @@ class DistributedOptimizer(Optimizer):
 
     def _on_sum(self, method: str, *arguments: Any) -> Any:
         if not self._summed:
-            self._network.group.call("sum_gradients", self._network.index)
+            self._network.group.call("sum_gradients", self._index)
             self._summed = True
         return self._call(method, *arguments)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return self._network.group.call("optimize", self._network.index, method, *arguments)[0]
+        return self._network.group.call("optimize", self._network.index, self._index, method, *arguments)[0]
 
 
 def _bare(request: Request) -> Any:

@@ -15,7 +15,7 @@ from rlplug.interfaces.errors import RlplugError, first_line
 
 
 class ProcessGroup:
-    """`rank` is this process's. Arguments and results are pickled, so large tensors go by collectives instead."""
+    """`rank` does this process's share. Arguments and results are pickled, so large tensors go by collectives."""
 
     def __init__(self, rank: Any, device: torch.device) -> None:
         self._rank, self._device = rank, device
@@ -58,7 +58,7 @@ class ProcessGroup:
 
 @cache
 def _connect(device: torch.device) -> Any:
-    """The group that carries orders."""
+    """The group that carries method calls."""
     if device.type == "mps":
         raise RlplugError("torch cannot spread work over MPS. Run one process, without torchrun.")
     if device.type == "cuda":

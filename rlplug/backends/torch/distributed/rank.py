@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import Adapter
-from rlplug.backends.torch.distributed.sharding import Sharded
+from rlplug.backends.loss_scale import LossScale
+from rlplug.backends.torch.distributed.rounded_shards import RoundedShards
+from rlplug.backends.torch.distributed.sharding import Sharded, is_shard
 from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.networks import Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
@@ -21,13 +23,14 @@ T = TypeVar("T")
 
 
 class Rank:
-    """Networks and snapshots go by their slots in lists that grow alike in all processes."""
+    """Networks, optimisers and snapshots go by their indices in lists that grow alike in all processes."""
 
     def __init__(self, engine: TorchEngine, shard: bool) -> None:
         self.networks: list[Transformer] = []
         self._engine, self._shard = engine, shard
         self._sharded: dict[int, Sharded] = {}
-        self._optimizers: dict[int, TorchOptimizer] = {}
+        self._rounded: dict[int, RoundedShards] = {}
+        self._optimizers: list[TorchOptimizer] = []
         self._snapshots: list[Any] = []
         self._swapped = ExitStack()
         self._outputs: dict[str, torch.Tensor] = {}
@@ -35,10 +38,12 @@ class Rank:
     def load(self, model: Pretrained, critic: bool, seed: int) -> int:
         self._engine.options.last_seed = seed
         self._engine.seed(seed)
-        # FSDP moves each block to the device as it shards it, so the whole model is never there.
-        network = self._engine.load(model, critic, torch.device("cpu") if self._shard else None)
+        network = self._engine.load_transformer(model, critic, self._shard)
         if self._shard:
             self._sharded[len(self.networks)] = Sharded(network.module, self._engine.device)
+            shards = network.model.named_parameters()  # Not a critic's value head, which computes in float32.
+            trained: dict[str, torch.Tensor] = {name: x for name, x in shards if x.requires_grad and is_shard(x)}
+            self._rounded[len(self.networks)] = RoundedShards(trained, self._engine.dtype, network.options.rounding)
         self.networks.append(network)
         return len(self.networks) - 1
 
@@ -59,38 +64,43 @@ class Rank:
             self._outputs = self._with_weights(index, lambda: self.networks[index].forward(turns))
         return {name: values.numpy(force=True) for name, values in self._outputs.items()}
 
-    def backward(self, cotangents: dict[str, Floats]) -> None:
+    def backward(self, optimizer: int, cotangents: dict[str, Floats]) -> None:
         """Takes the loss's derivatives by the outputs of the last `forward`."""
         outputs, self._outputs = self._outputs, {}
-        factor = dist.get_world_size() if self._shard else 1  # FSDP averages the processes' gradients.
+        factor = dist.get_world_size() if self._shard else 1.0  # FSDP averages the processes' gradients.
+        factor *= self._optimizers[optimizer].loss_scale.factor
         given = [torch.as_tensor(values * factor, device=self._engine.device) for values in cotangents.values()]
         torch.autograd.backward([outputs[name] for name in cotangents], given)
 
-    def make_optimizer(self, index: int, settings: AdamW) -> None:
-        self._optimizers[index] = TorchOptimizer(self.networks[index], settings)
+    def make_optimizer(self, index: int, settings: AdamW) -> int:
+        loss_scale = LossScale(self._engine.precision == "fp16")
+        self._optimizers.append(TorchOptimizer(self.networks[index], settings, loss_scale))
+        return len(self._optimizers) - 1
 
-    def sum_gradients(self, index: int) -> None:
-        for gradient in () if self._shard else self._optimizers[index].accumulated().values():
+    def sum_gradients(self, optimizer: int) -> None:
+        for gradient in () if self._shard else self._optimizers[optimizer].accumulated().values():
             dist.all_reduce(gradient)
 
-    def optimize(self, index: int, method: str, *arguments: Any) -> Any:
+    def optimize(self, index: int, optimizer: int, method: str, *arguments: Any) -> Any:
         if method in ("save", "gradients") and not self._takes_part():
             return None
-        return getattr(self._optimizers[index], method)(*arguments)
+        self._with_masters(index)
+        return getattr(self._optimizers[optimizer], method)(*arguments)
 
     def adapter(self, index: int) -> Adapter | None:
-        return self.networks[index].adapter() if self._takes_part() else None
+        return self._with_masters(index).adapter() if self._takes_part() else None
 
     def save_merged(self, index: int, folder: Path, dtype: str) -> None:
         if self._takes_part():
-            self.networks[index].save_merged(folder, dtype)
+            self._with_masters(index).save_merged(folder, dtype)
 
     def snapshot(self, index: int) -> int:
-        self._snapshots.append(self.networks[index].trained_weights())
+        self._snapshots.append(self._with_masters(index).trained_weights())
         return len(self._snapshots) - 1
 
     def swap_in(self, index: int, snapshot: int) -> None:
-        self._swapped.enter_context(self.networks[index].using(self._snapshots[snapshot]))
+        self._swapped.enter_context(self._with_masters(index).using(self._snapshots[snapshot]))
+        self._swapped.callback(self._with_masters, index)
 
     def swap_out(self) -> None:
         self._swapped.close()
@@ -99,6 +109,14 @@ class Rank:
         """In reading all the weights. Replicas are equal, so the first serves."""
         return self._shard or dist.get_rank() == 0
 
+    def _with_masters(self, index: int) -> Transformer:
+        if self._shard:
+            self._rounded[index].hold_masters()
+        return self.networks[index]
+
     def _with_weights(self, index: int, compute: Callable[[], T]) -> T:
-        result: T = self._sharded[index](compute) if self._shard else compute()
+        if not self._shard:
+            return compute()
+        self._rounded[index].hold_rounded()
+        result: T = self._sharded[index](compute)
         return result

@@ -51,6 +51,11 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's part begins in the whole. FSDP splits rows as `torch.chunk` does."""
+    return dist.get_rank() * -(-len(tensor) // dist.get_world_size()) if is_shard(tensor) else 0
+
+
 def whole(tensor: Any) -> Tensor:
     """On the CPU. Every process must ask for a sharded one, and only the first keeps it."""
     full: Tensor = tensor.detach().full_tensor() if is_shard(tensor) else tensor.detach()

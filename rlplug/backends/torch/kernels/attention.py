@@ -1,5 +1,6 @@
 """Attention over a prefix tree, plugged in through transformers' `AttentionInterface`."""
 
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from rlplug.backends.prefix_tree import Tree
-from rlplug.backends.torch.kernels.cpu import attention_by_matmuls
 
 NAME = "rlplug_tree"
 EXACT = {
@@ -74,8 +74,7 @@ class TreeLayout:
         keys, values = (x.to(self._dtype).index_select(1, self._keys)[None].split(sizes, 2) for x in (key, value))
         rows = query.to(self._dtype).transpose(1, 2).flatten(1, 2)[None]
         queries = rows.split([group * len(queries) for queries, _ in self._blocks], 2)
-        kernel = attention_by_matmuls if query.is_cpu and self._dtype == torch.bfloat16 else _fused
-        outputs = [kernel(*block, scale) for block in zip(queries, keys, values, self._masks[window], strict=True)]
+        outputs = [_fused(*block, scale) for block in zip(queries, keys, values, self._masks[window], strict=True)]
         return torch.cat(outputs, 2).view(len(key), -1, group, value.shape[-1]).transpose(1, 2)
 
     def _mask(self, seen: NDArray[np.bool_], group: int) -> Tensor:
@@ -85,9 +84,27 @@ class TreeLayout:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    # Not cuDNN's, which is compiled anew for each shape.
+    # These keep the scores in float32. It is not cuDNN's, which is compiled anew for each shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def float32_scores(query: Tensor, keys: Tensor) -> Tensor:
+    """`query @ keys`, batched over two axes. In 16 bits, a score of 100, as Qwen2's biases give, is off by 0.25."""
+    with torch.autocast(query.device.type, enabled=False):
+        if query.dtype == torch.float32 or not _has_widening_bmm(query.device, query.dtype):
+            return query.float() @ keys.float()
+        return torch.bmm(query.flatten(0, 1), keys.flatten(0, 1), torch.float32).unflatten(0, query.shape[:2])
+
+
+@cache
+def _has_widening_bmm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel gives float32 from 16-bit inputs, as CUDA's does. It saves a float32 copy of the KV cache."""
+    x = torch.arange(64, device=device).view(1, 8, 8).to(dtype)
+    try:
+        return torch.equal(torch.bmm(x, x, torch.float32), x.float() @ x.float())
+    except RuntimeError:  # There is none for this device.
+        return False
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,30 @@
+"""The working copy of sharded weights. No rank may hold a whole one, so the shards themselves take rounded values."""
+
+import torch
+from torch import Tensor
+
+from rlplug.backends.rounding import Rounding
+from rlplug.backends.torch.distributed.sharding import local
+from rlplug.backends.torch.rounding import rounded
+
+
+class RoundedShards:
+    """The shards hold rounded values while the model computes, and the masters while the optimiser works."""
+
+    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype, rounding: Rounding) -> None:
+        # Autocast rounds to the nearest by itself.
+        self._weights = weights if dtype != torch.float32 and rounding == "unbiased" else {}
+        self._dtype = dtype
+        self._masters: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def hold_rounded(self) -> None:
+        for name, weight in () if self._masters else self._weights.items():
+            self._masters[name] = local(weight).clone()
+            rounded(name, weight, self._dtype, "unbiased", out=local(weight))
+
+    @torch.no_grad()
+    def hold_masters(self) -> None:
+        while self._masters:
+            name, master = self._masters.popitem()
+            local(self._weights[name]).copy_(master)
