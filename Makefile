@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,--editable %,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: run test test-slow test-vllm lint bench
+.PHONY: run test test-quick test-slow test-vllm lint bench
 
 run: .venv/installed
 	$(BIN)/rlplug train $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --timeout 400 $(ARGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 tests/unit $(ARGS)
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -24,6 +24,23 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where the tests' runs compute")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The value of `backend.device`. Off the CPU it is auto, which is the GPU for each back end that can use it."""
+    if (name := request.config.getoption("device")) == "cpu":
+        return name
+    import torch
+
+    rlplug.component("backend", "torch", device=name).hardware()  # A missing GPU must not pass as a CPU.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Many tests hold two runs equal bit for bit.
+    return "auto"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def wandb_folders(tmp_path_factory):
     """W&B otherwise stages files in the home folder."""
@@ -55,12 +72,12 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def toy(model, toy_file):
+def toy(model, toy_file, device):
     """The overrides of a quick float32 run on the toy task."""
     return [
         f"model.name={model()}",
         "backend=torch",
-        "backend.device=cpu",
+        f"backend.device={device}",
         "backend.precision=fp32",
         "task=file",
         f"task.path={toy_file}",

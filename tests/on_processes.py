@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from helpers import Echo
+from helpers import Echo, make_turn
+from safetensors.numpy import load_file, save_file
 
 import rlplug
 from rlplug.builtin.generators.sample import Sample
@@ -20,7 +21,9 @@ SCENARIOS = {
     "trainer.epochs=2",
     "refill": "selector=informative trainer.eval_every=3 backend.gradient_checkpointing=true",
     "roles": "algorithm=magrpo generator.policy=per_role model.lora.rank=2 backend.fast=false",
+    "second_optimiser": REPLAY,
 }
+IN_16_BITS = [("controller", "bf16", "true"), ("critic", "fp16", "true"), ("uneven_and_tied", "fp16", "false")]
 
 
 @dataclass
@@ -38,6 +41,34 @@ class OftenTied(Echo):
 class OneTurn(rlplug.Selector):
     def weigh(self, groups, runtime):
         return {turn: turn is groups[0].turns[0] for group in groups for turn in group.turns}
+
+
+class WarmStart(rlplug.Selector):
+    """Takes a step with an optimiser of its own, which must leave the policy's settings and moments alone."""
+
+    def weigh(self, groups, runtime):
+        other, xp = runtime.policy("default").with_optimizer(rlplug.AdamW(lr=1e-3, eps=1.0)), runtime.config.backend.xp
+        other.update(groups[0].turns, lambda _: lambda outputs: {"loss": -xp.sum(outputs["logprobs"]) / 99}, "test")
+        return {}
+
+
+class Scores(rlplug.Tracker):
+    """Scores one turn after a move of the weights that only unbiased rounding shows."""
+
+    @rlplug.hookimpl
+    def rlplug_run_start(self, runtime):
+        optimizer, file = runtime.policy("default").optimizer, runtime.run_dir / "weights.safetensors"
+        runtime.score([turn := make_turn(range(4, 40))])
+        optimizer.save(runtime.run_dir)
+        save_file({name: x + np.float32(3e-5) for name, x in load_file(file).items()}, file)
+        optimizer.load_weights(runtime.run_dir)
+        np.save(runtime.run_dir / "scores.npy", runtime.score([turn])["logprobs"][turn])
+
+
+def scores_after_moving(folder, run_dir, *overrides):
+    options = *overrides, "backend.precision=bf16", "trainer.steps=0"
+    rlplug.train(*options, tracker=Scores(), reward=Echo(), run_dir=(path := Path(folder, run_dir)))
+    return np.load(path / "scores.npy") if (path / "scores.npy").exists() else None
 
 
 @dataclass
@@ -70,13 +101,14 @@ def train(folder, name, run_dir, *overrides):
     own = SCENARIOS[name].format(folder=folder).split()
     # With AdamW's usual epsilon, a gradient that is zero but for rounding would move its weight by a full step.
     shared = "trainer.steps=3", "trainer.eps=1e-3", "trainer.lr=0.01", "trainer.checkpoint_every=2"
-    parts = {"reward": OftenTied(noise=0.5)} | ({"selector": OneTurn()} if name == "one_turn" else {})
+    selectors = {"one_turn": OneTurn, "second_optimiser": WarmStart}
+    parts = {"reward": OftenTied(noise=0.5)} | ({"selector": selectors[name]()} if name in selectors else {})
     first, later = [x for x in overrides if not x.startswith("+")], [x[1:] for x in overrides if x.startswith("+")]
     return rlplug.train(*first, *shared, *own, *later, tracker=Gradients(), run_dir=Path(folder, run_dir), **parts)
 
 
 if __name__ == "__main__":
-    from on_processes import train  # A resumed run knows its components by their module's name.
+    from on_processes import scores_after_moving, train  # A resumed run knows its components by their module's name.
 
     folder, *toy = sys.argv[1:]
     for shard in ("false", "true"):
@@ -84,4 +116,7 @@ if __name__ == "__main__":
             train(folder, scenario, f"{scenario}-{shard}", *toy, f"backend.shard={shard}")
         train(folder, "critic", f"from-one-{shard}", *toy, f"backend.shard={shard}", "resume=true")
         train(folder, "critic", f"for-one-{shard}", *toy, f"backend.shard={shard}", "+trainer.steps=2")
-    train(folder, "controller", "bf16", *toy, "backend.shard=true", "backend.precision=bf16")
+        scores_after_moving(folder, f"scores-{shard}", *toy, f"backend.shard={shard}")
+    for scenario, precision, shard in IN_16_BITS:
+        options = f"backend.shard={shard}", f"backend.precision={precision}"
+        train(folder, scenario, f"{scenario}-{precision}-{shard}", *toy, *options)

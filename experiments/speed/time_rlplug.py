@@ -11,9 +11,9 @@ from workloads import noise
 import rlplug
 from rlplug import toolkit
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Completions
 from rlplug.backends.prefix_tree import Tree, inputs
 from rlplug.interfaces.arrays import Padding
+from rlplug.toolkit.completions import Completions
 
 CONVERSIONS = [
     (Tree, "of"),

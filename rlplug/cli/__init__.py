@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": "tell whether a method beats a baseline",
     "check": "run the conformance kit on a plugin package",
     "new": "write a working plugin package",
+    "doctor": "check that rlplug computes rightly on this machine",
 }
 
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,10 +68,16 @@ def check_each(target: str | Component | type[Component], settings: Mapping[str,
         bench = Bench(Path(folder), stack)
         for kind, choice in chosen:
             with ExitStack() as own:
-                own.enter_context(patch.object(console, "quiet", True))
-                own.enter_context(patch.object(logging.getLogger("rlplug"), "propagate", False))
+                own.enter_context(quietly())
                 findings = list(_findings(kind, choice, settings, bench, own))
             yield findings
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps the output of the runs that a check makes out of its report."""
+    with patch.object(console, "quiet", True), patch.object(logging.getLogger("rlplug"), "propagate", False):
+        yield
 
 
 def _chosen(target: str | Component | type[Component]) -> list[tuple[str, str | Component]]:

@@ -1,20 +1,33 @@
-"""A random Llama of one small block that reads bytes, written without any framework."""
+"""A small random Llama that reads bytes, written without any framework."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-WIDTH, END = 32, "<end>"
+from rlplug.interfaces.types import Floats
+
+END = "<end>"
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 
 
-def save_model(folder: Path, classifier: bool = False) -> Path:
+@dataclass(frozen=True)
+class Shape:
+    width: int = 32
+    layers: int = 1
+    heads: int = 2
+    kv_heads: int = 2
+    in_16_bits: bool = False
+    """Whether the weights are numbers that 16 bits hold, as a published model's are."""
+
+
+def save_model(folder: Path, classifier: bool = False, shape: Shape = Shape()) -> Path:
     folder.mkdir()
     vocabulary = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
@@ -25,10 +38,11 @@ def save_model(folder: Path, classifier: bool = False) -> Path:
     config = {
         "model_type": "llama",
         "vocab_size": len(vocabulary),
-        "hidden_size": WIDTH,
-        "intermediate_size": WIDTH,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
         "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
@@ -39,15 +53,22 @@ def save_model(folder: Path, classifier: bool = False) -> Path:
     for name, content in {"tokenizer_config.json": text, "config.json": config}.items():
         (folder / name).write_text(json.dumps(content), encoding="utf-8")
 
-    rng, block = np.random.default_rng(0), "model.layers.0"
-    linear = [*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
-    weights = {f"{block}.{name}_proj": rng.normal(0, 0.1, (WIDTH, WIDTH)) for name in linear}
-    weights |= {
-        name: np.ones(WIDTH) for name in (f"{block}.input_layernorm", f"{block}.post_attention_layernorm", "model.norm")
-    }
-    embedding, head = rng.normal(0, 1, (len(vocabulary), WIDTH)), rng.normal(0, 0.1, (len(vocabulary), WIDTH))
-    embedding[:, 0], head[0, 0] = 3, 1.4  # So that replies often end, at various lengths.
-    weights |= {"model.embed_tokens": embedding} | ({"score": head[1:2]} if classifier else {"lm_head": head})
-    tensors = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
+    tensors = {f"{x}.weight": w.astype(np.float32) for x, w in _weights(shape, len(vocabulary), classifier).items()}
+    if shape.in_16_bits:
+        tensors = {name: (x.view(np.int32) & ~0xFFFF).view(np.float32) for name, x in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _weights(shape: Shape, tokens: int, classifier: bool) -> dict[str, Floats]:
+    rng, width, weights = np.random.default_rng(0), shape.width, {"model.norm": np.ones(shape.width)}
+    keys, deviation = width * shape.kv_heads // shape.heads, 0.1 * (32 / width) ** 0.5
+    linear = [*(f"self_attn.{name}" for name in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
+    for block in (f"model.layers.{number}" for number in range(shape.layers)):
+        for name in linear:
+            outputs = keys if name in ("self_attn.k", "self_attn.v") else width
+            weights[f"{block}.{name}_proj"] = rng.normal(0, deviation, (outputs, width))
+        weights |= {f"{block}.{name}_layernorm": np.ones(width) for name in ("input", "post_attention")}
+    embedding, head = rng.normal(0, 1, (tokens, width)), rng.normal(0, deviation, (tokens, width))
+    embedding[:, 0], head[0, 0] = 3, 1.4  # So that completions often end, at various lengths.
+    return {**weights, "model.embed_tokens": embedding, **({"score": head[1:2]} if classifier else {"lm_head": head})}

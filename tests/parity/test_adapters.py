@@ -65,7 +65,7 @@ def test_values_and_gradients_equal_pefts(start, backend, peft_adapter):
 
 
 def test_the_reference_of_a_trained_adapter_is_that_adapter_and_survives_resume(train, start, backend, peft_adapter):
-    """Fault 11."""
+    """Switching the adapter off would drop the supervised training from the reference."""
     options = backend, f"model.adapter={peft_adapter[0]}", "loss.kl.coef=0.1", "loss.kl.estimator=k2", "trainer.lr=0.01"
     whole = train(*options, "trainer.steps=4")
     assert whole.series("kl")[0] < 1e-10 < 1e-6 < whole.series("kl")[2]
@@ -125,7 +125,7 @@ def test_qlora_has_the_gradient_of_its_dequantised_model_also_after_sampling(
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_small_updates_survive_bfloat16(start, backend, rank):
-    """Fault 10."""
+    """Weights that are stored in bfloat16 would lose them."""
 
     def distance(precision):
         runtime = start(backend, f"backend.precision={precision}", "trainer.lr=1e-6", f"model.lora.rank={rank}")

@@ -26,7 +26,7 @@ def test_every_architecture_declared_exact_is_tested():
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_values_and_gradients_equal_the_plain_path(start, model, architecture):
-    """Fault 9 too: the architectures include capped, scaled and biased heads."""
+    """The architectures include capped, scaled and biased heads, whose formula a chunked head can get wrong."""
     options = f"model.name={model(architecture)}", "loss.entropy_coef=0.3"
     fast, plain = start(*options, SMALL_CHUNKS), start(*options, "backend.fast=false")
     network = fast.policy("default").network
@@ -43,7 +43,7 @@ def test_values_and_gradients_equal_the_plain_path(start, model, architecture):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_samples_equal_the_plain_path_and_the_trainer(start, model, architecture, monkeypatch):
-    """Fault 5 too: at a temperature of 0.6, the sampler and the trainer agree."""
+    """At a temperature of 0.6, which the trainer must not leave out of its scores."""
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     options = f"model.name={model(architecture)}"
     fast, plain = start(options), start(options, "backend.fast=false")
@@ -126,7 +126,7 @@ def test_a_head_that_the_formula_does_not_describe_is_not_chunked(model):
 
 @pytest.mark.parametrize(("fast", "bounded"), [("true", True), ("false", False)])
 def test_logit_memory_is_bounded_by_the_chunk(start, model, fast, bounded):
-    """Fault 27. No tensor, forward or backward, outgrows the embedding, where all the logits would be 8 times that."""
+    """No tensor, forward or backward, outgrows the embedding, where all the logits would be 8 times that."""
     vocabulary, largest = 20_000, [0]
 
     class Watch(TorchDispatchMode):

@@ -33,7 +33,7 @@ def test_every_architecture_declared_exact_is_tested():
 
 @pytest.mark.parametrize("architecture", SAME_AS_TORCH + OTHERS)
 def test_the_fast_path_equals_the_plain_path(start, model, architecture, monkeypatch):
-    """Faults 5 and 9 too."""
+    """With a temperature, and with capped, scaled and biased heads."""
     monkeypatch.setattr(attention, "BLOCK", {"cpu": 13})
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     options = "backend=mlx", f"model.name={model(architecture)}", "loss.entropy_coef=0.3"
@@ -139,7 +139,7 @@ def test_xp_has_the_same_values_and_gradients_at_ties(function):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_compiled_and_eager_weights_agree_after_three_steps(train, rank):
-    """Fault 2."""
+    """`mx.compile` turns weights that it captures into constants."""
     options = "backend=mlx", f"model.lora.rank={rank}"
     compiled, shorter = train(*options, "trainer.steps=3"), train(*options, "trainer.steps=2")
     mx.disable_compile()
@@ -173,7 +173,7 @@ def test_gradient_checkpointing_saves_memory(start, model):
 
 
 def test_logit_memory_is_bounded_by_the_chunk(start, model):
-    """Fault 27."""
+    """All the logits of a small model can take tens of gigabytes."""
     options = "backend=mlx", f"model.name={model(vocab_size=20_000)}", "backend.head_chunk_mb=0.25"
     turns, all_logits = [make_turn([n] * 100, advantages=1.0) for n in range(5, 11)], 600 * 20_000 * 4
     assert peak_of_update(start(*options), turns) < all_logits / 2
@@ -192,7 +192,7 @@ def test_a_head_that_the_formula_does_not_describe_is_not_chunked(start):
 
 
 def test_the_footprint_plateaus_over_200_steps_of_varying_length_without_torch(toy, tmp_path):
-    """Fault 28. Prompts have 200 lengths, so many steps ask for buffers of new sizes."""
+    """MLX's cache of buffers grows with each new size, unseen by its peak counter. Prompts have 200 lengths."""
     rows = [{"prompt": f"{n}" + "ab"[n % 2] * (n // 2 + 1), "answer": "a"} for n in range(400)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     program = f"""{WITHOUT_TORCH}

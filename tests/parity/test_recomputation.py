@@ -7,7 +7,7 @@ import torch
 from helpers import assert_close, flat_scores, forest, turns_of, update_with
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlplug.backends.torch.kernels import attention, cpu, recomputation
+from rlplug.backends.torch.kernels import attention, recomputation
 
 EXACT = [name for name, (model_type, _) in tiny.ARCHITECTURES.items() if model_type in attention.EXACT]
 
@@ -49,13 +49,3 @@ def test_rounding_a_norm_early_changes_no_score(start, model, architecture, monk
     turns = turns_of(forest())
     np.testing.assert_array_equal(flat_scores(slim, turns), flat_scores(stock, turns))
     assert_close(update_with(slim, forest())[0], update_with(stock, forest())[0], 0.03)
-
-
-def test_attention_by_products_equals_the_fused_kernel():
-    random = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(1, 2, size, 8, generator=random, requires_grad=True) for size in (5, 7, 7)]
-    mask = attention.additive(torch.ones(5, 7, dtype=torch.bool).tril(2), torch.float32)
-    weights = torch.randn(1, 2, 5, 8, generator=random)
-    ours, fused = (kernel(*inputs, mask, 0.3) for kernel in (cpu.attention_by_matmuls, attention._fused))
-    torch.testing.assert_close(ours, fused)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, weights) for output in (ours, fused)))

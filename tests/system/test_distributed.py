@@ -32,6 +32,12 @@ def torchrun(*arguments):
 
 
 @pytest.fixture(scope="module")
+def toy(toy):
+    """On GPUs only if there is one for each process."""
+    return toy if torch.cuda.device_count() >= 2 else [*toy, "backend.device=cpu"]
+
+
+@pytest.fixture(scope="module")
 def runs(tmp_path_factory, toy):
     """`runs(name)` is a finished run's result. One torchrun takes them all, since starting it is most of the time."""
     folder = tmp_path_factory.mktemp("runs")
@@ -89,10 +95,21 @@ def test_the_scenarios_meet_their_conditions(runs):
     assert max(runs("refill").series("groups/uninformative")) > 0
 
 
-def test_sharded_bfloat16_trains_as_one_process_does(runs, toy):
-    two = runs("bf16")
-    one = on_processes.train(two.run_dir.parent, "controller", "bf16-one", *toy, "backend.precision=bf16")
-    assert_close(changes(two, one)["default"], changes(one, one)["default"], 0.1)
+@pytest.mark.parametrize(("scenario", "precision", "shard"), on_processes.IN_16_BITS)
+def test_two_processes_train_in_16_bits_as_one_does(runs, toy, scenario, precision, shard):
+    """They split the turns into other micro-batches, each of whose gradients is rounded."""
+    two = runs(name := f"{scenario}-{precision}-{shard}")
+    one = on_processes.train(two.run_dir.parent, scenario, f"{name}-one", *toy, f"backend.precision={precision}")
+    for learner, expected in changes(one, one).items():
+        assert_close(changes(two, one)[learner], expected, 0.1)
+
+
+@shards
+def test_two_processes_round_as_one_does(runs, toy, shard):
+    """On the same micro-batch and weights, the scores are equal bit for bit."""
+    folder = runs("recorded").run_dir.parent
+    expected = on_processes.scores_after_moving(folder, f"scores-one-{shard}", *toy)
+    np.testing.assert_array_equal(np.load(folder / f"scores-{shard}/scores.npy"), expected)
 
 
 @shards

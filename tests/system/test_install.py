@@ -93,7 +93,7 @@ def test_the_wheel_lists_every_package():
 
 
 def test_an_installed_package_blends_two_estimators_by_config_alone(with_example, toy, tmp_path):
-    """Fault 30."""
+    """Estimators compose by config alone."""
     options = "algorithm=rank_and_grpo", "reward=vowels", "trainer.steps=1", "run_dir=out"
     done = command("train", *toy, *options, env=with_example, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

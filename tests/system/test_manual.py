@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from types import ModuleType
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -15,10 +16,12 @@ from helpers import ROOT
 
 import rlplug
 from rlplug.cli import main
+from rlplug.doctor import report
 from rlplug.testing import assert_conforms
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
 SMALL = "trainer.steps=1", "trainer.prompts_per_step=4", "generator.max_new_tokens=3", "eval.limit=2"
+GPU_ONLY = {"--gpu-memory-utilization"}
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -70,7 +73,9 @@ def run_line(words):
         case ["pytest", *_, place]:
             assert (ROOT / place).exists()
         case ["vllm", "serve", *_]:
-            pass  # `make test-vllm` starts a server.
+            # `make test-vllm` starts a server with these flags.
+            started = (ROOT / "plugins/rlplug-vllm/tests/test_vllm_server.py").read_text()
+            assert {word for word in words if word.startswith("--") and word not in started} <= GPU_ONLY
         case ["torchrun", *_]:  # test_distributed.py starts processes, and `make test-vllm` samples from a server.
             assert main([*words[words.index("rlplug") + 1 :], "--cfg", "job"]) == 0
         case ["rlplug", "train", *options] if re.search("vllm|_gpu", " ".join(options)):
@@ -82,6 +87,11 @@ def run_line(words):
             assert main(["train", *(option.replace("seed=0,1,2", "seed=0") for option in options), *smaller]) == 0
         case ["rlplug", "eval", *options]:
             assert main(["eval", *options, "eval.limit=2", "generator.max_new_tokens=3"]) == 0
+        case ["rlplug", "doctor", *options]:  # test_doctor.py runs the checks on tiny models.
+            with patch.object(report, "CHECKS", {}):
+                assert main(["doctor", *options]) == 0
+        case ["python", script, *_]:
+            subprocess.run([sys.executable, "-m", "py_compile", ROOT / script], check=True)
         case ["rlplug", *arguments]:
             assert main(arguments) == 0
         case _:

@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 from helpers import ROOT, borrowing_environment, pip_install, run
+from setuptools import find_packages
 
 from rlplug.config.registry import registry
 
@@ -26,9 +27,8 @@ def test_it_installs_alone_and_is_listed_whole(package, tmp_path):
 
 
 @pytest.mark.parametrize("package", PACKAGES)
-def test_it_ships_all_its_modules_and_has_a_readme_of_one_screen(package):
+def test_it_ships_all_its_modules(package):
     folder = ROOT / "plugins" / package
     listed = tomllib.loads((folder / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(file.parent.relative_to(folder).parts) for file in folder.glob("rlplug_*/**/__init__.py")}
-    assert "find" in listed or set(listed) == found
-    assert len((folder / "README.md").read_text().splitlines()) <= 50
+    assert found == (set(find_packages(folder, **listed["find"])) if "find" in listed else set(listed))

@@ -38,7 +38,7 @@ def added(turn, runtime):
 
 @pytest.mark.parametrize("kind", [CHAT, TOOLS], ids=["dialogue", "tools"])
 def test_only_sampled_tokens_train_and_in_the_context_that_they_were_sampled_in(kind, chat, backend):
-    """Faults 16 and 17."""
+    """Sampled text is never tokenised again, and a template cannot rewrite what an earlier turn saw."""
     with loaded(*kind, *chat, backend, "generator.max_new_tokens=5", "loss.aggregation=token_mean") as runtime:
         network, sampled = runtime.policy("default").network, []
         sample = network.sample

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlplug import AdamW, Advantage, Array, ArrayNamespace, Config, Group, RlplugError, Runtime, Turn
+from rlplug.toolkit import fit_critic, minibatches
 
 
 @dataclass
@@ -32,20 +33,18 @@ class MemoryCritic(Advantage):
             if len(turns) > 1:  # A lone turn has no deviation to divide by.
                 surprise = np.array([rewards[turn] - float(values[turn][0]) for turn in turns])
                 advantages.update(zip(turns, (surprise - surprise.mean()) / (surprise.std(ddof=1) + 1e-8), strict=True))
-        if rewards:
-            self._fit(rewards, runtime)
+        self._fit(rewards, runtime)
         return advantages
 
     def _fit(self, rewards: Mapping[Turn, float], runtime: Runtime) -> None:
         """One pass, in as many updates as the policy takes in one."""
-        every, parts = list(rewards), min(runtime.config.trainer.minibatches, len(rewards))
-        for part in np.array_split(runtime.rng(self.config_key).permutation(len(every)), parts):
-            turns = [every[index] for index in sorted(part)]
+        batches = minibatches(list(rewards), runtime.config.trainer.minibatches, runtime.rng(self.config_key))
+        weights = {}
+        for turns in batches:
             # The core averages over tokens. A turn has one value, at its first token, and counts once.
             scale = float(np.mean([len(turn.ids) for turn in turns]))
-            weights = {turn: scale * np.eye(1, len(turn.ids))[0] for turn in turns}
-            for name, value in self._critic.fit(turns, squared_error, rewards=rewards, weights=weights).items():
-                runtime.log(f"critic/{name}", value)
+            weights |= {turn: scale * np.eye(1, len(turn.ids))[0] for turn in turns}
+        fit_critic(self._critic, batches, squared_error, runtime, rewards=rewards, weights=weights)
 
 
 def squared_error(values: Array, constants: Mapping[str, Array], xp: ArrayNamespace) -> Array:

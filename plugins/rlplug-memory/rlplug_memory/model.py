@@ -48,7 +48,7 @@ class Reactive(Model):
             raise RlplugError("model=reactive needs a memory for each turn. Use generator=memory.")
         if self.width % (2 * self.heads):
             raise RlplugError("RoPE turns pairs of features, so make model.width a multiple of twice model.heads.")
-        if getattr(config.backend, "precision", None) == "bf16":
+        if getattr(config.backend, "precision", None) in ("bf16", "fp16"):
             raise RlplugError("model=reactive computes in float32. Set backend.precision=fp32.")
         if self.weights is not None:
             self._check_weights(existing_path(self.weights, "model.weights"))

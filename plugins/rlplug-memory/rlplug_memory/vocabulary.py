@@ -14,6 +14,7 @@ BOS, QUERY, ANSWER, EOS = range(len(MARKS))
 class Vocabulary(Tokenizer):
     """The marks, followed by the pieces of some way to cut text."""
 
+    end_ids = frozenset({EOS})
     pieces: int
 
     @abstractmethod

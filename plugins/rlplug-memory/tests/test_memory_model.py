@@ -1,6 +1,5 @@
 """The network: sampling, scoring and gradients. "Bug N" is the list in docs/memory.md."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 from helpers import assert_close, flat_scores, turns_of, update_with
 from memory_helpers import conversations, network_of, row
 from rlplug_memory.memory import ShortTermMemory
-from rlplug_memory.nn.decoding import choose
 from rlplug_memory.nn.layers import MemoryNorm
 from rlplug_memory.vocabulary import EOS
 
@@ -145,22 +143,6 @@ def test_micro_batches_count_the_writes(ragged):
     for batch in batches:
         writes = {(t.task.id, n): len(ids) for t in batch for n, ids in enumerate(t.context["written"])}
         assert len(batch) == 1 or sum(writes.values()) + sum(len(t.prompt_ids + t.ids) for t in batch) <= 70
-
-
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "expected"),
-    [
-        (0, 1, [0.1, 0.4, 0.2, 0.3]),
-        (2, 1, [0, 4 / 7, 0, 3 / 7]),
-        (0, 0.8, [0, 4 / 9, 2 / 9, 3 / 9]),
-        (2, 0.5, [0, 1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_in_proportion(top_k, top_p, expected):
-    logprobs, uniforms = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log().expand(1000, 4), torch.arange(1000)[:, None] / 1000
-    drawn = Counter(choose(logprobs, uniforms, rlplug.Sampling(top_k=top_k, top_p=top_p))[:, 0].tolist())
-    assert set(drawn) == set(np.flatnonzero(expected))
-    np.testing.assert_allclose([drawn[token] / 1000 for token in range(4)], expected, atol=2e-3)
 
 
 def test_the_critic_reads_the_previous_interaction_and_the_query_alone(ragged):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlplug import AdamW, Array, ArrayNamespace, Floats, Request, Runtime, Stop, Task, Turn, option
+from rlplug.toolkit import fit_critic
 
 
 @dataclass(kw_only=True)
@@ -44,6 +45,4 @@ class TextCritic:
         **columns: Floats,
     ) -> None:
         constants = {name: dict(zip(states, column, strict=True)) for name, column in columns.items()}
-        for _ in range(self._options.critic_epochs if states else 0):
-            for name, value in self._critic.fit(states, loss, **constants).items():
-                self._runtime.log(f"critic/{name}", value)
+        fit_critic(self._critic, [states] * self._options.critic_epochs, loss, self._runtime, **constants)

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from rlplug import Array, ArrayNamespace, Group, Runtime, Turn, option
-from rlplug.toolkit import clipped_value_loss
+from rlplug.toolkit import clipped_value_loss, generalised_advantages
 from rlplug_multiagent.comparing import OnChains, grouped, mean, standardised, task_returns, zeros
 from rlplug_multiagent.critic import CriticOptions, TextCritic
 from rlplug_multiagent.prompts import transcript
@@ -32,13 +32,10 @@ class MAPPO(OnChains, CriticOptions):
         texts = {turn: state_text(turn, len(leaf.path())) for leaf in returns for turn in leaf.path()}
         states = self._critic.states([(turn.task, text) for turn, text in texts.items()])
         old = self._critic.predict(states)
-        values, advantages = dict(zip(texts, old, strict=True)), dict.fromkeys(texts, 0.0)
-        for leaf in returns:
-            following = 0.0  # What follows a step is worth the next value, plus lambda times the next advantage.
-            for turn in reversed(leaf.path()):
-                reward = shaping.shaped(returns.get(turn, 0.0), turn) - penalties[turn]
-                advantages[turn] = reward + self.gamma * following - values[turn]
-                following = values[turn] + self.lam * advantages[turn]
+        values = {turn: np.array([value]) for turn, value in zip(texts, old, strict=True)}
+        rewards = {turn: np.array([shaping.shaped(returns.get(turn, 0.0), turn) - penalties[turn]]) for turn in texts}
+        estimates = generalised_advantages(rewards, values, self.gamma, self.lam)
+        advantages = {turn: float(estimates[turn][0]) for turn in texts}
         self._critic.fit(states, self.value_loss, old=old, targets=old + list(advantages.values()))
         scaled = self._normalised(advantages, {turn: group for group in groups for turn in group.turns})
         return zeros(groups) | {t: a / (len(t.ids) if self.divide_by_length else 1) for t, a in scaled.items()}

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from rlplug.backends.completions import Completions
 from rlplug.backends.mlx.attention import TreeCache, gather, stacked
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.sampling import choose
 from rlplug.backends.prefix_tree import Tree, pack
 from rlplug.interfaces.types import Request
+from rlplug.toolkit.completions import Completions
 
 PREFILL_TOKENS = 4096
 GROWTH = 64

@@ -11,7 +11,6 @@ import numpy as np
 from mlx import nn
 
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Completions
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
@@ -21,6 +20,7 @@ from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.rounding import WorkingCopy
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Request, Turn
+from rlplug.toolkit.completions import Completions
 
 MERGEABLE = attention.EXACT | {"gemma2", "gpt2", "phi"}
 """For other architectures mlx-lm may rearrange weights as it loads them, and transformers would misread the result."""

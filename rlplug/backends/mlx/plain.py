@@ -9,11 +9,11 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Completions
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.mlx.attention import stacked
 from rlplug.backends.mlx.sampling import choose
 from rlplug.interfaces.types import Request, Turn
+from rlplug.toolkit.completions import Completions
 
 
 def forward(module: Any, turns: Sequence[Turn]) -> tuple[mx.array, prefix_tree.Ints]:

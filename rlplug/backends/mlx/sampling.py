@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from rlplug.backends.completions import Completions
+from rlplug.toolkit.completions import Completions
 
 
 def choose(logits: mx.array, completions: Completions) -> tuple[mx.array, list[int]]:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlplug.backends.completions import Completions
 from rlplug.backends.prefix_tree import Ints, Tree, pack
 from rlplug.backends.torch.kernels.attention import TreeLayout, additive, float32_scores, hidden_states
 from rlplug.backends.torch.kernels.cpu import packed_weights
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.sampling import choose
 from rlplug.interfaces.types import Request
+from rlplug.toolkit.completions import Completions
 
 PREFILL_TOKENS = 4096
 ROOM = 32

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Completions
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
@@ -23,6 +22,7 @@ from rlplug.backends.torch.loading import shrink_frozen
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.types import Request, Turn
+from rlplug.toolkit.completions import Completions
 
 
 class Transformer(LanguageNetwork):

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from rlplug.backends import prefix_tree
-from rlplug.backends.completions import Completions
 from rlplug.backends.torch.sampling import choose
 from rlplug.interfaces.types import Request, Turn
+from rlplug.toolkit.completions import Completions
 
 
 def padded(sequences: Sequence[list[int]], side: str, device: torch.device) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlplug.backends.completions import Completions
 from rlplug.interfaces.types import Sampling
+from rlplug.toolkit.completions import Completions
 
 
 def choose(logits: Tensor, completions: Completions) -> tuple[Tensor, list[int]]:

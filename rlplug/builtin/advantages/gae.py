@@ -1,13 +1,10 @@
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from rlplug import AdamW, Array, ArrayNamespace, Floats, Group, Runtime, Turn, option
 from rlplug.builtin.advantages.moments import whitened
 from rlplug.builtin.advantages.penalties import Penalised, scored_turns
-from rlplug.toolkit import clipped_value_loss
+from rlplug.toolkit import clipped_value_loss, fit_critic, generalised_advantages, minibatches
 
 
 @dataclass
@@ -47,34 +44,6 @@ class GAE(Penalised):
         return clipped_value_loss(values, constants["old"], constants["targets"], self.value_clip, xp)
 
     def _fit(self, old: Mapping[Turn, Floats], targets: Mapping[Turn, Floats], runtime: Runtime) -> None:
-        turns = list(targets)
-        for epoch in range(self.critic_epochs if turns else 0):
-            order = runtime.rng(self.config_key, "critic", epoch).permutation(len(turns))
-            for part in np.array_split(order, min(self.critic_minibatches, len(turns))):
-                batch = [turns[index] for index in sorted(part)]
-                for name, value in self._critic.fit(batch, self.value_loss, old=old, targets=targets).items():
-                    runtime.log(f"critic/{name}", value)
-
-
-def generalised_advantages(
-    rewards: Mapping[Turn, Floats],
-    values: Mapping[Turn, Floats],
-    gamma: float,
-    lam: float,
-    beyond: Mapping[Turn, float] | None = None,
-) -> dict[Turn, Floats]:
-    """`rewards` lists parents first. An episode runs on through a turn's children, averaged, and ends at a leaf.
-
-    What lies beyond a leaf is worth 0, unless `beyond` says otherwise.
-    """
-    advantages: dict[Turn, Floats] = {}
-    ahead: dict[Turn | None, list[float]] = defaultdict(list, {t: [value] for t, value in (beyond or {}).items()})
-    for turn in reversed(list(rewards)):
-        # What follows a token is worth the next value, plus lambda times the next advantage.
-        row, following = np.zeros(len(turn.ids)), float(np.mean(ahead[turn] or 0.0))
-        for t in reversed(range(len(row))):
-            row[t] = rewards[turn][t] + gamma * following - values[turn][t]
-            following = values[turn][t] + lam * row[t]
-        advantages[turn] = row
-        ahead[turn.parent].append(following)
-    return advantages
+        streams = (runtime.rng(self.config_key, "critic", epoch) for epoch in range(self.critic_epochs))
+        batches = [batch for rng in streams for batch in minibatches(list(targets), self.critic_minibatches, rng)]
+        fit_critic(self._critic, batches, self.value_loss, runtime, old=old, targets=targets)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlplug import KL, AdamW, Group, RlplugError, component, configure
-from rlplug.builtin.advantages.gae import generalised_advantages
+from rlplug.toolkit import generalised_advantages
 
 rewards = st.floats(0, 100, allow_subnormal=False)
 batches = st.lists(st.lists(st.none() | rewards, min_size=1, max_size=5), min_size=1, max_size=4)
@@ -73,7 +73,7 @@ def test_the_baseline_is_the_groups_own_and_the_scale_may_be_the_batchs():
 @pytest.mark.parametrize("overrides", [" ".join(each) for each in CENTRED])
 @given(rewards, st.integers(1, 16))
 def test_equal_rewards_give_exact_zeros(overrides, reward, size):
-    """Fault 20."""
+    """Rounding in the mean must not leave an advantage, which the deviation would then magnify."""
     tied, fifths, other = estimate(overrides, [reward] * size + [None], [0.2] * 8, [0, 1, 0.3])
     assert not any(np.any(value) for value in tied + fifths) and np.all(other[1] > 0)
 

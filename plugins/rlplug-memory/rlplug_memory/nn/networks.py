@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlplug import Floats, Network, Request, RlplugError, Stop, Turn
+from rlplug import Floats, Network, Request, RlplugError, Turn
 from rlplug_memory.memory import Context
 from rlplug_memory.nn.decoding import decode
 from rlplug_memory.nn.transformer import ReactiveTransformer, Shape, ValueEncoder, padded
-from rlplug_memory.vocabulary import EOS, Vocabulary
+from rlplug_memory.vocabulary import Vocabulary
 
 MEMORY_WEIGHTS = ("memory_attention", "cross_attention", "cross_norm")
 
@@ -60,11 +60,7 @@ class PolicyNetwork(Network):
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        answers = decode(self.module, self.replay([request.context for request in requests]), requests)
-        return [
-            request.reply(ids, logprobs, self.vocabulary.decode(ids), Stop.END if ids[-1] == EOS else Stop.LENGTH)
-            for request, (ids, logprobs) in zip(requests, answers, strict=True)
-        ]
+        return decode(self.module, self.replay([request.context for request in requests]), requests, self.vocabulary)
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         """In the order given, so that an episode's turns share their writes. The writes count towards the budget."""

@@ -76,7 +76,7 @@ class DistributedNetwork(LanguageNetwork):
     def __init__(self, engine: DistributedEngine, index: int, recipe: tuple[Any, ...]) -> None:
         self.group, self.index, self._engine, self._recipe = engine.group, index, engine, recipe
         self._own = engine.rank.networks[index]
-        self.module = self._own.module
+        self.module, self.options = self._own.module, self._own.options
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         """As few rounds as the budget allows, with the tokens spread evenly over all their micro-batches."""

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.interfaces.compute import several_processes
 from rlplug.interfaces.interrupts import poll
-from rlplug.interfaces.types import Floats, Request, Stop, Turn
+from rlplug.interfaces.networks import Tokenizer
+from rlplug.interfaces.types import Floats, Request, Sampling, Stop, Turn
 
 
 class Completions:
     """Completions being sampled. Each has its own stream of random numbers, so batching does not change it."""
 
-    def __init__(self, requests: Sequence[Request], tokenizer: ChatTokenizer) -> None:
+    def __init__(self, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
         self.sampling = requests[0].sampling
         self.alive = list(range(len(requests)))
         self._requests, self._tokenizer = requests, tokenizer
@@ -23,11 +24,11 @@ class Completions:
         self._stops: dict[int, Stop] = {}
 
     def uniforms(self) -> Floats:
-        """The next number in [0, 1) of each unfinished reply."""
+        """The next number in [0, 1) of each unfinished completion."""
         return np.array([self._streams[row].random(dtype=np.float32) for row in self.alive], np.float32)
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list[int]:
-        """Adds a token to each unfinished reply. Returns the places, among those, of the ones that go on."""
+        """Adds a token to each unfinished completion. Returns the places, among those, of the ones that go on."""
         if not several_processes():  # Those must finish a call together.
             poll()
         for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
@@ -39,8 +40,16 @@ class Completions:
         self.alive = [self.alive[place] for place in kept]
         return kept
 
+    def choose(self, logprobs: Floats) -> list[int]:
+        """Draws each unfinished completion's next token from its row of `logprobs`, and returns what `extend` does.
+
+        The log-probs include the temperature. With a large vocabulary, draw on the device and call `extend` instead.
+        """
+        tokens = draw_tokens(logprobs, self.uniforms(), self.sampling)
+        return self.extend(tokens.tolist(), logprobs[np.arange(len(tokens)), tokens].tolist())
+
     def last_tokens(self) -> list[int]:
-        """Of each unfinished reply."""
+        """Of each unfinished completion."""
         return [self._ids[row][-1] for row in self.alive]
 
     def turns(self) -> list[Turn]:
@@ -48,3 +57,18 @@ class Completions:
             self._tokenizer.reply(request, self._ids[row], self._logprobs[row], self._stops[row])
             for row, request in enumerate(self._requests)
         ]
+
+
+def draw_tokens(logprobs: Floats, uniforms: Floats, sampling: Sampling) -> NDArray[np.intp]:
+    """A token for each row, by inverting its cumulative distribution. Top-p applies to what top-k leaves."""
+    if sampling.temperature == 0:
+        return np.asarray(logprobs.argmax(-1))
+    weights = np.exp(logprobs.astype(np.float64))
+    if sampling.top_k or sampling.top_p < 1:
+        tokens = np.argsort(-weights, -1, kind="stable")[:, : sampling.top_k or None]
+        best = np.take_along_axis(weights, tokens, -1)
+        kept = best.cumsum(-1) - best < sampling.top_p * best.sum(-1, keepdims=True)
+        np.put_along_axis(weights := np.zeros_like(weights), tokens, best * kept, -1)
+    totals = weights.cumsum(-1)
+    # The first token whose running total reaches a point in (0, total], which one of no weight cannot be.
+    return np.asarray((totals < (1 - uniforms[:, None]) * totals[:, -1:]).sum(-1))

@@ -1,0 +1,161 @@
+"""The checks on tiny models. Each gives figures with their limits. A new fast path adds its check here."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from rlplug.api import export
+from rlplug.backends.rounding import DTYPES, rounded_values
+from rlplug.doctor.lab import TASK, TRUSTED, Lab, forest, logprobs_of, sampler_gap
+from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Request, Sampling, Turn
+from rlplug.testing.tiny import Shape, save_model
+from rlplug.training.checkpoints import checkpoints
+
+# Several times what rounding alone gives on the tiny model, and far below what a wrong mask or position does.
+LOGPROB_LIMIT = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
+GRADIENT_LIMIT = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1}
+WEIGHTS = Path("policies", DEFAULT_POLICY)
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    value: float
+    limit: float
+    at_least: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.value >= self.limit if self.at_least else self.value <= self.limit
+
+
+def logprobs(lab: Lab) -> list[Figure]:
+    """The prefix tree, its attention kernels and the chunked head."""
+    error = _largest(lab.measure({}).logprobs - lab.measure(TRUSTED).logprobs)
+    return [Figure("largest error against CPU float32", error, LOGPROB_LIMIT[lab.precision])]
+
+
+def gradients(lab: Lab) -> list[Figure]:
+    """Their backward passes, the loss scale, and both kinds of activation checkpointing."""
+    other = {"backend.gradient_checkpointing": not lab.backend["gradient_checkpointing"]}
+    expected, limit = lab.measure(TRUSTED).gradients, GRADIENT_LIMIT[lab.precision]
+    return [
+        Figure("worst array's relative error", _worst_array(lab.measure({}).gradients, expected), limit),
+        Figure("with the other checkpointing", _worst_array(lab.measure(other).gradients, expected), limit),
+    ]
+
+
+def sampler(lab: Lab) -> list[Figure]:
+    """Decoding on shared prompts and shared beginnings, past the KV cache's first size."""
+    prompts = [turn.prompt_ids for turn in forest()]
+    with lab.loaded({}) as runtime:
+        assert runtime.tokenizer is not None
+        gaps = [
+            sampler_gap(
+                runtime, [Request(TASK, ids, Sampling(12, 0.7, top_k=4), seed=n) for n, ids in enumerate(prompts)]
+            )
+        ]
+        runtime.tokenizer.end_ids = frozenset()
+        gaps.append(sampler_gap(runtime, [Request(TASK, prompts[0], Sampling(70), seed=n) for n in range(2)]))
+    return [Figure("largest gap to the trainer", _largest(np.concatenate(gaps)), LOGPROB_LIMIT[lab.precision])]
+
+
+def rounding(lab: Lab) -> list[Figure]:
+    """A move of the masters that is far below 16 bits' resolution reaches the policy, as NumPy would round it."""
+    if lab.precision == "fp32" or lab.backend["rounding"] == "nearest":
+        return []
+    start, rng = load_file(lab.model / "model.safetensors"), np.random.default_rng(0)
+    moved = {name: x * (1 + 1e-4 * rng.choice([-1, 1], x.shape)).astype(np.float32) for name, x in start.items()}
+    expected = {name: rounded_values(name, x, DTYPES[lab.precision], "unbiased") for name, x in moved.items()}
+    scores = []
+    with lab.loaded({}) as runtime:
+        for weights in (start, moved, expected):
+            save_file(weights, (folder := lab.new_folder()) / "weights.safetensors")
+            runtime.policy(DEFAULT_POLICY).optimizer.load_weights(folder)
+            scores.append(logprobs_of(runtime, forest()))
+    return [
+        Figure("effect of a small step", _largest(scores[1] - scores[0]), 1e-4, at_least=True),
+        Figure("error against NumPy's rounding", _largest(scores[1] - scores[2]), 1e-5),
+    ]
+
+
+class Letters(Reward):
+    """The share of a completion's two tokens that are lower-case letters."""
+
+    def score(self, turn: Turn) -> float:
+        return sum("a" <= character <= "z" for character in turn.text) / 2
+
+
+def learning(lab: Lab) -> list[Figure]:
+    model = save_model(lab.folder / "learner", shape=Shape(in_16_bits=True))
+    run = {"trainer.steps": 20, "trainer.lr": 1e-2, "trainer.checkpoint_every": 0, "reward": {"letters": Letters()}}
+    run |= {"model.name": str(model), "generator.group_size": 16, "generator.max_new_tokens": 2}
+    rewards = lab.train(run).series("reward/mean")
+    return [Figure("gain in a toy task's reward", fmean(rewards[-3:]) - fmean(rewards[:3]), 0.4, at_least=True)]
+
+
+def resume(lab: Lab) -> list[Figure]:
+    """The third step again, from the second checkpoint. A GPU adds gradients up in no fixed order."""
+    whole = checkpoints(lab.trained.run_dir)
+    copy = shutil.copytree(lab.trained.run_dir, lab.new_folder() / "run")
+    shutil.rmtree(checkpoints(copy)[3])
+    lab.train({"run_dir": copy, "resume": True, "trainer.steps": 4, "trainer.checkpoint_every": 1})
+    before, expected, resumed = (
+        np.concatenate([x.ravel() for _, x in sorted(load_file(folder / WEIGHTS / "weights.safetensors").items())])
+        for folder in (whole[2], whole[3], checkpoints(copy)[3])
+    )
+    error = float(np.linalg.norm(resumed - expected) / np.linalg.norm(expected - before))
+    return [Figure("relative error of the next step", error, 0.0 if lab.on_cpu else 0.05)]
+
+
+def lora(lab: Lab) -> list[Figure]:
+    """A trained adapter, on a quantised base if the user's model has one, and that adapter merged."""
+    run = lab.train({"model.lora.rank": 4, "model.quantize": lab.quantize, "trainer.steps": 2}).run_dir
+    adapted = {"model.adapter": str(export(run, lab.new_folder(), adapter=True)), "model.quantize": lab.quantize}
+    merged = {"model.name": str(export(run, lab.new_folder()))}
+    ours, expected = lab.measure(adapted), lab.measure(adapted | TRUSTED)
+    with lab.loaded(merged | TRUSTED) as runtime:
+        merge_error = _largest(logprobs_of(runtime, forest()) - expected.logprobs)
+    return [
+        Figure("largest error of log-probs", _largest(ours.logprobs - expected.logprobs), LOGPROB_LIMIT[lab.precision]),
+        Figure("worst gradient", _worst_array(ours.gradients, expected.gradients), GRADIENT_LIMIT[lab.precision]),
+        Figure("error after merging", merge_error, LOGPROB_LIMIT["fp32"]),
+    ]
+
+
+def exported(lab: Lab) -> list[Figure]:
+    """In the run's precision, an export is the very policy of its checkpoint."""
+    dtype = DTYPES[lab.precision]
+    out = export(lab.trained.run_dir, lab.new_folder(), dtype=dtype)  # type: ignore[arg-type]
+    with lab.loaded({"model.name": str(out)}) as runtime:
+        from_export = logprobs_of(runtime, forest())
+        runtime.policy(DEFAULT_POLICY).optimizer.load_weights(checkpoints(lab.trained.run_dir)[3] / WEIGHTS)
+        figure = Figure("error against the checkpoint", _largest(from_export - logprobs_of(runtime, forest())), 1e-5)
+    # Under that rounding, torch computes with float32 norms and embeddings, which the export cannot hold.
+    return [replace(figure, limit=LOGPROB_LIMIT[lab.precision]) if lab.backend["rounding"] == "nearest" else figure]
+
+
+CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
+    "logprobs": logprobs,
+    "gradients": gradients,
+    "sampler": sampler,
+    "rounding": rounding,
+    "learning": learning,
+    "resume": resume,
+    "lora": lora,
+    "export": exported,
+}
+
+
+def _largest(errors: Floats) -> float:
+    return float(np.abs(errors).max())
+
+
+def _worst_array(actual: Mapping[str, Floats], expected: Mapping[str, Floats]) -> float:
+    return float(np.max([np.linalg.norm(actual[name] - x) / np.linalg.norm(x) for name, x in expected.items()]))

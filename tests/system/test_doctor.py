@@ -1,0 +1,101 @@
+"""`rlplug doctor` passes on what is right, and names the check that a planted fault breaks."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from rlplug.backends.prefix_tree import Tree
+from rlplug.backends.torch import decoding, networks, working_copy
+from rlplug.backends.torch.kernels.head import _Chunked
+from rlplug.backends.torch.lora import Adapted
+from rlplug.backends.torch.optimizer import TorchOptimizer
+from rlplug.cli import main
+from rlplug.doctor import report
+from rlplug.doctor.checks import CHECKS
+
+OFFLINE_NODE = """import socket, sys
+sys.modules.update(dict.fromkeys(sys.argv[1].split()))
+socket.socket.connect = None
+from rlplug.cli import main
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize(("backend", "other"), [("torch", "mlx mlx_lm"), ("mlx", "torch")])
+def test_it_passes_offline_and_without_the_optional_libraries(device, backend, other, tmp_path):
+    options = f"backend={backend}", f"backend.device={device}", "backend.precision=bf16", "--json"
+    missing = f"datasets wandb matplotlib math_verify {other}"
+    command = [sys.executable, "-c", OFFLINE_NODE, missing, "doctor", *options]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(done.stdout)
+    assert found["ok"] and found["path"] == "fast" and found["device"] and not any(tmp_path.iterdir())
+    assert {check["check"]: check["status"] for check in found["checks"]} == dict.fromkeys([*CHECKS, "path"], "ok")
+
+
+def wrapped(owner, name, wrapper):
+    real = getattr(owner, name)
+    return owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options)
+
+
+def to_nearest(real, name, weight, dtype, rounding, *rest):
+    return real(name, weight, dtype, "nearest", *rest)
+
+
+FAULTS = {
+    # A token sees its siblings.
+    "logprobs": lambda: (Tree, "mask", lambda tree, queries, keys, window=None: keys <= queries[:, None]),
+    "gradients": lambda: wrapped(_Chunked, "backward", lambda real, ctx, d_logprobs, _: real(ctx, d_logprobs, None)),
+    "sampler": lambda: wrapped(decoding.BranchCache, "positions", lambda real, cache: real(cache) * 0),
+    "rounding": lambda: wrapped(working_copy, "rounded", to_nearest),
+    "learning": lambda: wrapped(TorchOptimizer, "step", lambda real, self, lr, scale: real(self, lr, -scale)),
+    "resume": lambda: (TorchOptimizer, "load_moments", lambda *_: None),
+    "lora": lambda: (Adapted, "forward", lambda self, x: self.base(x) + x @ self.lora_A.T @ self.lora_B.T),
+    "export": lambda: wrapped(networks, "rounded", to_nearest),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_planted_fault_fails_its_check(check, device, monkeypatch, capsys):
+    monkeypatch.setattr(report, "CHECKS", {check: CHECKS[check]})
+    monkeypatch.setattr(*FAULTS[check]())
+    precision = "bf16" if check in ("rounding", "export") else "fp32"
+    assert main(["doctor", "backend=torch", f"backend.device={device}", f"backend.precision={precision}"]) == 1
+    shown = capsys.readouterr()
+    assert f"{check:11}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
+    assert f"Failed: {check}." in shown.err
+
+
+def test_a_check_that_raises_or_gives_nan_fails_and_the_others_still_run(monkeypatch, capsys):
+    from rlplug.doctor.checks import Figure
+
+    checks = {"crash": lambda lab: 1 / 0, "nan": lambda lab: [Figure("error", np.nan, 1)]}
+    monkeypatch.setattr(report, "CHECKS", checks)
+    assert main(["doctor", "--json"]) == 1
+    found = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert not found["ok"] and [check["status"] for check in found["checks"]] == ["failed", "failed", "ok"]
+    assert "ZeroDivisionError" in found["checks"][0]["error"]
+
+
+@pytest.mark.parametrize(("architecture", "path"), [("llama", "fast"), ("mamba", "plain")])
+def test_it_tells_a_models_path_gap_and_memory(model, backend, monkeypatch, capsys, architecture, path):
+    monkeypatch.setattr(report, "CHECKS", {})
+    options = "doctor", backend, f"model.name={model(architecture)}"
+    assert main([*options, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["path"] == path and ("mamba" in (found["why_plain"] or "")) == (path == "plain")
+    assert "gap" in found["checks"][0]["figures"][0]["what"] and found["model"]["memory_gb"]["total"] > 0
+    assert main(options) == 0 and f"takes the {path} path" in capsys.readouterr().out
+
+
+def test_the_estimate_of_the_weights_is_what_a_run_holds(start, model):
+    from rlplug.doctor.memory import Workload, estimate_gb
+
+    runtime = start(f"model.name={model(vocab_size=200_000)}")
+    config, count = runtime.config, sum(x.numel() for x in runtime.policy("default").network.module.parameters())
+    for precision, reference, per_weight in (("fp32", False, 12), ("bf16", True, 20)):
+        work = Workload(precision, True, True, reference, 0, 2048, 100, 10, 8, 4)
+        assert estimate_gb(config.model, config.backend, work)["weights"] == round(per_weight * count / 1e9, 2)
