@@ -5,7 +5,6 @@ import tomllib
 
 import pytest
 from helpers import ROOT, borrowing_environment, pip_install, run
-from setuptools import find_packages
 
 from rlplug.config.registry import registry
 
@@ -31,4 +30,4 @@ def test_it_ships_all_its_modules(package):
     folder = ROOT / "plugins" / package
     listed = tomllib.loads((folder / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(file.parent.relative_to(folder).parts) for file in folder.glob("rlplug_*/**/__init__.py")}
-    assert found == (set(find_packages(folder, **listed["find"])) if "find" in listed else set(listed))
+    assert set(listed) == found
