@@ -88,7 +88,7 @@ class CausalLM(Pretrained):
             network.save_merged(folder, dtype)
             write_config(self.folder, folder, dtype)
         elif trained := network.adapter():
-            write_adapter(trained, folder, self.name, self.revision)
+            write_adapter(trained.rounded(dtype, network.options.rounding), folder, self.name, self.revision)
         else:
             raise RlplugError("This run trained all the weights, so it has no adapter. Export it without --adapter.")
         if not adapter or self._tokenizer_folder:

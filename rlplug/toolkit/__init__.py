@@ -4,7 +4,8 @@ from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.interrupts import in_threads
 from rlplug.runs.records import read_rollouts
 from rlplug.toolkit.calls import Call, Outcome
-from rlplug.toolkit.critics import clipped_value_loss
+from rlplug.toolkit.completions import Completions
+from rlplug.toolkit.critics import clipped_value_loss, fit_critic, generalised_advantages, minibatches
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.http import HttpError, request_json
 from rlplug.toolkit.messages import name_tasks
@@ -20,6 +21,7 @@ from rlplug.toolkit.worker import Worker, WorkerError, check_target
 __all__ = [
     "Call",
     "CompletionReader",
+    "Completions",
     "HttpError",
     "Outcome",
     "Row",
@@ -37,9 +39,12 @@ __all__ = [
     "existing_path",
     "explain",
     "file_rows",
+    "fit_critic",
+    "generalised_advantages",
     "hub_rows",
     "in_threads",
     "load_target",
+    "minibatches",
     "name_tasks",
     "read_rollouts",
     "request_json",
