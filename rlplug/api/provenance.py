@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from rlplug.api.environment import top_level_name
 from rlplug.config.registry import registry
-from rlplug.interfaces.component import Component
+from rlplug.interfaces.component import Component, declared
 from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.hashes import hash_definition, hash_location, module_file
 
@@ -109,7 +109,7 @@ def _stands_for(now: Source, was: Source) -> bool:
 
 def _locations(component: Component, key: str) -> Iterator[tuple[str, str, Any]]:
     """Each option, key and value. An option may list several."""
-    for option in dict.fromkeys(name for cls in type(component).__mro__ for name in vars(cls).get("locations", ())):
+    for option in sorted(declared(type(component), "locations")):
         if isinstance(value := getattr(component, option), list | tuple):
             yield from ((option, f"{key}.{option}.{index}", item) for index, item in enumerate(value))
         elif value:

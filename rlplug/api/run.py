@@ -11,7 +11,7 @@ from rlplug.api.assembly import Assembly, assemble
 from rlplug.api.environment import environment, warn_of_upgrades
 from rlplug.api.resource_errors import naming_shortages
 from rlplug.api.resuming import check_unchanged
-from rlplug.api.steps import take_step, take_steps
+from rlplug.api.steps import take_steps
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.settings import Config, Trainer
@@ -25,7 +25,6 @@ from rlplug.training.checkpoints import Unreported
 from rlplug.training.data import what_changed
 from rlplug.training.preview import Preview, show_notes
 
-__all__ = ["run", "take_step"]
 logger = logging.getLogger(__name__)
 
 

@@ -10,10 +10,6 @@ from rlplug import Task
 from rlplug.builtin.numbers import Number, as_number, last_number, leading_number, stated_number
 from rlplug.toolkit import after_reasoning, boxed_answers, tagged_answer
 
-# These two read the answers in rows. A stored run holds a hash of what they gave, so they must give the same.
-NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
-_HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern}))(?![.):] +\S)")  # "#### 2. Check" is a heading.
-
 _WRAPPED = re.compile(
     r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\s*\{([^{}]+)\}|\*\*([^*]+)\*\*|\$\$?([^$]+)\$\$?|\\[(\[](.+)\\[)\]]"
 )
@@ -24,11 +20,6 @@ _CHOICE = re.compile(r"\(?([A-Za-z])(?:\)|[:.](?=\s|$)|(?=,| because | since )|$
 _SECOND_CHOICE = re.compile(r"\b[A-Z][):]|\n[A-Z]\.|(?:\band|\bor|[,/]) *\(?[A-Z]\b")
 _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|finally|answer)\b", re.IGNORECASE)
 _BOOLEANS = ("true", "false", "yes", "no")
-
-
-def after_hashes(text: str) -> str | None:
-    found = _HASHES.findall(text)
-    return found[-1].replace(",", "").replace("$", "") if found else None
 
 
 @dataclass(frozen=True)

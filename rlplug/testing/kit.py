@@ -18,8 +18,8 @@ from rlplug.interfaces.hookspecs import PRESET_KINDS
 from rlplug.testing import advantages, losses, rewards, rollouts
 from rlplug.testing.bench import BACKENDS, Bench, Mismatch, Subject
 from rlplug.testing.resuming import state
+from rlplug.toolkit.targets import explain
 from rlplug.toolkit.terminal import console
-from rlplug.toolkit.worker import explain
 
 Check = Callable[[Subject], str | None]
 """Raises if its property does not hold. It may return why it could not tell."""

@@ -16,9 +16,6 @@ from typing import Any
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import poll
 from rlplug.toolkit.paths import existing_path
-from rlplug.toolkit.targets import explain, load_target
-
-__all__ = ["TOOLKIT_IN_WORKER", "Worker", "WorkerError", "check_target", "explain", "load_target"]
 
 TOOLKIT_IN_WORKER = "rlplug_worker"
 """The package that this folder is in a worker. `worker_main.py` says why."""

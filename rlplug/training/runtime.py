@@ -227,7 +227,7 @@ class LiveRuntime:
             if self._is_made_by_hand(turn):
                 turn.version = self.policy(turn.policy).version
         with self._state.metrics.timer("reward"):
-            reward_turns(turns, rewards, self)
+            reward_turns(turns, rewards, self, whole)
         for turn in () if self.evaluating else turns:
             self.config.shaping.apply(turn)
         return whole

@@ -1,6 +1,7 @@
-"""Pins what programs may rely on. A line may be added, with `python tests/unit/test_surface.py > tests/surface.txt`.
+"""Pins what programs may rely on. `python tests/unit/test_surface.py` adds what is new to `tests/surface.txt`.
 
-No line of a release may go or change, except for a parameter or option with a default at its end.
+No line of that file is ever changed. A later line may give an option another default, or a function further
+parameters that have defaults.
 """
 
 import contextlib
@@ -12,12 +13,16 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 import rlplug
 from rlplug import Config
 from rlplug.cli import COMMANDS, main
 from rlplug.cli.list import _options
 from rlplug.config.registry import registry
 from rlplug.interfaces import hookspecs
+
+PINNED = Path(__file__).parents[1] / "surface.txt"
 
 
 def signature(function):
@@ -54,15 +59,15 @@ def keys():
         yield from (f"key {kind}.{option}" for option in shared)
         for name, entry in sorted(entries.items()):
             own = [x for x in _options(entry.value) if x not in shared] if dataclasses.is_dataclass(entry.value) else []
-            yield " ".join([f"{kind}={name} ({entry.package})", *own])
+            yield from (f"{kind}={name} ({entry.package}) {option}".strip() for option in ["", *own])
 
 
 def commands():
     for command in COMMANDS:
         with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
             main([command, "--help"])
-        flags = re.findall(r"(?:^  |, )(--?[a-z]+)", text.getvalue(), re.MULTILINE)
-        yield " ".join(["rlplug", command, *dict.fromkeys(flags)])
+        flags = re.findall(r"(?:^  |, )(--?[a-z-]+)", text.getvalue(), re.MULTILINE)
+        yield from (f"rlplug {command} {flag}" for flag in dict.fromkeys(flags))
 
 
 def surface():
@@ -70,9 +75,68 @@ def surface():
     return [*names(), *hooks, *keys(), *commands()]
 
 
-def test_the_public_names_hooks_keys_and_commands_are_the_pinned_ones():
-    assert surface() == (Path(__file__).parents[1] / "surface.txt").read_text().splitlines()
+def facts(lines):
+    """Pairs of a name and its default or its parameters. One line may hold several options or flags."""
+    for line in lines:
+        if found := re.fullmatch(r"(\w+=\S+ \(\S+\)|key|rlplug \w+)( .*)?", line):
+            yield found[1], ""
+            for word in re.findall(r'(?:"(?:\\.|[^"\\])*"|\S)+', found[2] or ""):
+                option, equals, default = word.partition("=")
+                yield f"{found[1]} {option}", equals + default
+        else:
+            name, bracket, parameters = line.partition("(")
+            yield name, bracket + parameters
+
+
+def still_serves(old, new):
+    """Whether a call or a config that was written for `old` works with `new`."""
+    if old.startswith("(") and old != new:
+        start = old.removesuffix(")") + ", " * (old != "()")
+        added = re.sub(r"\([^()]*\)", "", new.removeprefix(start).removesuffix(")")).split(", ")
+        return new.startswith(start) and all("=" in each or each.startswith("*") for each in added)
+    return old == new or (old.startswith("=") and new != "=???")
+
+
+def unpinned():
+    pinned = dict(facts(PINNED.read_text().splitlines()))
+    return [line for line in surface() if not dict(facts([line])).items() <= pinned.items()]
+
+
+def test_all_that_was_ever_pinned_still_works():
+    now = dict(facts(surface()))
+    pinned = facts(PINNED.read_text().splitlines())
+    assert [name for name, old in pinned if name not in now or not still_serves(old, now[name])] == []
+
+
+def test_all_that_is_public_is_pinned():
+    assert unpinned() == []
+
+
+def test_positional_fields_keep_their_places():
+    lines = PINNED.read_text().splitlines()
+    classes = [cls for name in rlplug.__all__ if dataclasses.is_dataclass(cls := getattr(rlplug, name))]
+    for cls in classes:
+        positional = [f"rlplug.{cls.__name__}.{f.name}" for f in dataclasses.fields(cls) if f.init and not f.kw_only]
+        assert [line for line in lines if line in positional] == [name for name in positional if name in lines]
+    assert rlplug.Turn in classes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "serves"),
+    [
+        ("(a)", "(a, b=())", True),
+        ("()", "(*, b=1)", True),
+        ("(a)", "(a, b)", False),
+        ("(a, b=1)", "(a, c=2, b=1)", False),
+        ("=1", "=2", True),
+        ("=1", "=???", False),
+    ],
+)
+def test_only_additions_with_defaults_count_as_compatible(old, new, serves):
+    assert still_serves(old, new) == serves
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    added = unpinned()
+    with PINNED.open("a") as file:
+        file.writelines(f"{line}\n" for line in added)
