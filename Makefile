@@ -48,4 +48,5 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml constraints.txt $(wildcard plugins/*/pyproject.toml) | $(BIN)/python
 	$(INSTALL) --editable '.[torch,mlx,quantize,dev]' $(PLUGINS)
+	$(BIN)/python -m compileall -q rlplug plugins  # The tests start many processes, and some environments cache no bytecode.
 	touch $@ .venv/installed

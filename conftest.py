@@ -49,6 +49,28 @@ def wandb_folders(tmp_path_factory):
     )
 
 
+@pytest.fixture(autouse=True)
+def _draw_curves_only_where_marked(request, monkeypatch):
+    """Drawing is a fifth of a toy run. Runs in processes of their own always draw."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr("rlplug.api.run.draw_curves", lambda rows, file: None)
+
+
+@pytest.fixture(scope="session")
+def without_torch(tmp_path_factory):
+    """Changes an environment into one like a Mac's, in which a process starts in a third of the time."""
+    folder = tmp_path_factory.mktemp("without_torch")
+    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+
+    def change(environment=os.environ):
+        return {
+            **environment,
+            "PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(folder)])),
+        }
+
+    return change
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(architecture, **changes)` is the folder of a tiny model."""

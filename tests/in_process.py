@@ -12,6 +12,8 @@ import termios
 import time
 from dataclasses import dataclass
 
+from rich.progress import ProgressSample
+
 import rlplug
 from rlplug.cli import main
 
@@ -95,7 +97,8 @@ class Footprint:
                 kept.append((groups, b"x" * 80_000))  # As many bytes as the tiny model's gradient.
             if runtime.step % self.every == self.every - 1:
                 gc.collect()
-                runtime.log("objects", len(gc.get_objects()))
+                # The progress bar keeps its last thousand samples.
+                runtime.log("objects", sum(type(each) is not ProgressSample for each in gc.get_objects()))
                 runtime.log("footprint_mb", _size("rss") / 1024)  # Not the peak, which a process inherits.
 
         _watch(rlplug_step_end)

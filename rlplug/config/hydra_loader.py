@@ -20,6 +20,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -160,13 +161,14 @@ class Loader(ConfigLoaderImpl):
 @contextmanager
 def application(loader: Loader) -> Iterator[Hydra]:
     version.setbase("1.3")
-    app = Hydra("rlplug", loader)
+    app, before = Hydra("rlplug", loader), HydraConfig.instance().cfg
     GlobalHydra.instance().initialize(app)
     try:
         with hydra_errors():
             yield app
     finally:
         GlobalHydra.instance().clear()
+        HydraConfig.instance().cfg = before  # Or a later call's `${hydra:...}` would resolve to this job's values.
 
 
 class _Repository(ConfigRepository):

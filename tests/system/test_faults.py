@@ -48,8 +48,9 @@ def assert_same_run(folder, whole):
 
 
 def test_kills_change_nothing(toy, backend, tmp_path):
-    """With a critic, a buffer and a controller. Every third kill waits for a checkpoint to be under way."""
-    options, log = (*toy, *REWARD, *STATEFUL, backend, "trainer.checkpoint_every=1"), tmp_path / "log"
+    """In bfloat16, with a critic, a buffer and a controller. Every third kill waits for a checkpoint to begin."""
+    options = *toy, *REWARD, *STATEFUL, backend, "backend.precision=bf16", "trainer.checkpoint_every=1"
+    log = tmp_path / "log"
     options, folder, rng, during = (*options, "trainer.steps=60"), tmp_path / "killed", random.Random(0), 0
     draft = folder / "checkpoints/.draft"
     for kill in range(9):

@@ -13,15 +13,17 @@ import yaml
 from helpers import ROOT, command, pip_install, run
 
 
-def test_an_installed_package_adds_all_five_kinds(with_example, toy, tmp_path):
+def test_an_installed_package_adds_all_five_kinds(with_example, without_torch, toy, tmp_path):
     listing = command("list", env=with_example, cwd=tmp_path).stdout
     assert all(f"{name} (rlplug-example)" in listing for name in ("second_try", "vowels", "rank", "scaled", "widest"))
 
     chosen = "generator=second_try", "reward=vowels", "advantage=rank", "loss=scaled", "selector=widest"
-    options = "loss.factor=2.5", "reward.vowels.letters=abcdefgh", "run_dir=out"
-    done = command("train", *toy, *chosen, *options, env=with_example, cwd=tmp_path)
+    options = "loss.factor=2.5", "reward.vowels.letters=abcdefgh", "run_dir=out", "backend=mlx"
+    done = command("train", *toy, *chosen, *options, env=without_torch(with_example), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    done = command("train", "run_dir=out", "resume=true", "trainer.steps=3", env=with_example, cwd=tmp_path)
+    done = command(
+        "train", "run_dir=out", "resume=true", "trainer.steps=3", env=without_torch(with_example), cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
 
     out = tmp_path / "out"
@@ -93,7 +95,6 @@ def test_the_wheel_lists_every_package():
 
 
 def test_an_installed_package_blends_two_estimators_by_config_alone(with_example, toy, tmp_path):
-    """Estimators compose by config alone."""
     options = "algorithm=rank_and_grpo", "reward=vowels", "trainer.steps=1", "run_dir=out"
     done = command("train", *toy, *options, env=with_example, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -82,6 +82,8 @@ def run_line(words):
             assert main(["train", *options, "--cfg", "job"]) == 0
         case ["rlplug", "train", *options]:
             smaller = [*SMALL, "trainer.steps=2"] if "resume=true" in options else [*SMALL]
+            if "-m" in options:  # Its jobs are processes, which start without torch.
+                smaller += ["backend=mlx"]
             if "experiment=memory" in options:
                 smaller += ["generator.warm_start.steps=1", "generator.max_new_tokens=6"]
             assert main(["train", *(option.replace("seed=0,1,2", "seed=0") for option in options), *smaller]) == 0
@@ -99,7 +101,8 @@ def run_line(words):
 
 
 @pages
-def test_its_commands_and_code_run(page, belongings, tmp_path, monkeypatch):
+def test_its_commands_and_code_run(page, belongings, tmp_path, monkeypatch, without_torch):
+    monkeypatch.setenv("PYTHONPATH", without_torch()["PYTHONPATH"])
     monkeypatch.chdir(folder := shutil.copytree(belongings, tmp_path / "user"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)

@@ -38,13 +38,13 @@ def statuses(root):
     return {file.parent.name: json.loads(file.read_text())["status"] for file in root.glob("*/run.json")}
 
 
-def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path):
+def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path, without_torch):
     """Nor do jobs share a W&B run: each has its own, with its own config and finished, though one raises."""
     (tmp_path / "faulty.py").write_text(FAULTY)
     reward = "reward=python", "reward.python.function=faulty.py:score", "reward.python.timeout=0"
     sweep = "train", *toy, *reward, "reward.python.kwargs.mode=raises,dies,works", "-m", "task.system='${x}'"
-    sweep += "tracker=wandb", "run_dir=sweep", "task.chat=false"
-    done, root = command(*sweep, cwd=tmp_path), tmp_path / "sweep"
+    sweep += "tracker=wandb", "run_dir=sweep", "task.chat=false", "backend=mlx"
+    done, root = command(*sweep, cwd=tmp_path, env=without_torch()), tmp_path / "sweep"
     raises, dies, works = (f"reward.python.kwargs.mode={mode}" for mode in ("raises", "dies", "works"))
     assert done.returncode == 1 and "Traceback" not in done.stderr
     summary = done.stderr.partition("These jobs failed")[2]
@@ -66,7 +66,7 @@ def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path):
     assert "Add resume=true" in command(*sweep, cwd=tmp_path).stderr
     (tmp_path / "mended").touch()
     before = (root / works / "metrics.jsonl").stat().st_mtime_ns
-    done = command(*sweep, "resume=true", "tracker=none", cwd=tmp_path)
+    done = command(*sweep, "resume=true", "tracker=none", cwd=tmp_path, env=without_torch())
     assert done.returncode == 0, done.stderr
     assert set(statuses(root).values()) == {"finished"} and not list(root.glob("*.error"))
     assert (root / works / "metrics.jsonl").stat().st_mtime_ns == before
@@ -159,16 +159,16 @@ RAY = "{_node_ip_address:127.0.0.1,include_dashboard:false,num_cpus:2}"
 @pytest.mark.parametrize(
     "launcher", ["joblib", "submitit_local", f"ray +hydra.launcher.ray.init={RAY}"], ids=lambda x: x[:3]
 )
-def test_launchers(launcher, on_loopback, toy, tmp_path):
+def test_launchers(launcher, on_loopback, without_torch, toy, tmp_path):
     chosen = f"hydra/launcher={launcher}".split()
     # A worker has to find a user's config file and component again, and the job's number.
     (tmp_path / "idea.py").write_text("import rlplug\nclass Mine(rlplug.Selector): pass")
     (tmp_path / "mine.yaml").write_text("selector: idea.py:Mine\ntask: {seed: '${hydra:job.num}'}")
-    chosen += "--config-name", "mine"
+    chosen += "--config-name", "mine", "backend=mlx"
     (tmp_path / "empty.jsonl").touch()  # Its job fails before it imports a framework.
     rows = next(override for override in toy if override.startswith("task.path=")).replace("=", "=empty.jsonl,")
     swept = "loss=glob(scal*)", "reward=[exact,vowels]", rows
-    done = command("train", "-m", *toy, *chosen, *swept, "run_dir=sweep", env=on_loopback, cwd=tmp_path)
+    done = command("train", "-m", *toy, *chosen, *swept, "run_dir=sweep", env=without_torch(on_loopback), cwd=tmp_path)
     assert done.returncode == 1 and "task.path=empty.jsonl" in done.stderr.partition("These jobs failed")[2]
     ((job, status),) = statuses(tmp_path / "sweep").items()
     assert (
@@ -179,10 +179,12 @@ def test_launchers(launcher, on_loopback, toy, tmp_path):
     assert (config["selector"]["type"], config["task"]["seed"]) == (f"{tmp_path}/idea.py:Mine", 1)
 
 
-def test_optuna_maximises_the_final_evaluation_reward(with_example, toy, tmp_path):
+def test_optuna_maximises_the_final_evaluation_reward(with_example, without_torch, toy, tmp_path):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra/sweeper/sampler=random"
     search += "hydra.sweeper.sampler.seed=1", "reward=vowels", "reward.vowels.weight=1,5", "trainer.eval_every=1"
-    done = command("train", "-m", *toy, *search, "run_dir=sweep", env=with_example, cwd=tmp_path)
+    done = command(
+        "train", "-m", *toy, *search, "backend=mlx", "run_dir=sweep", env=without_torch(with_example), cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     finals = {
         job: RunFolder(tmp_path / "sweep" / job).metrics()[-1]["eval/reward"] for job in statuses(tmp_path / "sweep")

@@ -52,15 +52,14 @@ def test_steps_that_a_resumed_run_repeats_are_logged_again(train):
 
 
 @pytest.mark.parametrize("trouble", ["no key", "a silent server"])
-def test_training_goes_on_offline(toy, tmp_path, trouble):
+def test_training_goes_on_offline(toy, tmp_path, without_torch, trouble):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ours = "WANDB_MODE", "WANDB_API_KEY", "WANDB_SERVICE"
-        environment = {name: value for name, value in os.environ.items() if name not in ours}
+        environment = {name: value for name, value in without_torch().items() if name not in ours}
         environment |= {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "HOME": str(tmp_path)}
         environment |= {} if trouble == "no key" else {"WANDB_API_KEY": "f" * 40}
-        done = command(
-            "train", *toy, "tracker=wandb", "tracker.timeout=2", "run_dir=out", env=environment, cwd=tmp_path
-        )
+        options = "backend=mlx", "tracker=wandb", "tracker.timeout=2", "run_dir=out"
+        done = command("train", *toy, *options, env=environment, cwd=tmp_path)
     assert done.returncode == 0 and "so it records offline" in done.stderr, done.stderr
     assert ("no API key" in done.stderr) == (trouble == "no key")
     assert len(wandb_runs(tmp_path / "out")[-1]["history"]) == 2

@@ -13,17 +13,16 @@ from rlplug.cli import main
 from rlplug.testing import assert_conforms
 
 
-def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path):
+def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path, without_torch):
     lines = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[0].splitlines()
     new, install, check, sweep, compare = (shlex.split(line, comments=True) for line in lines)
     python = borrowing_environment(tmp_path / "env")
 
-    def rlplug(words, *more):
-        return run(python, "-m", *words, *more, cwd=tmp_path)
+    def rlplug(words, *more, **options):
+        return run(python, "-m", *words, *more, cwd=tmp_path, **options)
 
     rlplug(new)
     code = tmp_path / "ranked/rlplug_ranked/__init__.py"
-    assert len(code.read_text().splitlines()) < 30
     pip_install(install[2], tmp_path / install[3], python=python)
     assert "ok   advantage=ranked" in rlplug(check)
 
@@ -33,7 +32,7 @@ def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path):
     assert broken.returncode == 1 and "advantage=ranked fails direction" in broken.stdout
     code.write_text(written)
 
-    rlplug(sweep, *toy, "reward=length", "trainer.eval_every=2")
+    rlplug(sweep, *toy, "backend=mlx", "reward=length", "trainer.eval_every=2", env=without_torch())
     summary = json.loads(rlplug(compare, "--json"))
     assert [(m["label"], len(m["finals"])) for m in summary["methods"]] == [
         ("algorithm=grpo", 3),

@@ -32,7 +32,8 @@ class Transformer(LanguageNetwork):
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
         self.working_copy = WorkingCopy(dtype, options.rounding)
         self.head = Head.of(model) if options.fast else None
-        self.choose_path(options.fast, attention.why_inexact(model) if self.head else "its head cannot be chunked")
+        obstacle = options.fast and attention.why_inexact(model)
+        self.choose_path(options.fast, obstacle or (None if self.head else "its head cannot be chunked"))
         if self.shares_prefixes:
             attention.allow_token_positions(model)
 

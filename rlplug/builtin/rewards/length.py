@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rlplug import Config, Reward, RlplugError, Turn, option
+from rlplug import Reward, Turn, option
 
 
 @dataclass
@@ -21,12 +21,6 @@ class Words(Reward):
 
     min: int = option(10, at_least=0)
     max: int | None = option(500, at_least=0)
-
-    def check(self, config: Config) -> None:
-        if self.max is not None and self.min > self.max:
-            raise RlplugError(
-                f"{self.config_key}.min ({self.min}) is above its max ({self.max}), so nothing can score."
-            )
 
     def score(self, turn: Turn) -> float:
         words = len(turn.text.split())

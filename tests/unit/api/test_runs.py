@@ -30,6 +30,7 @@ class InterruptAt(rlplug.Tracker):
             raise KeyboardInterrupt
 
 
+@pytest.mark.curves
 def test_the_run_folder(train, backend):
     result = train(backend, "trainer.steps=5", "trainer.eval_every=2", "trainer.checkpoint_every=2")
     folder = result.run_dir
@@ -176,6 +177,7 @@ def test_another_optimizers_updates_count_in_the_policys_version(start):
     assert policy.version == 1
 
 
+@pytest.mark.curves
 def test_a_change_of_the_working_folder_does_not_split_the_run(train, tmp_path, monkeypatch):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -37,6 +37,7 @@ def test_a_drawing_keeps_nothing_of_the_one_before(tmp_path):
     assert (tmp_path / "first").read_bytes() == (tmp_path / "again").read_bytes() != (tmp_path / "other").read_bytes()
 
 
+@pytest.mark.curves
 def test_without_matplotlib_runs_finish_and_say_so_once(train, monkeypatch, caplog):
     for name in ("matplotlib", *(name for name in sys.modules if name.startswith("matplotlib."))):
         monkeypatch.setitem(sys.modules, name, None)
