@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from rlplug.api.assembly import assemble
-from rlplug.api.resource_errors import naming_shortages
+from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.methods import Generator, TaskSource
 from rlplug.interfaces.networks import Tokenizer
@@ -26,7 +26,7 @@ MEASURED = 1000
 
 def dry_run(config: Config) -> None:
     """Samples and rewards the first tasks that the run would draw, with the starting weights."""
-    with naming_shortages(), config.backend.processes() as leads:
+    with explain_resource_errors(), config.backend.processes() as leads:
         if leads:
             _show(config)
 

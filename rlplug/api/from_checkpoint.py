@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from rlplug.api.assembly import assemble
 from rlplug.api.environment import warn_of_upgrades
 from rlplug.api.provenance import check_trained_model
-from rlplug.api.resource_errors import naming_shortages
+from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.interfaces.component import Component, blame
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.networks import AdamW
@@ -23,7 +23,7 @@ from rlplug.training.progress import show_samples
 logger = logging.getLogger(__name__)
 
 
-@naming_shortages()
+@explain_resource_errors()
 def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, float]:
     """With the run's own config, this repeats the evaluation at the checkpoint's step. It writes nothing."""
     if checkpoint is not None:
@@ -49,7 +49,7 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
         return {"step": parts.state.step} | dict(sorted(parts.state.metrics.take().items()))
 
 
-@naming_shortages()
+@explain_resource_errors()
 def export_checkpoint(
     config: Config, checkpoint: Path, out: Path, adapter: bool, policy: str | None, dtype: str
 ) -> Path:

@@ -13,7 +13,7 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def naming_shortages() -> Iterator[None]:
+def explain_resource_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from rlplug.api import provenance
 from rlplug.api.assembly import Assembly, assemble
 from rlplug.api.environment import environment, warn_of_upgrades
-from rlplug.api.resource_errors import naming_shortages
+from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.api.resuming import check_unchanged
 from rlplug.api.steps import take_steps
 from rlplug.config.values import describe
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 def run(config: Config, wait: bool = False) -> Result:
     """With `wait`, a folder that another run holds is waited for."""
-    with naming_shortages(), config.backend.processes() as leads:
+    with explain_resource_errors(), config.backend.processes() as leads:
         return _lead(config, wait) if leads else Result(config.run_dir or Path(), [])
 
 

@@ -84,7 +84,7 @@ class Padding:
             row[real] = values
         return self._xp.asarray(padded)
 
-    def spread(self, flat: Array) -> Array:
+    def padded(self, flat: Array) -> Array:
         """From the back end's array of all turns' tokens end to end, keeping its gradient."""
         return self._xp.where(self.real, flat[self._index], 0.0)
 

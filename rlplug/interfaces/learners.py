@@ -125,6 +125,6 @@ class Critic(Learner):
         def objective(batch: Sequence[Turn]) -> Objective:
             padding = Padding(batch, xp)
             padded = {name: padding.constant(rows[turn] for turn in batch) for name, rows in constants.items()}
-            return lambda outputs: {"loss": padding.total(loss(padding.spread(outputs["values"]), padded, xp)) / tokens}
+            return lambda outputs: {"loss": padding.total(loss(padding.padded(outputs["values"]), padded, xp)) / tokens}
 
         return self.update(turns, objective, f"critic loss {getattr(loss, '__qualname__', loss)}")

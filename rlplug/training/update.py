@@ -83,7 +83,7 @@ def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: ArrayNamespa
     pad = padding.constant
 
     def evaluate(outputs: Mapping[str, Array]) -> dict[str, Array]:
-        logprobs = padding.spread(outputs["logprobs"])
+        logprobs = padding.padded(outputs["logprobs"])
         has_old = pad(turn.old_logprobs is not None for turn in turns) > 0
         old = pad(0.0 if turn.old_logprobs is None else turn.old_logprobs for turn in turns)
         has_reference = all(turn.ref_logprobs is not None for turn in turns)
@@ -92,7 +92,7 @@ def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: ArrayNamespa
             old_logprobs=xp.where(has_old, old, xp.stop_gradient(logprobs)),
             sampler_logprobs=pad(turn.sampler_logprobs for turn in turns),
             ref_logprobs=pad(_known(turn.ref_logprobs) for turn in turns) if has_reference else None,
-            entropy=padding.spread(outputs["entropy"]),
+            entropy=padding.padded(outputs["entropy"]),
             advantages=pad(_known(turn.advantages) for turn in turns),
             mask=pad(1.0 for _ in turns),
             lengths=padding.lengths,

@@ -1,7 +1,6 @@
 """The real W&B client, offline or against a faulty server on loopback."""
 
 import json
-import os
 import shutil
 import socket
 
