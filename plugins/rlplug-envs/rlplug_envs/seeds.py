@@ -16,7 +16,7 @@ class Seeds(TaskSource):
         # Held-out seeds come first, so that they stay the same when the count changes.
         first = self.seed * 2**24
         tasks = [Task(str(seed), "", data={"seed": seed}) for seed in range(first, first + self.held_out + self.count)]
-        return Split(tasks[self.held_out :], tasks[: self.held_out])
+        return Split(tasks[self.held_out :], tasks[: self.held_out], shuffled=True)
 
 
 def start_seed(task: Task, runtime: Runtime) -> int:

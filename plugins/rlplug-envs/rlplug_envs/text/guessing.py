@@ -21,7 +21,7 @@ class Guessing(TaskSource):
         """Ranges are held out whole, each with all its secrets."""
         lows = (1 + np.random.default_rng(self.seed).permutation(self.ranges)).tolist()
         cut = round(len(lows) * self.eval_fraction)
-        return Split(self._tasks(lows[cut:]), self._tasks(lows[:cut]))
+        return Split(self._tasks(lows[cut:]), self._tasks(lows[:cut]), shuffled=True)
 
     def _tasks(self, lows: list[int]) -> list[Task]:
         tasks = []

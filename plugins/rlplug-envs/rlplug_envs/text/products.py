@@ -37,7 +37,7 @@ class Products(TaskSource):
         ]
         tasks = [Task(f"{a}x{b}", [*worked, _question(a, b)], str(a * b)) for a, b in pairs]
         cut = round(len(tasks) * self.eval_fraction)
-        return Split(tasks[cut : len(tasks) - self.examples], tasks[:cut])
+        return Split(tasks[cut : len(tasks) - self.examples], tasks[:cut], shuffled=True)
 
 
 def _question(a: int, b: int) -> dict[str, str]:
