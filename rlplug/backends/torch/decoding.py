@@ -105,6 +105,8 @@ class BranchCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         shared = self._prompts.layers[layer]
         own = self._store(layer, key.transpose(0, 1), value.transpose(0, 1), shared.dtype)
+        if shared.dtype == torch.float32:  # In 16 bits a scaled query would be rounded again, unlike the trainer's.
+            query, scale = query * scale, 1.0
         query = query.permute(2, 0, 1, 3).to(shared.dtype)  # [branches, kv heads, group, size]
         scores = [self._with_prompts(float32_scores, query, shared[0].mT), float32_scores(query, own[0].mT)]
         weights = self._mask(window).add(torch.cat(scores, -1), alpha=scale).softmax(-1).to(shared.dtype)
