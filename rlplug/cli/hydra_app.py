@@ -23,7 +23,7 @@ from rlplug.config.compose import rebuild
 from rlplug.config.hydra_loader import ROOT, application
 from rlplug.config.overrides import parse
 from rlplug.config.presets import SEARCH_PATH
-from rlplug.config.values import describe
+from rlplug.config.values import describe, option_types
 from rlplug.interfaces.compute import several_processes
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.keys import flatten
@@ -149,7 +149,7 @@ def _job(loader: JobLoader, config: DictConfig) -> float | None:
 
 
 def _job_section(config: DictConfig) -> Any:
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    job = OmegaConf.masked_copy(config, list(option_types(Config)))
     return OmegaConf.to_container(job, resolve=True)
 
 

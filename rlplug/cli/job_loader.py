@@ -21,7 +21,7 @@ from rlplug.config.compose import compose
 from rlplug.config.hydra_loader import Loader, Plan
 from rlplug.config.interpolation import Cache, Resolver, escaped
 from rlplug.config.overrides import parse
-from rlplug.config.presets import SEARCH_PATH, Given, stack
+from rlplug.config.presets import HYDRA, SEARCH_PATH, Given, stack
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.settings import Config
@@ -128,4 +128,6 @@ class JobLoader(Loader):
 
     def _given(self, overrides: Sequence[Override]) -> Given:
         ours = [x for x in overrides if not x.is_hydra_override() or x.key_or_group == SEARCH_PATH]
-        return replace(self.given, overrides=ours)
+        # Hydra applies its own overrides. The job sees them only to learn which of the user's keys they refer to.
+        hydras = {x.key_or_group: x.value() for x in overrides if x.is_hydra_override()}
+        return replace(self.given, overrides=ours, base={HYDRA: hydras})

@@ -52,6 +52,11 @@ class Catalogue:
             return Path(shown(path))
         return next((file for folder in self.folders if (file := _file(folder, path))), None)
 
+    def is_stored(self, path: str) -> bool:
+        """Whether it is a run's own config, in which `${...}` is text."""
+        file = self.users_file(path)
+        return file is not None and file.name == "config.yaml" and file.with_name("run.json").is_file()
+
     def has(self, path: str) -> bool:
         return bool(self.users_file(path) or _installed(path))
 

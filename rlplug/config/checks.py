@@ -3,30 +3,44 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import Field
 from typing import Any
 
-from rlplug.config.values import convert, mentions, option_types
+from rlplug.config.values import convert, describe, mentions, option_types
 from rlplug.interfaces.bounds import BOUNDS
 from rlplug.interfaces.component import holds_rows, options_of, walk
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.keys import join
+from rlplug.interfaces.keys import flatten, join, within
 from rlplug.interfaces.settings import Config
 
 logger = logging.getLogger("rlplug.config")
 MOST_IN_A_GROUP, MOST_IN_A_STEP = 100_000, 10_000_000
 _LIMIT = re.compile(r"(^|_)(max|min|clip|limit|timeout|threshold|horizon|above|below|pass|tau)(_(?!coef)|$)")
-_UPPER = {"min": "max", "minimum": "maximum", "above": "below"}
+_UPPER = {"min": "max", "minimum": "maximum"}
 
 
-def check_values(config: Config) -> None:
-    """Types and ranges, also of components that were made in Python."""
+Mistake = tuple[list[str], str]
+"""The keys that are at fault, and the message."""
+
+
+def check_values(config: Config, stored: Mapping[str, Any]) -> None:
+    """Types and ranges, also of components that were made in Python.
+
+    Values that a run has `stored` need not make sense, since the version that began it may have accepted them.
+    """
+    mistakes: list[Mistake] = []
     for path, section in walk(config):
         for f in options_of(section):
             _check_option(section, f, join(path, f.name))
-        _check_order(section, path)
-    _check_size(config)
+            mistakes += _infinite(section, f, join(path, f.name))
+        mistakes += _out_of_order(section, path)
+    was, now = flatten(stored), flatten(describe(config, absolute=False))
+    for keys, message in [*mistakes, *_too_large(config)]:
+        values = {key: value for key, value in now.items() if within(key, keys)}
+        if not values or any(was.get(key) != value for key, value in values.items()):
+            raise RlplugError(message)
+        logger.warning("The run goes on as it was stored, but a new one would be refused: %s", message)
 
 
 def warn_of_unused(config: Config) -> None:
@@ -43,20 +57,32 @@ def _check_option(section: Any, option: Field[Any], key: str) -> None:
     for name, holds in BOUNDS.items():
         if name in option.metadata and value is not None and not holds(value, option.metadata[name]):
             raise RlplugError(f"{key} must be {name.replace('_', ' ')} {option.metadata[name]}, not {value}.")
-    # A limit may be infinite, which lifts it. A rate or a coefficient would turn the weights into NaN.
+
+
+def _infinite(section: Any, option: Field[Any], key: str) -> Iterator[Mistake]:
+    """A limit may be infinite, which lifts it. A rate or a coefficient would turn the weights into NaN."""
+    cls: type = type(section)
+    value, hint = getattr(section, option.name), option_types(cls)[option.name]
     may_be_infinite = _LIMIT.search(option.name) or any(map(math.isinf, _floats(option.default)))
     if mentions(hint, float) and not may_be_infinite and any(map(math.isinf, _floats(value))):
-        owner = next(base for base in cls.__mro__ if option.name in vars(base).get("__annotations__", {}))
-        if owner.__module__.startswith("rlplug."):
-            raise RlplugError(f"{key} must be finite.")
-        logger.warning("%s is infinite. Make sure that %s allows that.", key, cls.__name__)
+        if _is_built_in(cls, option.name):
+            yield [key], f"{key} must be finite."
+        else:
+            logger.warning("%s is infinite. Make sure that %s allows that.", key, cls.__name__)
 
 
-def _check_order(section: Any, path: str) -> None:
+def _is_built_in(cls: type, option: str) -> bool:
+    owner = next(base for base in cls.__mro__ if option in vars(base).get("__annotations__", {}))
+    return owner.__module__.startswith("rlplug.")
+
+
+def _out_of_order(section: Any, path: str) -> Iterator[Mistake]:
     """Of each pair of options such as `min` and `max`, or `min_words` and `max_words`."""
     values = {f.name: getattr(section, f.name) for f in options_of(section)}
     for lower, low in values.items():
-        upper = "_".join(_UPPER.get(word, word) for word in lower.split("_"))
+        # A plugin's `drop_above` may rightly lie above its `drop_below`.
+        pairs = _UPPER | ({"above": "below"} if _is_built_in(type(section), lower) else {})
+        upper = "_".join(pairs.get(word, word) for word in lower.split("_"))
         high = values.get(upper)
         if (
             isinstance(low, int | float)
@@ -64,7 +90,8 @@ def _check_order(section: Any, path: str) -> None:
             and low > high
             and not _is_off(section, upper)
         ):
-            raise RlplugError(f"Keep {join(path, lower)} below {join(path, upper)}: {low} is above {high}.")
+            keys = [join(path, lower), join(path, upper)]
+            yield keys, f"Keep {keys[0]} below {keys[1]}: {low} is above {high}."
 
 
 def _is_off(section: Any, name: str) -> bool:
@@ -73,18 +100,17 @@ def _is_off(section: Any, name: str) -> bool:
     return bool(getattr(section, name) == default and default in (0, -1))
 
 
-def _check_size(config: Config) -> None:
+def _too_large(config: Config) -> Iterator[Mistake]:
     """Past these sizes a run fills the memory before its first step ends."""
     sizes = {"generator.group_size": config.generator.group_size, "eval.samples": config.eval.samples}
     for key, size in sizes.items():
         if size > MOST_IN_A_GROUP:
-            raise RlplugError(
-                f"{key} asks for {size:,} completions of each prompt. Keep it within {MOST_IN_A_GROUP:,}."
-            )
+            yield [key], f"{key} asks for {size:,} completions of each prompt. Keep it within {MOST_IN_A_GROUP:,}."
     if (episodes := config.generator.group_size * config.trainer.prompts_per_step) > MOST_IN_A_STEP:
-        raise RlplugError(
-            f"trainer.prompts_per_step times generator.group_size is {episodes:,} completions in each step. "
-            f"Keep that within {MOST_IN_A_STEP:,}."
+        keys = ["trainer.prompts_per_step", "generator.group_size"]
+        yield (
+            keys,
+            f"{' times '.join(keys)} is {episodes:,} completions in each step. Keep that within {MOST_IN_A_STEP:,}.",
         )
 
 

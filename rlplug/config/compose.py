@@ -3,19 +3,19 @@
 import logging
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlplug.config.checks import check_values, warn_of_unused
-from rlplug.config.interpolation import Cache, Resolver, referred_to
+from rlplug.config.interpolation import Cache, Resolver
 from rlplug.config.merge import Layer, Merger
 from rlplug.config.overrides import as_list
-from rlplug.config.presets import Given, defaults, last, overlaid, stack
+from rlplug.config.presets import HYDRA, Given, defaults, last, own_keys, stack
 from rlplug.config.secrets import NOT_SECRET, refuse_secrets
 from rlplug.config.stored import stored_layer
-from rlplug.config.values import describe, option_types
+from rlplug.config.values import describe
 from rlplug.interfaces.component import components
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.settings import Config
@@ -65,10 +65,8 @@ def _layers(given: Given, resolver: Resolver, stored: Layer | None) -> list[Laye
 def _merged(layers: Sequence[Layer], resolver: Resolver) -> tuple[Config, Merger, list[str]]:
     """Also returns the keys that are said to hold no secret."""
     not_secret = [str(key) for layer in layers for key in as_list(layer.value.get(NOT_SECRET))]
-    # A top-level key of the user's own is no typo if an interpolation refers to it.
-    own = referred_to([layer.value for layer in layers]) - option_types(Config).keys()
-    variables = overlaid([Layer({key: x.value[key] for key in own & x.value.keys()}) for x in layers])
-    layers = [replace(x, value={k: v for k, v in x.value.items() if k not in {*own, NOT_SECRET}}) for x in layers]
+    variables = own_keys(layers)
+    layers = [_without(layer, {*variables, NOT_SECRET, *[HYDRA] * layer.preset}) for layer in layers]
     base = Layer({"backend": _default_backend()} | defaults())
     while True:
         # The draft tells which components make suggestions. What is only evaluated on has no say in training.
@@ -81,8 +79,12 @@ def _merged(layers: Sequence[Layer], resolver: Resolver) -> tuple[Config, Merger
         resolver.advance(variables | describe(config, absolute=False))
 
 
+def _without(layer: Layer, keys: Collection[str]) -> Layer:
+    return replace(layer, value={key: value for key, value in layer.value.items() if key not in keys})
+
+
 def _checked(config: Config, merger: Merger, not_secret: list[str], stored: Layer | None) -> Config:
-    check_values(config)
+    check_values(config, stored.value if stored else {})
     refuse_secrets(describe(config), not_secret, stored.value if stored else {})
     merger.resolver.report()
     for warning in merger.warnings:

@@ -30,7 +30,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rlplug.config.catalogue import CONF, Catalogue, name_of_file, shown
-from rlplug.config.interpolation import escaped
+from rlplug.config.interpolation import escaped, usable
 from rlplug.config.literals import plain
 from rlplug.config.overrides import as_list, parse
 from rlplug.interfaces.errors import RlplugError, first_line
@@ -66,6 +66,8 @@ class Plan:
     """Such groups for which the command line has a choice of its own."""
     chosen: dict[str, str | None] = field(default_factory=dict)
     """The names of the presets and components, for `${hydra:runtime.choices.KIND}`."""
+    own_keys: dict[str, Any] = field(default_factory=dict)
+    """The user's own top-level keys, to which the `hydra` section may refer."""
 
     def defaults(self) -> list[InputDefault]:
         paths = [(self.algorithm, None), (self.primary, "_global_"), *((path, None) for path in self.experiments)]
@@ -80,6 +82,7 @@ class Included:
     package: str
     parent: str | None
     settings: dict[str, Any]
+    is_stored: bool
 
 
 @dataclass(frozen=True)
@@ -97,9 +100,9 @@ def expand(plan: Plan) -> Expansion:
         defaults, _ = _create_defaults_list(repository, ROOT, overrides, prepend_hydra=False, skip_missing=False)
     uses: dict[str, Any] = {**overrides.override_metadata, **overrides.deletions}
     configs = [
-        Included(each.config_path, each.package or "", each.parent, repository.settings[each.config_path])
+        Included(path, each.package or "", each.parent, repository.settings[path], plan.catalogue.is_stored(path))
         for each in defaults
-        if each.config_path in repository.settings
+        if (path := each.config_path) in repository.settings
     ]
     return Expansion(configs, {key for key, use in uses.items() if not use.used})
 
@@ -110,7 +113,7 @@ def hydra_errors() -> Iterator[None]:
         yield
     except HydraException as error:
         text = str(error) or first_line(error.__cause__ or error)
-        raise RlplugError(shown(text.partition("\nConfig search path")[0].strip())) from error
+        raise RlplugError(shown(text.partition("\nConfig search path")[0].strip().expandtabs(2))) from error
 
 
 class Loader(ConfigLoaderImpl):
@@ -130,16 +133,17 @@ class Loader(ConfigLoaderImpl):
         return {str(each.path): str(each.provider) for each in added}
 
     def hydra_section(self, overrides: Sequence[Override], run_mode: RunMode) -> DictConfig:
-        """A config that holds only `hydra`."""
+        """A config that holds only `hydra` and the user's own keys."""
         plan = self.plan(overrides)
         lines = self._prepare(plan, overrides)
-        if (recipe := repr([replace(plan, chosen={}), lines])) not in self._composed:
+        if (recipe := repr([replace(plan, chosen={}, own_keys={}), lines])) not in self._composed:
             self._composed[recipe] = super().load_configuration(ROOT, lines, run_mode)
         config = copy.deepcopy(self._composed[recipe])
         ours = [override for override in overrides if not override.is_hydra_override()]
         with open_dict(config):
             for key in set(config) - {"hydra"}:
                 del config[key]
+            config.merge_with(usable(plan.own_keys))
             config.hydra.runtime.choices = escaped(plan.chosen) | dict(config.hydra.runtime.choices)
         naming = config.hydra.job.config.override_dirname
         config.hydra.job.override_dirname = escaped(
@@ -226,6 +230,7 @@ class _Repository(ConfigRepository):
         """A file's defaults list, such that it works without one of rlplug's around it."""
         first: list[InputDefault] = []
         rest: list[InputDefault] = []
+        presets: dict[str, Any] = {}
         for each in defaults:
             if isinstance(each, ConfigDefault):
                 if self.with_hydra or not str(each.path).lstrip("/").startswith("hydra/"):
@@ -236,12 +241,13 @@ class _Repository(ConfigRepository):
             group = str(each.group).lstrip("/")
             key = f"{group}@{each.package}" if each.package else group
             if key in PRESET_KINDS and not self._extends(path, key):
-                settings.setdefault(key, each.value)  # Presets have their own place in the order.
+                presets[key] = each.value  # Presets have their own place in the order.
             elif key in PRESET_KINDS or (each.override and key in self.plan.undeclared):
                 paths = (f"/{group}/{name}" for name in as_list(each.value))
                 first += [ConfigDefault(path=path, package=each.package, optional=each.optional) for path in paths]
             elif not (each.override and key in self.plan.overruled) and (self.with_hydra or "hydra/" not in group):
                 rest.append(each)
+        settings.update(presets | settings)
         return first + rest
 
     def _extends(self, path: str, kind: str) -> bool:

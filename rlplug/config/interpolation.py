@@ -13,7 +13,13 @@ from typing import Any
 
 from hydra.core.utils import setup_globals
 from omegaconf import Container, DictConfig, OmegaConf
-from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
+from omegaconf.errors import (
+    GrammarParseError,
+    InterpolationKeyError,
+    InterpolationToMissingValueError,
+    OmegaConfBaseException,
+    UnsupportedInterpolationType,
+)
 
 from rlplug.config.literals import Place, mapped
 from rlplug.config.values import describe, mentions, option_types
@@ -24,6 +30,8 @@ logger = logging.getLogger("rlplug.config")
 FREE_TEXT = re.compile(r"(^|_)(system|template|prompt|prefill|preamble|rubric|instruction|stop|keyword)s?$")
 """The names of options that hold words for a model, or to look for in its words. Those may well hold `${x}`."""
 _WAITING = "_not_resolved_yet_"
+_NAMES_NOTHING = GrammarParseError, InterpolationKeyError, UnsupportedInterpolationType
+"""What OmegaConf raises for text such as `${x^2}`, `${price}` and the shell's `${x:-5}`."""
 
 Cache = defaultdict[str, dict[Any, Any]]
 """What OmegaConf's resolvers have returned. Configs that share it agree on `${now:...}`."""
@@ -50,6 +58,22 @@ def escaped(value: Any) -> Any:
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", item) if isinstance(item, str) else item
 
     return mapped(value, escape)
+
+
+def usable(value: Any) -> Any:
+    """For OmegaConf, which refuses objects, and checks the grammar even of text that nothing refers to."""
+
+    def is_valid(text: str) -> bool:
+        try:
+            OmegaConf.create([text])
+        except GrammarParseError:
+            return False
+        return True
+
+    def check(item: Any, _: Place) -> Any:
+        return str(item) if isinstance(item, Interpolation) and not is_valid(str(item)) else item
+
+    return escaped(mapped(describe(value, absolute=False), check))
 
 
 def from_omegaconf(node: Container) -> Any:
@@ -163,7 +187,7 @@ class Resolver:
         """Resolves the pending interpolations that wait for no other. Choices go first, since they change defaults."""
         tree, before = _container(draft), len(self.resolved)
         for place, outline in sorted(self._outlines.items(), key=lambda item: -len(item[0])):
-            OmegaConf.update(tree, ".".join(place), _usable(outline), merge=False)
+            OmegaConf.update(tree, ".".join(place), usable(outline), merge=False)
         choices = [request for request in self.pending if request.chooses]
         for requests in (choices, [request for request in self.pending if not request.chooses]):
             if len(self.resolved) == before:
@@ -184,7 +208,7 @@ class Resolver:
         except OmegaConfBaseException as error:
             if _WAITING in str(error):
                 return
-            if not (request.may_be_text and isinstance(error, GrammarParseError | InterpolationKeyError)):
+            if not (request.may_be_text and isinstance(error, _NAMES_NOTHING)):
                 raise _unresolved(request.place, request.text, error) from error
             self.resolved[request], self._kept[request.place] = request.text, "that names no key"
 
@@ -209,24 +233,8 @@ def _waiting() -> Interpolation:
     return Interpolation(f"${{{_WAITING}}}")
 
 
-def _usable(value: Any) -> Any:
-    """For OmegaConf, which refuses objects, and checks the grammar even of text that nothing refers to."""
-
-    def is_valid(text: str) -> bool:
-        try:
-            OmegaConf.create([text])
-        except GrammarParseError:
-            return False
-        return True
-
-    def check(item: Any, _: Place) -> Any:
-        return str(item) if isinstance(item, Interpolation) and not is_valid(str(item)) else item
-
-    return escaped(mapped(describe(value, absolute=False), check))
-
-
 def _container(settings: Mapping[str, Any]) -> DictConfig:
-    return DictConfig(_usable(settings))
+    return DictConfig(usable(settings))
 
 
 def _index(parent: Any, part: Any) -> Any:
@@ -248,4 +256,6 @@ def _key(place: Place) -> str:
 
 
 def _unresolved(place: Place, text: str, error: Exception) -> RlplugError:
+    if isinstance(error, InterpolationToMissingValueError):
+        return RlplugError(f"{_key(place)}={text} refers to a key that is ???, so that key must be given.")
     return RlplugError(f"Cannot resolve {_key(place)}={text} ({first_line(error)}). For the text itself, write \\${{.")

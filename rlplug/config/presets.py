@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Override
 
 from rlplug.config.catalogue import CONF, Catalogue, name_of_file, shown
 from rlplug.config.hydra_loader import Included, Plan, expand
-from rlplug.config.interpolation import Resolver, marked
+from rlplug.config.interpolation import Resolver, marked, referred_to
 from rlplug.config.locations import YAML, exists
 from rlplug.config.merge import Layer
 from rlplug.config.overrides import ADD, as_list, assign, nested, settings
@@ -23,7 +23,7 @@ from rlplug.interfaces.keys import TYPE
 from rlplug.interfaces.settings import Config
 from rlplug.toolkit.paths import existing_path
 
-SEARCH_PATH = "hydra.searchpath"
+HYDRA, SEARCH_PATH = "hydra", "hydra.searchpath"
 _REWARDS = ("reward", "eval.reward")
 
 
@@ -79,6 +79,12 @@ def overlaid(layers: Sequence[Layer]) -> dict[str, Any]:
     return tree
 
 
+def own_keys(layers: Sequence[Layer]) -> dict[str, Any]:
+    """The top-level keys that are not rlplug's, and no typos either, since an interpolation refers to them."""
+    own = referred_to([layer.value for layer in layers]) - {*option_types(Config), HYDRA}
+    return overlaid([Layer({key: x.value[key] for key in own & x.value.keys()}) for x in layers])
+
+
 def stack(given: Given, resolver: Resolver, optional: bool = False) -> Stack:
     """With `optional`, a preset that is gone is no error. A resumed run holds all that its presets said."""
     said = given.layers()
@@ -111,6 +117,7 @@ def stack(given: Given, resolver: Resolver, optional: bool = False) -> Stack:
     algorithm, files = list(_layers(configs[:own])), list(_layers(configs[own:], added))
     said = [*given.layers([x for x in given.overrides if not any(x is each for each in taken)]), Layer(names)]
     plan.chosen = _chosen([Layer(defaults()), *algorithm, *files, *said], taken)
+    plan.own_keys = own_keys([*algorithm, *files, *said])
     return Stack(plan, algorithm, files, said, any(plan.catalogue.users_file(x.path) for x in configs[own:]))
 
 
@@ -135,7 +142,7 @@ def _catalogue(given: Given, resolver: Resolver, said: list[Layer]) -> Catalogue
 
 
 def _follow_search_path(catalogue: Catalogue, path: str, resolver: Resolver, known: list[Layer]) -> None:
-    if catalogue.users_file(path) and isinstance(section := catalogue.read(path)[0].get("hydra"), dict):
+    if catalogue.users_file(path) and isinstance(section := catalogue.read(path)[0].get(HYDRA), dict):
         _search(catalogue, section.get("searchpath"), resolver, known)
 
 
@@ -167,10 +174,12 @@ def _preset(kind: str, name: str, catalogue: Catalogue, optional: bool) -> str |
             registry().find(kind, name)  # Its error also names the packages that failed to load.
         raise unknown(kind, name, catalogue.options(kind))
     path = name_of_file(existing_path(name, kind))
-    # The groups that a file names are in its folder, or beside that if it is one itself.
-    folder = Path(shown(path)).parent
-    for place in [folder, folder.parent] if folder.name in PRESET_KINDS else [folder]:
-        catalogue.search(str(place), kind)
+    # The groups that a defaults list names are in its file's folder, or beside that if it is a group itself.
+    # A file without one searches nothing, or a stray loss/gspo.yaml beside it would change what loss=gspo means.
+    if catalogue.read(path)[0].get("defaults"):
+        folder = Path(shown(path)).parent
+        for place in [folder, folder.parent] if folder.name in PRESET_KINDS else [folder]:
+            catalogue.search(str(place), kind)
     return path
 
 
@@ -261,9 +270,8 @@ def _layers(configs: Sequence[Included], added: Collection[str] = ()) -> Iterato
                     listed_by.add((parents[top], package))
             package, content = section, {ADD: [label], label: content}
         tree = nested({package: content} if package else content)
-        tree.pop("hydra", None)
         if content:
-            yield Layer(marked(tree), preset=True)
+            yield Layer(tree if config.is_stored else marked(tree), preset=True)
 
 
 def _top_reward(path: str, parents: Mapping[str, str | None]) -> str:

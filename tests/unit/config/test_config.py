@@ -197,6 +197,8 @@ def test_a_plugins_options_get_the_same_checks(caplog):
         min_words: int = 1
         max_words: int = 0
         sharpness: float = 1.0
+        drop_above: float = 0.9
+        drop_below: float = 0.1
 
     assert configure(selector=Bounded(min_words=3)).selector.max_words == 0, "its default of 0 stands for no maximum"
     with pytest.raises(RlplugError, match=r"Keep selector\.min_words below selector\.max_words"):

@@ -153,6 +153,37 @@ def test_experiments_merge_in_order(overrides, expected):
     has(flatten(describe(configure(*overrides.split()))), expected)
 
 
+def test_a_file_without_a_defaults_list_takes_nothing_from_its_folder(write):
+    write("algorithm/dapo.yaml", "trainer: {epochs: 9}")
+    write("loss/gspo.yaml", "clip_high: 0.9")
+    for chosen in ("algorithm=dapo", "loss=gspo"):
+        config = configure("experiment=b.yaml", chosen)
+        assert (config.loss, config.trainer.epochs) == (configure(chosen).loss, 1)
+
+
+def test_a_defaults_list_may_override_its_algorithm(write, shown):
+    write("twice.yaml", "defaults: [{algorithm: ppo}, {override algorithm: dapo}]")
+    assert shown("-cn twice")["algorithm"] == "dapo"
+
+
+def test_the_hydra_section_may_refer_to_a_users_own_keys(write, shown, jobs):
+    write(
+        "named.yaml",
+        """
+        name: s${seed}
+        paths: {out: outputs}
+        hydra:
+          job: {name: "${paths.out}"}
+          run: {dir: "${paths.out}/${name}"}
+          sweep: {dir: "${paths.out}/all"}
+        """,
+    )
+    has(shown("-cn named seed=3"), {"run_dir": "outputs/s3", "name": None})
+    assert shown("-cn named paths.out=x model.revision=${hydra:job.name}")["model.revision"] == "x"
+    assert shown("+label=a hydra.run.dir=out/${label}")["run_dir"] == "out/a"
+    assert [job["run_dir"] for job in jobs("-m -cn named seed=0,1").values()] == [f"outputs/all/seed={n}" for n in "01"]
+
+
 def test_a_file_may_extend_the_search_path_and_an_algorithm(write, shown, tmp_path, monkeypatch):
     write("site/shared_conf/__init__.py", "")
     write("site/shared_conf/task/small.yaml", "largest: 4")
@@ -193,7 +224,7 @@ def test_info(flag, parts, capsys):
         ("-cd nowhere", "'nowhere' is not a folder"),
         ("-cd conf -cn mien", "Did you mean mine?"),
         ("-cd conf experiment=bg", "Did you mean big?"),
-        (f"{MINE} optim=fsat", "Could not find 'optim/fsat'"),
+        (f"{MINE} optim=fsat", "Available options in 'optim':\n  fast"),
         ("-m seed=0,1 run_dir=runs/${seed}", "cannot depend on a swept key"),
         ("-m model.revision=3.1,3.10", "put both values in quotes"),
         ("-m experiment=a.yaml,b.yaml experiment=a.yaml,b.yaml", "varies experiment once"),
@@ -260,6 +291,24 @@ def test_a_sweep_over_a_users_groups(jobs):
         "model=large": "a/large",
         "model=small": "a/small",
     }
+
+
+def test_a_sweep_over_components_from_a_file_and_their_options(write, jobs, tmp_path):
+    write(
+        "idea.py",
+        """
+        from dataclasses import dataclass
+        from rlplug.builtin.losses.clipped import Clipped
+        @dataclass
+        class First(Clipped):
+            knob: int = 0
+        class Second(First): pass
+        """,
+    )
+    found = jobs("-m loss=idea.py:First,idea.py:Second loss.knob=1,2 run_dir=sweep").values()
+    assert [(job["loss.type"], job["loss.knob"]) for job in found] == [
+        (f"{tmp_path}/idea.py:{name}", knob) for name in ("First", "Second") for knob in (1, 2)
+    ]
 
 
 def test_a_users_own_hydra_app_hands_over_its_config(write, tmp_path, monkeypatch):

@@ -102,6 +102,23 @@ def test_a_stored_config_is_not_expanded_or_guarded_again(project, monkeypatch):
         assert (found["seed"], found["model.revision"], found[f"{kwargs}.secret"]) == (7, "${seed}", "cat")
 
 
+def test_a_stored_config_is_not_expanded_as_another_runs_experiment(project):
+    store("model.revision='\\${seed}'")
+    for source in ("runs/a/config.yaml", shutil.copy("runs/a/config.yaml", "config.yaml")):
+        expected = "${seed}" if source.startswith("runs") else "0"
+        assert configure(f"experiment={source}", "run_dir=new").model.revision == expected
+
+
+def test_a_run_keeps_values_that_a_new_one_may_not_have(project, caplog):
+    store("reward=words")
+    config = yaml.safe_load((file := project / "runs/a/config.yaml").read_text())
+    config["reward"]["words"]["min"], config["trainer"]["eps"] = 600, float("inf")
+    file.write_text(yaml.safe_dump(config))
+    assert resume("runs/a")["reward.words.min"] == 600 and "600 is above 500" in caplog.text
+    with pytest.raises(RlplugError, match="700 is above 500"):
+        resume("runs/a", "reward.words.min=700")
+
+
 def test_a_file_may_say_to_resume(project):
     store("algorithm=dapo")
     (project / "again.yaml").write_text("resume: true\nrun_dir: runs/a\ntrainer: {steps: 50}")
