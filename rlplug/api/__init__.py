@@ -24,7 +24,7 @@ def train(*overrides: str | Mapping[Any, Any], **settings: Any) -> Result:
 
         train("model.lora.rank=8", task=rows, loss=MyLoss(), reward=["math", my_function], trainer={"steps": 100})
 
-    An object keeps the state that the run leaves in it, until another call starts it afresh.
+    An object keeps the state that the run leaves in it, until another run starts it afresh.
     """
     from rlplug.api.run import run
     from rlplug.config.compose import compose
@@ -60,7 +60,7 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
         config = compose_saved(_given(overrides, settings), replace(stored, value=saved))
     else:
         config = compose(_given(overrides, settings))
-    with as_given(config):
+    with as_given(config, undo=False):
         config.check(training=False)
         return evaluate_checkpoint(config, checkpoint)
 

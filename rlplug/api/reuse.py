@@ -27,11 +27,15 @@ class _Absent:
 
 
 @contextmanager
-def as_given(config: Config) -> Iterator[None]:
+def as_given(config: Config, undo: bool = True) -> Iterator[None]:
+    """Without `undo`, as in an evaluation, the objects keep what they have learnt until the next run."""
     parts = list({id(part): part for part in components(config).values()}.values())
+    before = []
     for part in parts:
-        _undo(part)
-    before = [_snapshot(part) for part in parts]
+        original = _take_original(part)
+        if undo:
+            _restore(part, original)
+        before.append(_snapshot(part) | ({} if undo else original))
     try:
         yield
     finally:
@@ -41,13 +45,18 @@ def as_given(config: Config) -> Iterator[None]:
             now[_UNDO] = {name: pair for name, pair in pairs.items() if not _equal(*pair)}
 
 
-def _undo(part: Component) -> None:
-    now = vars(part)
-    for name, (before, after) in now.pop(_UNDO, {}).items():
-        if now.get(name, _Absent) is after:  # Otherwise its owner has set it since.
-            now[name] = before
-            if before is _Absent:
-                del now[name]
+def _take_original(part: Component) -> dict[str, Any]:
+    """The earlier value of each attribute that runs have changed, unless its owner has set it since."""
+    changes = vars(part).pop(_UNDO, {})
+    return {name: before for name, (before, after) in changes.items() if vars(part).get(name, _Absent) is after}
+
+
+def _restore(part: Component, original: dict[str, Any]) -> None:
+    for name, value in original.items():
+        if value is _Absent:
+            del vars(part)[name]
+        else:
+            vars(part)[name] = value
 
 
 def _snapshot(part: Component) -> dict[str, Any]:

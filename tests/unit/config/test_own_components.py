@@ -145,6 +145,20 @@ def test_an_object_starts_each_run_afresh_and_keeps_the_last_ones_state(train):
     assert advantage.calls == 2
 
 
+def test_an_evaluation_sees_what_an_object_has_learnt_and_leaves_nothing_for_the_next_run(train):
+    @dataclass
+    class Rising(rlplug.Reward):
+        calls: int = field(default=0, init=False)
+
+        def score(self, turn):
+            self.calls += 1
+            return self.calls
+
+    first = train("trainer.steps=1", reward=(reward := Rising()))
+    assert rlplug.evaluate(first.run_dir, "eval.limit=1", reward=reward)["eval/reward"] == 17
+    assert train("trainer.steps=1", reward=reward).series("reward/mean") == first.series("reward/mean")
+
+
 def test_all_that_a_run_changes_is_undone_but_not_what_its_owner_has_since():
     class Tally:
         count = 0
