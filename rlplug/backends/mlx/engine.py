@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import MLX
+from rlplug.backends.garbage import make_room_for
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.mlx.loading import load_model
@@ -51,6 +52,7 @@ class MLXEngine:
         mx.random.seed(seed)
 
     def load(self, model: Pretrained, critic: bool) -> Network:
+        make_room_for(model.folder)
         loaded = load_model(model, self.options, self.dtype)
         return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
 

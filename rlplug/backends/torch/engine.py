@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import Framework
+from rlplug.backends.garbage import make_room_for
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.rounding import DTYPES
@@ -54,6 +55,7 @@ class TorchEngine:
     def load_transformer(self, model: Pretrained, critic: bool, to_shard: bool) -> Transformer:
         # FSDP moves each block to the device as it shards it, so the whole model is never there.
         device = torch.device("cpu") if to_shard else self.device
+        make_room_for(model.folder)
         loaded = load_model(model, self.options, device, self.dtype)
         kind = CriticNetwork if critic else PolicyNetwork
         return kind(loaded, model.text, self.options, device, self.dtype, to_shard)
