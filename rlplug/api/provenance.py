@@ -16,7 +16,10 @@ from rlplug.runs.hashes import hash_definition, hash_location, module_file
 
 logger = logging.getLogger(__name__)
 Source: TypeAlias = dict[str, Any]
-"""A `location`, with either its `hashes` by name or its `commit` on the hub."""
+"""A `location`, with either its `hashes` by name or its `commit` on the hub.
+
+That of a function which was given as an object also has its module's source, under `file`.
+"""
 Sources: TypeAlias = Mapping[str, Source]
 """By the config key of the option or the component."""
 
@@ -53,7 +56,7 @@ def trace(
 def what_changed(was: Sources, now: Sources) -> list[str]:
     changes = []
     for key in (key for key in now if key in was):
-        before, after = was[key], now[key]
+        before, after = _in_one_form(was[key], now[key])
         if "hashes" in before and "hashes" in after:
             names = [x for x in before["hashes"] | after["hashes"] if before["hashes"].get(x) != after["hashes"].get(x)]
             if len(before["hashes"]) == 1 and [*before["hashes"].values()] == [*after["hashes"].values()]:
@@ -101,8 +104,16 @@ def _rehashed_files(recorded: Sources, skipped: Collection[str]) -> Sources:
     return {key: _path_source(file) for key, file in files.items() if file.is_file()}
 
 
+def _in_one_form(was: Source, now: Source) -> tuple[Source, Source]:
+    """A function may be given as an object once, and another time be loaded by the module:NAME that the run stored."""
+    if Path(was["location"]).is_absolute() == Path(now["location"]).is_absolute():
+        return was, now
+    return was.get("file", was), now.get("file", now)
+
+
 def _stands_for(now: Source, was: Source) -> bool:
     """Whether it is in the same place, or has moved with its project's folder."""
+    was, now = _in_one_form(was, now)
     new, old = Path(now["location"]).absolute(), Path(was["location"]).absolute()
     return new == old or (new.name == old.name and not old.exists())
 
@@ -151,15 +162,18 @@ def _local_source(location: str) -> Source | None:
 
 
 def _class_source(cls: type[Component]) -> Source | None:
-    """A component from a file goes by the file. One that was given as an object goes by its classes' text."""
-    if cls.kind and ".py:" in (name := registry().name_of(cls)):
-        return _local_source(name)
+    """A component that is named by its file or module goes by that. An object goes by its classes' text."""
+    if cls.kind and ":" in (name := registry().name_of(cls)) and (source := _local_source(name)):
+        return source
     return _definitions_source(cls.__mro__)
 
 
 def _function_source(function: Any) -> Source | None:
     function = inspect.unwrap(getattr(function, "func", function))  # A partial has no text of its own.
-    return _definitions_source([function] if inspect.isroutine(function) else type(function).__mro__)
+    source = _definitions_source([function] if inspect.isroutine(function) else type(function).__mro__)
+    if source and (file := _local_source(source["location"])):
+        source["file"] = file
+    return source
 
 
 def _definitions_source(definitions: Sequence[Any]) -> Source | None:

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -84,6 +85,31 @@ def test_the_code_of_objects_and_of_modules_counts_unless_it_is_installed(tmp_pa
         "partial.function": ["resume"],
         "object": ["Mine", "Echo"],
     }
+
+
+def test_a_function_from_a_module_need_not_be_given_again_but_its_module_must_be_the_same(tmp_path, monkeypatch):
+    (file := tmp_path / "own_judge.py").write_text("SCALE = 1\ndef score(completions):\n    return SCALE\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def trace(function):
+        parts = {"judge": rlplug.component("reward", "python", function=function)}
+        return provenance.trace(parts, {}, with_reference=False, accept_changes=False)
+
+    as_object, by_name = trace(import_module("own_judge").score), trace("own_judge:score")
+    assert provenance.what_changed(as_object, by_name) == provenance.what_changed(by_name, as_object) == []
+    file.write_text(file.read_text().replace("= 1", "= -1"))
+    assert provenance.what_changed(as_object, trace("own_judge:score")) == [f"judge.function (own_judge.py in {file})"]
+    parts = {"judge": rlplug.component("reward", "python", function="own_judge:score")}
+    with pytest.raises(RlplugError, match=r"own_judge\.py"):
+        provenance.check_trained_model(parts, as_object, tmp_path, accept_changes=False)
+
+
+def test_a_component_that_is_named_by_its_module_goes_by_the_whole_module(tmp_path, monkeypatch):
+    (tmp_path / "own_selector.py").write_text("import rlplug\nclass Mine(rlplug.Selector): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    parts = {"selector": rlplug.component("selector", "own_selector:Mine")}
+    sources = provenance.trace(parts, {}, with_reference=False, accept_changes=False)
+    assert list(sources["selector"]["hashes"]) == ["own_selector.py"]
 
 
 def test_a_run_without_a_checkpoint_starts_again_on_what_there_is(train, model, tmp_path):
