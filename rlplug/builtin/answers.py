@@ -2,6 +2,7 @@
 
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -19,6 +20,10 @@ _WORD = re.compile(r"(?<![\w\\{])(?!(?:and|or|nor|not|never|negative)\b)[A-Za-z]
 _CHOICE = re.compile(r"\(?([A-Za-z])(?:\)|[:.](?=\s|$)|(?=,| because | since )|$)(.*)", re.DOTALL)
 _SECOND_CHOICE = re.compile(r"\b[A-Z][):]|\n[A-Z]\.|(?:\band|\bor|[,/]) *\(?[A-Z]\b")
 _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|finally|answer)\b", re.IGNORECASE)
+_DENIAL = re.compile(r"(?:n['\u2019]t|\b(?:can)?not|\bnever|\brules? out)(?: [A-Za-z]+)?\W+\w+\W*$")
+"""As in "It can't be C."."""
+_HEADING = re.compile(r"[.):] +\S|[^\w\n]*[A-Z][a-z].*\n\s*\S")
+"""What follows the number in "#### 2. Check", or in "#### 2.1 Costs" above further text."""
 _BOOLEANS = ("true", "false", "yes", "no")
 
 
@@ -53,6 +58,7 @@ def final_answer(text: str, gold: Gold) -> str | None:
         closes_with_it = bool(_chosen_letter(closing)) and not _announced(text)
     else:  # Other words may end a sentence by chance, as in "Rome beats Paris".
         closes_with_it = bool(re.search(r"\d", plain)) or plain.lower() in _BOOLEANS
+    closes_with_it = closes_with_it and not _DENIAL.search(text[-80:])
     return (closing if closes_with_it else _announced(text) or text.strip()) or None
 
 
@@ -143,6 +149,7 @@ def _same(answer: str, gold: str, ignore_case: bool) -> bool:
 
 
 def _same_text(answer: str, gold: str, ignore_case: bool) -> bool:
+    answer, gold = (unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ") for text in (answer, gold))
     if ignore_case or gold.lower() in _BOOLEANS:
         answer, gold = answer.casefold(), gold.casefold()
     return bool(gold) and answer == gold
@@ -169,5 +176,5 @@ def _announced(text: str) -> str | None:
 def _numbers_after_hashes(text: str) -> Iterator[str]:
     """The last comes first."""
     for rest in text.split("####")[:0:-1]:
-        if (found := leading_number(rest)) and not re.match(r"[.):] +\S", found[1]):  # "#### 2. Check" is a heading.
+        if (found := leading_number(rest)) and not _HEADING.match(found[1]):
             yield found[0]

@@ -1,6 +1,7 @@
 """Reads numbers in text, however they are spelled."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -8,6 +9,7 @@ _SPELLINGS = str.maketrans("\u2212\u2013\uff0d\uff05\u00a0\u2009\u202f", "---%  
 """Minus signs, a percent sign and spaces from beyond ASCII."""
 _SUPERSCRIPT = re.compile("\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _LOWERED = str.maketrans("\u207b\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079", "-0123456789")
+_FRACTION_SIGN = re.compile(r"(\d?) ?([\u00bc-\u00be\u2150-\u215e])")
 _UNIT_POWER = re.compile(r"(?:(?<=[\d\s{])[cdkm]?m|\b(?:ft|in|yd|mi|s|units?))\s*\}?\s*\^(?:[23]|\{[23]\})(?!\d)")
 
 _NUMBER = re.compile(
@@ -22,7 +24,9 @@ _NUMBER = re.compile(
                     | [1-9]\d{0,2} (?:\.\d{3}){2,} (?!\.?\d) )
       | (?P<other> \d+ (?::\d+)+ | \d+ (?:\.\d+){2,}                              # a time, a version,
                  | (?:\d+(?:\.\d+)?)? (?: \^[{(]?-?\d+[})]? | (?:\\sqrt|√) [{(]?\d+[})]? )  # a power, a root,
-                 | \d+ (?:\.\d+)? [ ]? (?:\\pi\b|π) | \d+ [ ] \d+/\d+ )           # a multiple of pi, a mixed number
+                 | \d+ (?:\.\d+)? [ ]? (?:\\pi\b|π) | \d+ [ ] \d+/\d+             # a multiple of pi, a mixed number,
+                 | \d* \\[dt]?frac (?: \{ (?: [^{}] | \{[^{}]*\} )* \} ){2}       # a fraction of formulas
+                 | (?:\\pi|π|\b[a-z]) (?=/\d) )
       | (?P<plain> \d+ (?:\.\d+)? | (?<![A-Za-z\d.]) \.\d+ )
     )
     (?: [eE] (?P<exponent> [-+]?\d{1,4} ) (?!\d)
@@ -32,7 +36,8 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-_DECORATION = re.compile(r"\\[!,; ]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf)\b")
+_DECORATION = re.compile(r"\\[!,; ]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf|mbox|approx|displaystyle)\b")
+_SUBSCRIPTED_NAME = re.compile(r"^[A-Za-z]_(?:\w|\{\w+\}) ?=")
 _FORMULA = re.compile(r"\\[A-Za-z]|[\^_+!<>≤≥≠±√π]|\d[a-z]\b|[a-z]\d|\b[a-z] ?[-*/] ?\d|\d ?[-*/] ?[a-z]\b|\bnot\b")
 
 
@@ -63,7 +68,7 @@ def leading_number(text: str) -> tuple[str, str] | None:
 
 def stated_number(answer: str) -> Number | None:
     """The one number of an answer that may have words and units. A formula such as 2\\pi or x < 2 states none."""
-    text = _DECORATION.sub("", _UNIT_POWER.sub(" ", _normal(answer)))
+    text = _DECORATION.sub("", _UNIT_POWER.sub(" ", _SUBSCRIPTED_NAME.sub("", _normal(answer))))
     found = list(_NUMBER.finditer(text))
     if len(found) != 1:
         return None
@@ -85,10 +90,16 @@ def without_exponents(text: str) -> str:
 def _normal(text: str) -> str:
     """Without what LaTeX and Unicode add to a number's spelling."""
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{found[0].translate(_LOWERED)}}}", text.translate(_SPELLINGS))
+    text = _FRACTION_SIGN.sub(_with_slash, text)
     text = re.sub(r"\{,\}|,\\! ?", ",", text)
     text = re.sub(r"(?<=\d)\\[, ]", " ", text)
     text = re.sub(r"\\text\{ ?%\}", "%", re.sub(r"\\(?=[$%])", "", text))
     return re.sub(r"(?<![A-Za-z\d)])([$€£¥₹])-(?=[\d.])", r"-\1", text)
+
+
+def _with_slash(found: re.Match[str]) -> str:
+    fraction = unicodedata.normalize("NFKC", found[2]).replace("\N{FRACTION SLASH}", "/")
+    return f"{found[1]} {fraction}" if found[1] else found[0].replace(found[2], fraction)
 
 
 def _number(found: re.Match[str]) -> Number:

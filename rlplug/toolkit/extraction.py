@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_TAGGED = re.compile(r"(?>.*?<answer>)(.*?)</answer>", re.IGNORECASE | re.DOTALL)
-"""The atomic group keeps it linear on a completion that repeats the opening tag."""
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.IGNORECASE | re.DOTALL)
+"""It stops at the next tag, since a completion may mention `<answer>` before it uses it."""
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _UNBRACED = re.compile(r"[^\s,;.!?$]*")
 _LAYOUT = re.compile(r"\\(?:q?quad|text|[()\[\],; ])|[${}*]")
@@ -41,9 +41,8 @@ def boxed_answers(text: str, at_least: int = 1) -> list[str]:
 
 
 def tagged_answer(text: str) -> str | None:
-    """The content of the first `<answer>` tag, unless it is empty."""
-    tagged = _TAGGED.match(text)
-    return (tagged[1].strip() or None) if tagged else None
+    """The content of the first `<answer>` tag that is closed and not empty."""
+    return next(filter(None, (tagged[1].strip() for tagged in _TAGGED.finditer(text))), None)
 
 
 def _boxes_from_the_end(text: str) -> Iterator[_Box]:

@@ -9,6 +9,11 @@ REASONING_TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<reasoning>": "</reasoning>",
+    "<thought>": "</thought>",  # EXAONE Deep
+    "<seed:think>": "</seed:think>",  # Seed-OSS
+    "\u25c1think\u25b7": "\u25c1/think\u25b7",  # Kimi
+    "<|start_thinking|>": "<|end_thinking|>",  # Command A
+    "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThinker
     "[think]": "[/think]",  # Mistral
     "<|channel>thought": "<channel|>",  # Gemma 4
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",  # gpt-oss

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 from jinja2 import TemplateError
+from rewarded import reward_runtime
 from row_helpers import assistant, parts, system, user
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rlplug import RlplugError
+from rlplug import Request, RlplugError, Stop, Task
 from rlplug.backends.hf.quoting import ESCAPE, MARK
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 
@@ -98,6 +99,24 @@ def test_text_reaches_the_model_whole_or_is_refused_with_the_cause(with_template
 )
 def test_a_prefill_of_reasoning_is_continued_as_given(with_template, name, prefill, options, opening):
     assert seen(with_template(name), user("Hi") + assistant(prefill), **options).endswith(opening + prefill)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("deepseek_r1_distill", "9?</think><answer>7</answer>", [1, 1]),
+        ("deepseek_r1_distill", "<think>9?</think><answer>7</answer>", [1, 0]),
+        ("deepseek_r1_distill", "Maybe it is 7", [0, 0]),
+        ("qwen3", "<think>9?</think><answer>7</answer>", [1, 1]),
+        ("qwen3", "It is 7", [1, 0]),
+    ],
+)
+def test_the_rewards_know_whether_the_template_has_opened_the_reasoning(with_template, name, text, expected):
+    tokenizer, task = with_template(name), Task("t", user("Use <think> tags. 3 + 4?"), "7")
+    ids = tokenizer.encode(text + "</s>")
+    turn = tokenizer.reply(Request(task, tokenizer.encode(task.prompt)), ids, [0.0] * len(ids), Stop.END)
+    with reward_runtime("reward=[exact,format]", tokenizer=tokenizer) as runtime:
+        assert [reward.score(turn) for reward in runtime.config.reward.values()] == expected
 
 
 def each_message(shown):

@@ -14,7 +14,9 @@ from rlplug.builtin.rewards.text import AnswerReward
 from rlplug.toolkit import Call, WorkerPool, boxed_answer
 
 logger = logging.getLogger(__name__)
-_TIME = re.compile(r"\d+(?::\d\d)+(?!\d).*")
+_TIME_OR_DATE = re.compile(r"\d+(?::\d\d)+(?!\d).*|\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
+_WORD = re.compile(r"[A-Za-z]{4,}")
+"""Fewer letters, as in xyz, are more likely a product."""
 _PERCENTAGE = re.compile(r"(?<!\d)(\d*\\frac\{\d+\}\{\d+\}|(?:\d*\.)?\d+) ?(?:\\?%|\\text\{ ?\\?%\})")
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,}")
 
@@ -112,15 +114,20 @@ def _is_plainly_right(text: str, gold: Gold) -> bool:
 
 
 def _call(text: str, expected: Sequence[Gold]) -> Call | None:
-    """What to ask math-verify. It would read a time as a division, so it is not asked about those."""
-    if not (expected := [gold for gold in expected if not _TIME.fullmatch(unwrapped(gold.text))]):
+    """What to ask math-verify. It would work out a time or a date as arithmetic, so it is not asked about those."""
+    if not (expected := [gold for gold in expected if not _TIME_OR_DATE.fullmatch(unwrapped(gold.text))]):
         return None
     stated = _stated(text, expected)
     if stated is None or (boxed_answer(text) is None and _PROSE.search(stated)):
         completion = without_exponents(stated or text).replace("\\%", "%")
     else:
         completion = _in_box(stated, is_list=any(len(gold.parts) > 1 for gold in expected))
-    return Call((completion, [(_in_box(gold.text, len(gold.parts) > 1), _places(gold.number)) for gold in expected]))
+    return Call((completion, [(_gold_in_box(gold), _places(gold.number)) for gold in expected]))
+
+
+def _gold_in_box(gold: Gold) -> str:
+    """A bare word would be read as the product of its letters, which any anagram of it equals."""
+    return _in_box(f"\\text{{{gold.text}}}" if _WORD.fullmatch(gold.text) else gold.text, len(gold.parts) > 1)
 
 
 def _in_box(answer: str, is_list: bool) -> str:

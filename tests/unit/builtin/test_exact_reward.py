@@ -5,12 +5,20 @@ import tiny
 from helpers import make_turn
 from hypothesis import given, settings
 from rewarded import BOTH_ROOTS, ROOTS, completions, reply, reward_runtime
+from row_helpers import read_rows
 
 from rlplug import Sampling, Stop, Task
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.builtin.rewards.exact import Exact
 
 SPELLED = ("25%", "$2,500", "\N{MINUS SIGN}3", "+3", "3.", "2e3", "true", r"40\%", "1 000", "€7.50", "1.5E-7")
+OTHER_TAGS = [
+    ("<thought>", "</thought>"),
+    ("<seed:think>", "</seed:think>"),
+    ("◁think▷", "◁/think▷"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +100,19 @@ SPELLED = ("25%", "$2,500", "\N{MINUS SIGN}3", "+3", "3.", "2e3", "true", r"40\%
         ("It is 9.", r"There are \boxed{3} rows, so there are \boxed{9} in all.", 1),
         ("It is 9.", "3 * 3 = 9\n#### 9", 1),
         ("", ".", 0),
+        *((f"It is ${text}$.", "2", 0) for text in (r"\frac{\sqrt{3}}{2}", r"\frac{x}{2}", r"\pi/2", "x/2", "2½")),
+        *((f"It is {text}.", "1/2", 0) for text in (r"2\frac{1}{2}", "2½", "2 ½")),
+        ("It is ½.", "1/2", 1),
+        *((rf"\boxed{{{said}}}", "7", 1) for said in ("x_1 = 7", r"\approx 7", r"7\mbox{ cm}", r"\displaystyle 7")),
+        *((said, "C", 0) for said in ("It can't be C.", "We rule out C.", "It is not option (C).")),
+        ("It is not A, so it is C.", "C", 1),
+        ("It cannot be true.", "true", 0),
+        *((f"I use {mention} tags. <answer>Rome</answer>", "Rome", 1) for mention in ("<answer>", "<answer></answer>")),
+        *((f"#### {heading} Costs\nSo it is 7.", "7", 1) for heading in ("2.1", "1\ufe0f\u20e3")),
+        ("#### 7 Apples", "7", 1),
+        ("Café noir", "Cafe\N{COMBINING ACUTE ACCENT}\N{NO-BREAK SPACE}noir", 1),
+        *((rf"{start}\boxed{{9}}{end} It is 7.", "7", 1) for start, end in OTHER_TAGS),
+        *((rf"{start}\boxed{{9}}", "9", 0) for start, _ in OTHER_TAGS),
     ],
 )
 def test_exact(text, answer, expected):
@@ -116,6 +137,19 @@ def test_any_of_a_tasks_answers_is_right():
     assert [Exact().score(turn) for turn in turns] == [1, 1, 1, 0]
     assert [Exact().extracted_answer(turn) for turn in turns] == ["Rome", "Roma", "753", "Paris"]
     assert Exact().extracted_answer(make_turn(text="<think>Rome", task=task)) is None
+
+
+@pytest.mark.parametrize(
+    ("columns", "right", "wrong"),
+    [
+        ({"answer": True}, "So the claim is true.", "So the claim is false."),
+        ({"solution": ROOTS}, r"\boxed{7} and \boxed{2}", r"\boxed{7}"),
+        ({"reward_model": {"ground_truth": {"target": ["Rome", "Roma"]}}}, "<answer>Roma</answer>", "target"),
+    ],
+)
+def test_a_rows_gold_is_graded_as_its_author_meant(tmp_path, columns, right, wrong):
+    (task,) = read_rows(tmp_path, [{"prompt": "q"} | columns])
+    assert [Exact().score(make_turn(text=text, task=task)) for text in (right, wrong)] == [1, 0]
 
 
 def test_roots_that_the_rows_solution_boxes_apart_may_come_in_any_order():
