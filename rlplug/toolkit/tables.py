@@ -41,7 +41,9 @@ def table_rows(
         elif not verbatim and "sep=" in cells[0] and _EXCEL_HINT.match(lines[number - 1].lstrip("\ufeff")):
             continue
         elif table.fits(cells):
-            yield number, {column: cell for column, cell in zip(header, cells, strict=False) if column}
+            columns = dict(zip(header, cells, strict=False))
+            columns.pop("", None)  # Such as pandas' index.
+            yield number, columns
         else:
             raise RlplugError(
                 f"{name}, line {number}: {len(cells)} cells, but the header has {table.width} ({first[:60]!r}). "
@@ -130,7 +132,8 @@ def _header_line(lines: list[str], delimiters: str, header_names: Collection[str
     """The index of the first line that names expected columns. The lines above it are a title."""
     known, widest = set(map(_folded, header_names)), 0
     for index, line in enumerate(lines[:MAX_TITLE_LINES]):
-        cells = [name for cell in line.split(max(delimiters, key=line.count)) if (name := _folded(cell))]
+        written = next(csv.reader([line], delimiter=max(delimiters, key=line.count)), [])
+        cells = [name for cell in written if (name := _folded(cell))]
         # One such name is not enough below a line that is as wide: that may be the header, and this a row's label.
         if (matches := sum(cell in known for cell in cells)) and (matches >= min(2, len(cells)) or len(cells) > widest):
             return index

@@ -15,7 +15,7 @@ from rlplug.toolkit import Row
 
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NUMPY = re.compile(rf"""({_STRING}|\}})(\s+(?=['"{{]))?|\barray(?=\()|,\s*dtype=object(?=\))""")
+_NUMPY = re.compile(rf"""({_STRING}|\}})(\s+(?=['"{{]))?|\b(?:array|np\.\w+)(?=\()|,\s*dtype=object(?=\))""")
 
 
 def lookup(columns: Any, key: str, into_text: bool = True) -> Any:
@@ -78,7 +78,7 @@ def read_prompt(row: Row, key: str) -> Prompt:
 
 
 def holds_messages(value: Any) -> bool:
-    return bool(_MESSAGES.match(value)) if isinstance(value, str) else is_chat(value)
+    return "{" in value and bool(_MESSAGES.match(value)) if isinstance(value, str) else is_chat(value)
 
 
 def is_chat(value: Any) -> bool:

@@ -76,6 +76,8 @@ class Columns:
         if self.prompt is None:
             return ""
         if self.detail and (detail := as_text(lookup(row.columns, self.detail))).strip():
+            if holds_messages(lookup(row.columns, self.detail)):
+                return read_prompt(row, self.detail)
             instruction = as_text(lookup(row.columns, self.prompt))
             return f"{instruction}\n\n{detail}" if instruction.strip() else detail
         return read_prompt(row, self.prompt)

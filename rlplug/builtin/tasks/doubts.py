@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from rlplug import Task
-from rlplug.builtin.tasks.cells import as_text, decoded, lookup, message_text
+from rlplug.builtin.tasks.cells import as_text, decoded, holds_messages, lookup, message_text
 from rlplug.builtin.tasks.columns import ends_with_assistant
 from rlplug.builtin.tasks.gold import passes_over_a_box
 from rlplug.builtin.tasks.reader import Reader
 from rlplug.toolkit import Row
 
+Chat: TypeAlias = tuple[Row, list[dict[str, Any]]]
+"""A row, and the messages of its prompt."""
 _TYPED_ESCAPE = re.compile(r"\\n(?!(?:e|eq|eg|i|u|ot|otin|abla|mid|[lg]eq|ewline|ormalsize)\b)|\\[rt](?![a-z])")
 
 
@@ -25,8 +28,10 @@ def doubts_of_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Itera
     """`section` is the source's place in the config."""
     yield from _template(reader)
     yield from _rival_columns(reader, section)
+    chats = _chats(reader, tasks)
+    yield from _counted([row for row, chat in chats if _asks_nothing(chat)], "have only empty messages from the user")
     if reader.last_turn is None:
-        yield from _answer_in_prompt(reader, tasks, section)
+        yield from _answer_in_prompt(reader, chats, section)
     if reader.columns.answer or reader.answer_from_turn:
         blank = [row for row, task in zip(reader.header.rows, tasks, strict=True) if task.answer is None]
         what = "assistant's last turn" if reader.answer_from_turn else repr(reader.columns.answer)
@@ -64,11 +69,22 @@ def _rival_columns(reader: Reader, section: str) -> Iterator[str]:
         yield f"{section}.system takes the place of the column {system!r}. To use that, set {section}.system=null."
 
 
-def _answer_in_prompt(reader: Reader, tasks: Sequence[Task], section: str) -> Iterator[str]:
-    pairs = zip(reader.header.rows, tasks, strict=True)
-    last = [(row, task.prompt[-1]) for row, task in pairs if ends_with_assistant(task.prompt)]
+def _chats(reader: Reader, tasks: Sequence[Task]) -> list[Chat]:
+    """The rows that bring their own messages."""
+    key, pairs = reader.columns.prompt, zip(reader.header.rows, tasks, strict=True)
+    chats = ((row, task.prompt) for row, task in pairs if not isinstance(task.prompt, str))
+    return [(row, chat) for row, chat in chats if key and holds_messages(lookup(row.columns, key))]
+
+
+def _asks_nothing(chat: list[dict[str, Any]]) -> bool:
+    asked = [message_text(message).strip() for message in chat if message["role"] == "user"]
+    return bool(asked) and not any(asked)
+
+
+def _answer_in_prompt(reader: Reader, chats: Sequence[Chat], section: str) -> Iterator[str]:
+    last = [(row, chat[-1]) for row, chat in chats if ends_with_assistant(chat)]
     # TRL's rows may end with a prefill, such as <think>, but then they all end with the same one.
-    texts = {message_text(message) for _, message in last if isinstance(message, dict)}
+    texts = {message_text(message) for _, message in last}
     if last and not (reader.columns.is_plain_text and len(last) > 1 and len(texts) == 1):
         yield (
             f"THE ANSWER MAY BE IN THE PROMPT. {len(last)} rows end with the assistant's message, which the model will "

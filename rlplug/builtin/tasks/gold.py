@@ -14,6 +14,8 @@ _BRACE = re.compile(r"\\.|[{}]")
 _UNBRACED = re.compile(r"[^\s,;.!?$]*")
 _NUMBER = re.compile(r"\$?(?:-\$?)?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+_TYPED_LATEX = re.compile(r"(?<!\\)\\(?:[abfv][a-z]|(?:text|theta|times|tan|tfrac|right|rho)\b)")
+"""In a list that a person typed, the backslash of such a command begins no escape."""
 _LISTING = re.compile(r"\b(?:and|or)\b|[,;]")
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|finally|answer)\b", re.IGNORECASE)
 
@@ -31,7 +33,7 @@ def read_answers(value: Any, text_lists: bool | None) -> list[str]:
     Text that spells a list is one if `text_lists` is true. With None its items must be quoted: [0, 1] is an interval.
     """
     if isinstance(value, str):
-        spelled = decoded(value) if "[" in value or "{" in value else None
+        spelled = _decoded_as_typed(value) if "[" in value or "{" in value else None
         if spelled is None or not _holds_answers(spelled, text_lists):
             return [answer] if (answer := _final(value)) else []
         value = spelled
@@ -73,6 +75,10 @@ def after_hashes(text: str) -> str:
         return text
     final = final.strip()
     return re.sub("[,$]", "", final) if ("," in final or "$" in final) and _NUMBER.fullmatch(final) else final
+
+
+def _decoded_as_typed(text: str) -> Any:
+    return decoded(text.replace("\\", "\\\\") if _TYPED_LATEX.search(text) else text)
 
 
 def _final(solution: str) -> str:

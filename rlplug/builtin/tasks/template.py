@@ -6,11 +6,12 @@ from difflib import get_close_matches
 
 from rlplug import RlplugError
 from rlplug.builtin.tasks.cells import as_text, lookup
-from rlplug.builtin.tasks.columns import Columns, Header
+from rlplug.builtin.tasks.columns import ANSWER_KEYS, Columns, Header
 from rlplug.toolkit import Row
 
 # The braces after a LaTeX command are its arguments, and no slots. A typed \n, \r or \t is not such a command.
-_BRACES = re.compile(r"\\(?![nrt]\{)[A-Za-z]+(?:\{[^{}]*\}|\{\{\}\})+|\{([^{}]*)\}")
+_ARGUMENT = r"(?:\{[^{}]*\}|\{\{\}\})"
+_BRACES = re.compile(rf"\\(?![nrt]\{{)[A-Za-z]+{_ARGUMENT}(?:(?!\{{prompt\}}){_ARGUMENT})*|\{{([^{{}}]*)\}}")
 _NAME = re.compile(r"[^\W\d][\w.]{2,}")  # Shorter ones, as in {x}, are mathematics.
 
 
@@ -44,10 +45,12 @@ def parse_template(text: str, header: Header, columns: Columns, option: str) -> 
         column = header.find(name) if name else None
         if columns.prompt and (name == "prompt" or (column == columns.prompt and not columns.detail)):
             slots[match] = None
-        elif column and column == columns.answer:
+        elif column and columns.answer and column in (columns.answer, *header.column_of(columns.answer)):
             doubts.append(f"{option} keeps {match[0]} as text, since that column would give the answer away.")
         elif column:
             slots[match] = column
+            if column.casefold() in ANSWER_KEYS:
+                doubts.append(f"{option} fills {match[0]} from that column, which may give the answer away.")
         elif _NAME.fullmatch(name):
             near = "".join(f" Did you mean {{{each}}}?" for each in get_close_matches(name, header.names, n=1))
             doubts.append(f"{option} keeps {match[0]} as text, since {header.source} has no such column.{near}")

@@ -76,6 +76,10 @@ def test_a_box_that_is_passed_over_is_reported(read, caplog):
         (str(np.array(["Rome", "the ' ' city"])), ["Rome", "the ' ' city"]),
         ('["4", 4.5]', ["4", "4.5"]),
         (str({"target": np.array(["a", "array(b)"], object)}), ["a", "array(b)"]),
+        ("[np.str_('a'), np.int64(3)]", ["a", "3"]),
+        (r"['\frac{1}{2}', '\pi']", [r"\frac{1}{2}", r"\pi"]),
+        (r'["\theta", "t"]', [r"\theta", "t"]),
+        (json.dumps([r"\frac{1}{2}", "a\nb"]), [r"\frac{1}{2}", "a\nb"]),
         ("[2, 5]", ["[2, 5]"]),
         ("[f'(x), g'(x)]", ["[f'(x), g'(x)]"]),
     ],
@@ -172,6 +176,11 @@ def test_a_table_that_a_library_wrote_is_read_back_exactly(rows, delimiter, quot
 def test_a_title_is_skipped_above_the_columns_that_were_named(read):
     (task,) = read("Survey, 2024\ntext,gold\nWhy?,question\n", "rows.csv", prompt_key="text", answer_key="gold")
     assert (task.prompt, task.answer) == (user("Why?"), "question")
+
+
+def test_a_row_is_not_taken_for_the_header_below_one_that_is_quoted(read):
+    tasks = read('"Text, in full"\nsystem\nHi\n', "rows.csv", prompt_key="Text, in full")
+    assert [task.prompt for task in tasks] == [user("system"), user("Hi")]
 
 
 def test_files_that_pandas_wrote_may_be_joined(read):

@@ -27,6 +27,7 @@ def warnings(caplog):
         (r"{} End with \boxed{answer} in \text{unit}.", r"What is {unit}? End with \boxed{answer} in \text{unit}."),
         ("{Question} ({unit}, {extra.level}) {question}", "What is {unit}? (cm, 2) What is {unit}?"),
         ("{choices} {prompt}", '["é", "b"] What is {unit}?'),
+        (r"\textbf{Q:}{prompt}", r"\textbf{Q:}What is {unit}?"),
         (r"Q:\n{}", r"Q:\nWhat is {unit}?"),
         ('{} Reply as {"x": 1} for {x}.', 'What is {unit}? Reply as {"x": 1} for {x}.'),
     ],
@@ -49,6 +50,21 @@ def test_a_template_names_columns_and_leaves_other_braces(read, caplog, template
 def test_a_doubtful_template_is_warned_of(read, caplog, template, filled, warning):
     assert read([{"question": "Why?", "answer": "4", "hint": "rain"}], template=template)[0].prompt == user(filled)
     assert warning in warnings(caplog)
+
+
+def test_a_template_does_not_give_the_answer_away_in_silence(read, caplog):
+    row = {"question": "Why?", "reward_model": {"ground_truth": "4"}, "solution": "So 4."}
+    assert read([row], template="{} {reward_model} {solution}")[0].prompt == user("Why? {reward_model} So 4.")
+    assert "keeps {reward_model} as text" in warnings(caplog) and "fills {solution}" in warnings(caplog)
+
+
+def test_a_chat_that_asks_nothing_is_warned_of(read, caplog):
+    read([{"prompt": user("Hi")}, {"prompt": system("Go.") + user(" ")}, {"prompt": user(parts(""))}])
+    assert "2 rows have only empty messages from the user" in warnings(caplog) and "line 2" in warnings(caplog)
+
+
+def test_an_input_of_messages_among_instructions_stays_a_chat(read):
+    assert read([ALPACA[0], {"input": user("Hi")}])[1].prompt == user("Hi")
 
 
 def test_a_template_may_build_the_prompt_from_any_columns(read, caplog):
