@@ -81,8 +81,9 @@ class Diagnosis:
             # A stretch of tasks to which no reward applies may pass. A reward that has turned to NaN will not.
             nan = all(any(f"reward/{name}/nan" in row for name in self.rewards) for row in self._recent)
             if nan or "reward/mean" not in self._scoring:
+                steps = f"{len(self._recent)} steps" if len(self._recent) > 1 else "step"
                 raise RlplugError(
-                    f"Nothing was scored in the last {len(self._recent)} steps, so the run cannot learn: the rewards "
+                    f"Nothing was scored in the last {steps}, so the run cannot learn: the rewards "
                     f"({', '.join(self.rewards) or 'none'}) gave only None or NaN, or failed. {FIX_REWARDS}"
                 )
         if "reward/mean" in self._scoring:

@@ -26,7 +26,11 @@ def reward_turns(
     `groups` are those that the turns make up. Without them, the turns of one task count as a group.
     """
     for turn in turns:
-        turn.rewards = {name: _checked(value, name, turn, runtime) for name, value in turn.rewards.items()}
+        turn.rewards = dict(turn.rewards)  # A generator may give several turns one dictionary.
+    for name in dict.fromkeys(name for turn in turns for name in turn.rewards):
+        having = [turn for turn in turns if name in turn.rewards]
+        for turn, score in zip(having, _checked([x.rewards[name] for x in having], name, having, runtime), strict=True):
+            turn.rewards[name] = score
     graded = [turn for turn in turns if turn.graded]
     for name, reward in rewards.items() if graded else ():
         for turn, score in zip(graded, _scores(reward, graded, runtime), strict=True):
@@ -51,7 +55,7 @@ def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[flo
             f"The reward '{reward.label}' returned {got} for {len(turns)} completions ({name_tasks(turns)}). "
             "Return a list with one score for each."
         )
-    scores = [_checked(score, reward.label, turn, runtime) for turn, score in zip(turns, given, strict=True)]
+    scores = _checked(given, reward.label, turns, runtime)
     verdicts = [_scores(verifier, turns, runtime) for verifier in reward.verifiers.values()]
     for place, values in enumerate(zip(*verdicts, strict=True)):
         failed = any(value is not None and np.sum(value) < 1 - 1e-6 for value in values)
@@ -61,7 +65,21 @@ def _scores(reward: Reward, turns: Sequence[Turn], runtime: Runtime) -> list[flo
     return scores
 
 
-def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Floats | None:
+def _checked(given: Sequence[Any], name: str, turns: Sequence[Turn], runtime: Runtime) -> list[float | Floats | None]:
+    """With None in place of NaN, which marks its turn's reward as failed."""
+    scores = [_as_numbers(score, name, turn) for turn, score in zip(turns, given, strict=True)]
+    failed = []
+    for place, (turn, score) in enumerate(zip(turns, scores, strict=True)):
+        if score is not None and np.isnan(score).any():
+            scores[place], turn.reward_failed = None, True
+            failed.append(turn)
+    if failed:
+        logger.warning("The reward '%s' gave NaN on %s, which counts as no score.", name, name_tasks(failed))
+        runtime.count(f"reward/{name}/nan", len(failed))
+    return scores
+
+
+def _as_numbers(score: Any, name: str, turn: Turn) -> float | Floats | None:
     if score is None:
         return None
     try:
@@ -73,11 +91,6 @@ def _checked(score: Any, name: str, turn: Turn, runtime: Runtime) -> float | Flo
             f"The reward '{name}' gave {score!r:.80} on task {turn.task.id}. "
             "Return a finite number, or None where it does not apply."
         )
-    if np.isnan(values).any():
-        logger.warning("The reward '%s' gave NaN on task %s, which counts as no score.", name, turn.task.id)
-        runtime.count(f"reward/{name}/nan")
-        turn.reward_failed = True
-        return None
     return values.astype(np.float64) if values.ndim else float(values)
 
 

@@ -35,7 +35,7 @@ def test_rewards_are_weighted_summed_and_logged_by_name(train):
 def test_a_nan_reward_is_named_and_counts_as_missing(train, caplog):
     """In other trainers, one NaN has poisoned a whole batch while training went on."""
     result = train(reward={"shaky": scripted(1, np.nan, 0, 0)})
-    assert "The reward 'shaky' gave NaN on task row-" in caplog.text
+    assert caplog.text.count("The reward 'shaky' gave NaN on tasks row-") == 2  # Once a step.
     assert result.series("reward/shaky/nan") == [4, 4] and rollouts(result)[1]["advantage"] == 0
     assert all(0 < norm < np.inf for norm in result.series("grad_norm"))
 
