@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
 from rlplug.api.run import run
 from rlplug.cli.devices import slurm_is_asked, wants_a_gpu
@@ -25,7 +26,7 @@ from rlplug.config.overrides import parse
 from rlplug.config.presets import SEARCH_PATH
 from rlplug.config.values import describe, option_types
 from rlplug.interfaces.compute import several_processes
-from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.errors import RlplugError, first_line, unknown
 from rlplug.interfaces.keys import flatten
 from rlplug.interfaces.settings import Config
 from rlplug.runs.folder import read_yaml
@@ -89,10 +90,12 @@ def _sweep(app: Any, loader: JobLoader, typed: Sequence[Override]) -> None:
         _check_search(jobs)
     lines = [str(override.input_line) for override in hydras] + _gpu_request(master, jobs) + ["hydra.mode=MULTIRUN"]
     sweep = Sweep(root := _root(jobs))
-    loader.sweep = sweep, overrides
+    loader.sweep, loader.first_job = (sweep, overrides), describe(jobs[0], absolute=False)
     sweep.begin(jobs[0].resume)
     try:
         app.multirun(ROOT, partial(_job, loader), [*overrides.lines, *lines], with_log_configuration=False)
+    except InterpolationResolutionError as error:  # Jobs run in other processes, so it is about Hydra's own section.
+        raise RlplugError(f"Cannot resolve a setting under hydra ({first_line(error)}).") from error
     except ValueError as error:
         if not searches:
             raise

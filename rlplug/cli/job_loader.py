@@ -42,6 +42,8 @@ class JobLoader(Loader):
         self.given = Given(config_name=config_name, search_path=search_path | self.plugin_paths())
         self.cache: Cache = defaultdict(dict)
         self.sweep: tuple[Sweep, SweepOverrides] | None = None
+        self.first_job: dict[str, Any] = {}
+        """Of the sweep, described. Its launcher's and its sweeper's settings may refer to these keys."""
 
     def plan(self, overrides: Sequence[Override]) -> Plan:
         fixed = [override for override in overrides if not override.is_sweep_override()]
@@ -121,6 +123,8 @@ class JobLoader(Loader):
     def _for_sweeper(self, overrides: Sequence[Override]) -> DictConfig:
         config = self.hydra_section(overrides, RunMode.MULTIRUN)
         if self.sweep:
+            with open_dict(config):
+                config.merge_with(escaped(self.first_job))
             config.hydra.overrides.task = self.sweep[1].for_sweeper()
             if "params" in config.hydra.sweeper:
                 config.hydra.sweeper.params = None  # They are among the overrides.

@@ -18,8 +18,6 @@ logger = logging.getLogger("rlplug.config")
 MOST_IN_A_GROUP, MOST_IN_A_STEP = 100_000, 10_000_000
 _LIMIT = re.compile(r"(^|_)(max|min|clip|limit|timeout|threshold|horizon|above|below|pass|tau)(_(?!coef)|$)")
 _UPPER = {"min": "max", "minimum": "maximum"}
-
-
 Mistake = tuple[list[str], str]
 """The keys that are at fault, and the message."""
 

@@ -66,7 +66,8 @@ def _merged(layers: Sequence[Layer], resolver: Resolver) -> tuple[Config, Merger
     """Also returns the keys that are said to hold no secret."""
     not_secret = [str(key) for layer in layers for key in as_list(layer.value.get(NOT_SECRET))]
     variables = own_keys(layers)
-    layers = [_without(layer, {*variables, NOT_SECRET, *[HYDRA] * layer.preset}) for layer in layers]
+    layers = [_without(layer, [HYDRA]) if layer.preset else layer for layer in layers]
+    layers = [_without(layer, [*variables, NOT_SECRET]) for layer in layers]
     base = Layer({"backend": _default_backend()} | defaults())
     while True:
         # The draft tells which components make suggestions. What is only evaluated on has no say in training.

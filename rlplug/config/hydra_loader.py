@@ -185,6 +185,8 @@ class _Repository(ConfigRepository):
         self.plan, self.with_hydra, self.sources = plan, search_path is not None, []
         self.settings: dict[str, dict[str, Any]] = {}
         self._loads: Counter[str] = Counter()
+        self._preset_overrides: dict[str, Any] = {}
+        """Hydra reads a file before those that it includes or follows, so the first override of a kind holds."""
         if search_path is not None:
             search_path = copy.deepcopy(search_path)
             for folder, provider in plan.catalogue.folders.items():
@@ -241,7 +243,10 @@ class _Repository(ConfigRepository):
             group = str(each.group).lstrip("/")
             key = f"{group}@{each.package}" if each.package else group
             if key in PRESET_KINDS and not self._extends(path, key):
-                presets[key] = each.value  # Presets have their own place in the order.
+                # Presets have their own place in the order, so the list's choice becomes one of the file's settings.
+                if each.override:
+                    self._preset_overrides.setdefault(key, each.value)
+                presets[key] = self._preset_overrides.get(key, each.value)
             elif key in PRESET_KINDS or (each.override and key in self.plan.undeclared):
                 paths = (f"/{group}/{name}" for name in as_list(each.value))
                 first += [ConfigDefault(path=path, package=each.package, optional=each.optional) for path in paths]

@@ -163,7 +163,8 @@ def test_a_file_without_a_defaults_list_takes_nothing_from_its_folder(write):
 
 def test_a_defaults_list_may_override_its_algorithm(write, shown):
     write("twice.yaml", "defaults: [{algorithm: ppo}, {override algorithm: dapo}]")
-    assert shown("-cn twice")["algorithm"] == "dapo"
+    write("outer.yaml", "defaults: [_self_, twice, {override algorithm: gspo}]")
+    assert [shown(f"-cn {name}")["algorithm"] for name in ("twice", "outer")] == ["dapo", "gspo"]
 
 
 def test_the_hydra_section_may_refer_to_a_users_own_keys(write, shown, jobs):
@@ -270,6 +271,13 @@ def test_a_file_may_choose_optuna_which_then_maximises(write, jobs, capsys):
     )
     assert set(jobs("-m -cn search")) == {"trainer.lr=0.25", "trainer.lr=0.5"}
     assert "The best trial had {'trainer.lr': 0.5}" in capsys.readouterr().err
+
+
+def test_a_launcher_may_refer_to_a_jobs_keys(jobs, capsys):
+    launcher = "-m hydra/launcher=joblib run_dir=sweep hydra.launcher.n_jobs="
+    assert list(jobs(launcher + "${trainer.epochs}")) == ["job"]
+    assert main(["train", *(launcher + "${workers}").split()]) == 1
+    assert "key 'workers' not found" in capsys.readouterr().err
 
 
 def test_a_sweep_hands_each_job_its_overrides_as_typed(jobs):
