@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from rlplug import Task
-from rlplug.builtin.tasks.cells import as_text, decoded, holds_messages, lookup, message_text
+from rlplug.builtin.tasks.cells import as_text, decoded, lookup, message_text
 from rlplug.builtin.tasks.columns import ends_with_assistant
 from rlplug.builtin.tasks.gold import passes_over_a_box
 from rlplug.builtin.tasks.reader import Reader
@@ -28,7 +28,7 @@ def doubts_of_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Itera
     """`section` is the source's place in the config."""
     yield from _template(reader)
     yield from _rival_columns(reader, section)
-    chats = _chats(reader, tasks)
+    chats = _unusual_chats(reader, tasks)
     yield from _counted([row for row, chat in chats if _asks_nothing(chat)], "have only empty messages from the user")
     if reader.last_turn is None:
         yield from _answer_in_prompt(reader, chats, section)
@@ -69,11 +69,14 @@ def _rival_columns(reader: Reader, section: str) -> Iterator[str]:
         yield f"{section}.system takes the place of the column {system!r}. To use that, set {section}.system=null."
 
 
-def _chats(reader: Reader, tasks: Sequence[Task]) -> list[Chat]:
-    """The rows that bring their own messages."""
-    key, pairs = reader.columns.prompt, zip(reader.header.rows, tasks, strict=True)
-    chats = ((row, task.prompt) for row, task in pairs if not isinstance(task.prompt, str))
-    return [(row, chat) for row, chat in chats if key and holds_messages(lookup(row.columns, key))]
+def _unusual_chats(reader: Reader, tasks: Sequence[Task]) -> list[Chat]:
+    """Those that do not end with words from the user."""
+    return [
+        (row, chat)
+        for row, task in zip(reader.header.rows, tasks, strict=True)
+        if not isinstance(chat := task.prompt, str)
+        and (chat[-1]["role"] != "user" or not message_text(chat[-1]).strip())
+    ]
 
 
 def _asks_nothing(chat: list[dict[str, Any]]) -> bool:
@@ -95,8 +98,7 @@ def _answer_in_prompt(reader: Reader, chats: Sequence[Chat], section: str) -> It
 
 def _answer_cells(reader: Reader, key: str, tasks: Sequence[Task], section: str) -> Iterator[str]:
     rows = reader.header.rows
-    cells = (lookup(row.columns, key) for row in rows)
-    boxing = ((row, cell) for row, cell in zip(rows, cells, strict=True) if isinstance(cell, str) and "box" in cell)
+    boxing = ((row, cell) for row in rows if isinstance(cell := lookup(row.columns, key), str) and "box" in cell)
     several = [row for row, text in boxing if text.count("box") > 1 and passes_over_a_box(text)]
     yield from _counted(several, "box further results before their last, which alone is the answer")
     if reader.answer_lists is None:
