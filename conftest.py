@@ -60,13 +60,15 @@ def _draw_curves_only_where_marked(request, monkeypatch):
 def without_torch(tmp_path_factory):
     """Changes an environment into one like a Mac's, in which a process starts in a third of the time."""
     folder = tmp_path_factory.mktemp("without_torch")
-    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    (folder / "sitecustomize.py").write_text(
+        "from importlib.machinery import PathFinder\n"
+        "find = PathFinder.find_spec\n"
+        "PathFinder.find_spec = lambda name, *more: None if name == 'torch' else find(name, *more)\n"
+    )
 
     def change(environment=os.environ):
-        return {
-            **environment,
-            "PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(folder)])),
-        }
+        folders = filter(None, [environment.get("PYTHONPATH"), str(folder)])
+        return {**environment, "PYTHONPATH": os.pathsep.join(folders)}
 
     return change
 

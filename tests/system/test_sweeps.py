@@ -179,11 +179,12 @@ def test_launchers(launcher, on_loopback, without_torch, toy, tmp_path):
     assert (config["selector"]["type"], config["task"]["seed"]) == (f"{tmp_path}/idea.py:Mine", 1)
 
 
-def test_optuna_maximises_the_final_evaluation_reward(with_example, toy, tmp_path):
+def test_optuna_maximises_the_final_evaluation_reward(with_example, without_torch, toy, tmp_path):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra/sweeper/sampler=random"
     search += "hydra.sweeper.sampler.seed=1", "reward=vowels", "reward.vowels.weight=1,5", "trainer.eval_every=1"
-    # Optuna imports SciPy, which fails on the None that `without_torch` puts into `sys.modules`.
-    done = command("train", "-m", *toy, *search, "run_dir=sweep", env=with_example, cwd=tmp_path)
+    done = command(
+        "train", "-m", *toy, *search, "backend=mlx", "run_dir=sweep", env=without_torch(with_example), cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     finals = {
         job: RunFolder(tmp_path / "sweep" / job).metrics()[-1]["eval/reward"] for job in statuses(tmp_path / "sweep")
