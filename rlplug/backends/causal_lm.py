@@ -53,8 +53,7 @@ class CausalLM(Pretrained):
             raise RlplugError("model=causal_lm runs only with backend=torch or backend=mlx.")
         if self.quantize and not self.has_adapter:
             raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
-        if self.lora.targets and not self.lora.rank:
-            raise RlplugError("model.lora.targets needs a model.lora.rank. Without one, all the weights train.")
+        self.lora.check(config.trainer.lr)
         config.backend.check_bits(self.quantize)
 
     def tokenizer(self) -> ChatTokenizer:

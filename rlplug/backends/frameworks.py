@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from rlplug.backends.engine import Engine
 from rlplug.backends.rounding import Rounding
+from rlplug.backends.routing import Tally
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.compute import Backend, several_processes
@@ -39,6 +40,7 @@ class Framework(Backend):
     head_chunk_mb: float | None = option(None, above=0)
     """The size of the logits that exist at a time on the fast path. By default 16 on a CPU, and else 256."""
     last_seed: int = field(default=0, init=False, repr=False)
+    routing: Tally = field(default_factory=Tally, init=False, repr=False, compare=False)
 
     @cached_property
     def engine(self) -> Engine:
@@ -72,7 +74,7 @@ class Framework(Backend):
         return {"backend": self.framework, **self.engine.hardware()}
 
     def metrics(self) -> dict[str, float]:
-        return self.engine.metrics()
+        return self.engine.metrics() | self.routing.take()
 
 
 @dataclass(kw_only=True)

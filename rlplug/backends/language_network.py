@@ -5,6 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from rlplug.backends import prefix_tree
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.lora import Adapter
+from rlplug.backends.routing import Routes
 from rlplug.interfaces.networks import Network
 from rlplug.interfaces.types import Array, Turn
 
@@ -22,13 +24,22 @@ class LanguageNetwork(Network):
     tokenizer: ChatTokenizer
     options: Framework
     shares_prefixes = False
+    """In scoring and training."""
+    shares_prompts = False
+    """In sampling."""
     why_plain: str | None = None
 
-    def choose_path(self, fast: bool, obstacle: str | None) -> None:
+    def choose_path(self, fast: bool, obstacle: str | None, only_in_training: bool = False) -> None:
         self.shares_prefixes = fast and obstacle is None
+        self.shares_prompts = fast and (obstacle is None or only_in_training)
         self.why_plain = obstacle if fast else "backend.fast is false"
         if fast and obstacle:
-            logger.warning("The model takes the plain path, without prefix sharing: %s.", obstacle)
+            what = "The training pass" if only_in_training else "The model"
+            logger.warning("%s takes the plain path, without prefix sharing: %s.", what, obstacle)
+
+    @cached_property
+    def routes(self) -> Routes:
+        return Routes(self.options.routing)
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         split = prefix_tree.pack_turns if self.shares_prefixes else super().split
@@ -36,7 +47,8 @@ class LanguageNetwork(Network):
 
     def twin(self) -> Self:
         """A copy with trained weights of its own. So several adapters cost one base model."""
-        return copy.deepcopy(self, {id(shared): shared for shared in (self.tokenizer, self.options, *self.constants())})
+        shared = self.tokenizer, self.options, self.options.routing, *self.constants()
+        return copy.deepcopy(self, {id(each): each for each in shared})
 
     @abstractmethod
     def constants(self) -> Iterable[Any]:
@@ -69,7 +81,7 @@ class Snapshot(Network):
         self._network, self._weights = network, network.trained_weights()
 
     def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
-        with self._network.using(self._weights):
+        with self._network.using(self._weights), self._network.routes.paused():
             return self._network.forward(turns)
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:

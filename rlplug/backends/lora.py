@@ -1,5 +1,6 @@
 """LoRA (Hu et al. 2021, arXiv:2106.09685), apart from any framework: `y = Wx + scale * B A x`."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,31 +14,56 @@ from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.types import Floats
 from rlplug.toolkit import unknown
 
-Shapes = Mapping[str, tuple[int, int]]
-"""The (inputs, outputs) of each linear layer, by its name in transformers."""
+logger = logging.getLogger(__name__)
+Shapes = Mapping[str, tuple[int, ...]]
+"""What can be adapted, by its name in the checkpoint's own transformers class.
+
+A linear layer has (inputs, outputs). So has a router that is no `nn.Linear`, whose name ends in `.weight`. A layer's
+experts are one fused weight, such as `model.layers.0.mlp.experts.gate_up_proj`, with (inputs, outputs, experts).
+"""
+DEFAULT_SCALE = 20.0
+LOWEST_USUAL_STEP = 2e-5
+"""Of the learning rate times the scale. At PEFT's usual scales, LoRA wants ten times full training's rate."""
 
 
 @dataclass(kw_only=True)
 class LoRA:
     rank: int = option(0, at_least=0)
     """0 trains all the weights."""
-    scale: float = option(20.0, above=0)
+    scale: float = option(DEFAULT_SCALE, above=0)
     """A direct multiplier: PEFT's alpha is `scale * rank`."""
     targets: list[str] = field(default_factory=list)
-    """Layers by the end of their names, such as `q_proj`. By default, each linear layer of a block."""
+    """Layers by the end of their names, such as `q_proj`. By default, each linear layer of a block, and its experts."""
     layers: int = option(8, at_least=0)
     """How many of the last blocks; 0 for all."""
+    alpha: float | None = option(None, above=0)
+    """As in PEFT, in place of `scale`."""
+
+    @property
+    def multiplier(self) -> float:
+        return self.scale if self.alpha is None else self.alpha / self.rank
+
+    def check(self, lr: float) -> None:
+        if not self.rank and (given := "targets" if self.targets else "alpha" if self.alpha else None):
+            raise RlplugError(f"model.lora.{given} needs a model.lora.rank. Without one, all the weights train.")
+        if self.scale not in (DEFAULT_SCALE, self.multiplier):
+            raise RlplugError("model.lora.alpha and model.lora.scale both set the multiplier. Give only one.")
+        if self.rank and 0 < lr * self.multiplier < LOWEST_USUAL_STEP and lr <= 1e-5:
+            logger.warning(
+                "trainer.lr=%g suits full training, and an adapter of scale %g will hardly move with it. Try %g.",
+                *(lr, self.multiplier, 10 * lr),
+            )
 
 
 @dataclass(frozen=True)
 class Adapter:
     scale: float
     layers: dict[str, tuple[Floats, Floats]]
-    """A [rank, inputs] and B [outputs, rank], by layer name."""
+    """A [rank, inputs] and B [outputs, rank], by the names of `Shapes`. For experts, each has a first axis more."""
 
     @property
     def rank(self) -> int:
-        return len(next(iter(self.layers.values()))[0])
+        return int(next(iter(self.layers.values()))[0].shape[-2])
 
     def rounded(self, dtype: str, rounding: Rounding) -> "Adapter":
         """With the values that a policy computes with in `dtype`, which any later cast to it leaves as they are."""
@@ -50,11 +76,21 @@ class Adapter:
 
     def check_fits(self, shapes: Shapes) -> None:
         for name, (a, b) in self.layers.items():
-            if shapes.get(name) != (a.shape[1], b.shape[0]) or block_of(name) is None:
+            if shapes.get(name) != (a.shape[-1], b.shape[-2], *a.shape[:-2]) or block_of(name) is None:
                 raise RlplugError(
                     f"model.adapter adapts {name}, and this model's blocks have no such layer of that size. "
                     "Set model.name to the adapter's base model."
                 )
+
+    def summary(self, shapes: Shapes) -> str:
+        adapted, blocks = ({block_of(name) for name in names} - {None} for names in (self.layers, shapes))
+        kinds = dict.fromkeys(_kind(name) for name in self.layers)
+        weights = sum(a.size + b.size for a, b in self.layers.values())
+        where = f"all {len(blocks)} blocks" if adapted == blocks else f"{len(adapted)} of {len(blocks)} blocks"
+        return (
+            f"LoRA of rank {self.rank} and alpha {self.scale * self.rank:g} trains {weights:,} weights in {where}: "
+            f"{', '.join(kinds)}."
+        )
 
 
 def new_adapter(options: LoRA, shapes: Shapes, seed: int) -> Adapter:
@@ -63,17 +99,30 @@ def new_adapter(options: LoRA, shapes: Shapes, seed: int) -> Adapter:
     last = sorted(set(blocks.values()))[-options.layers :]
     names = [name for name, block in blocks.items() if block in last]
     for target in options.targets:
-        if not any(name.endswith(f".{target}") for name in names):
-            raise unknown("layer in model.lora.targets:", target, {name.rpartition(".")[2] for name in names})
+        if not any(_is_named(name, target) for name in names):
+            raise unknown("layer in model.lora.targets:", target, set(map(_kind, names)))
     layers: dict[str, tuple[Floats, Floats]] = {}
     for name in names:
-        if not options.targets or name.endswith(tuple(f".{target}" for target in options.targets)):
-            inputs, outputs = shapes[name]
-            a = np.random.default_rng(derive(seed, name)).uniform(-1, 1, (options.rank, inputs)) / np.sqrt(inputs)
-            layers[name] = a.astype(np.float32), np.zeros((outputs, options.rank), np.float32)
+        # A router is among the shapes only if it is to train.
+        if not options.targets or name.endswith(".weight") or any(_is_named(name, x) for x in options.targets):
+            inputs, outputs, *experts = shapes[name]
+            a = np.random.default_rng(derive(seed, name)).uniform(-1, 1, (*experts, options.rank, inputs))
+            b = np.zeros((*experts, outputs, options.rank), np.float32)
+            layers[name] = (a / np.sqrt(inputs)).astype(np.float32), b
     if not layers:
         raise RlplugError("This model's blocks have no linear layer to adapt. Set model.lora.rank=0.")
-    return Adapter(options.scale, layers)
+    return Adapter(options.multiplier, layers)
+
+
+def _is_named(name: str, target: str) -> bool:
+    """Experts' gate and up projections are one weight, which either name chooses."""
+    fused = name.endswith(".experts.gate_up_proj") and target.removeprefix("experts.") in ("gate_proj", "up_proj")
+    return fused or name.endswith(f".{target}")
+
+
+def _kind(name: str) -> str:
+    *_, parent, last = name.split(".")
+    return f"{parent}.{last}" if parent == "experts" or last == "weight" else last
 
 
 def block_of(name: str) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlplug.backends.hf.adapter_files import TensorReader, read_adapter
 from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder
@@ -17,6 +17,7 @@ from rlplug.interfaces.errors import RlplugError
 @dataclass(kw_only=True)
 class Pretrained(Model):
     locations = ("name", "adapter", "reference")
+    stored_defaults = {"layout_version": 1}
 
     name: str = DEFAULT_MODEL
     revision: str | None = None
@@ -29,6 +30,10 @@ class Pretrained(Model):
     """A model with the same vocabulary to measure KL from, in place of the starting policy."""
     trust_remote_code: bool = False
     adapter_revision: str | None = None
+    router: Literal["auto", "frozen", "trained"] = "auto"
+    """Of a mixture of experts. With auto it trains among all the weights, and is frozen under an adapter."""
+    layout_version: Literal[1, 2] = 2
+    """Which weights train, under what names. 1 is for stored runs: it trains a vision tower, and adapts no expert."""
 
     @cached_property
     def folder(self) -> Path:
@@ -41,6 +46,10 @@ class Pretrained(Model):
     @property
     def has_adapter(self) -> bool:
         return bool(self.lora.rank or self.adapter)
+
+    @property
+    def trains_router(self) -> bool:
+        return self.router == "trained" or (self.router == "auto" and not self.has_adapter)
 
     def pin(self, option: str, earlier: Mapping[str, Any]) -> dict[str, Any]:
         """Makes an option that names a hub repository load one commit: an `earlier` record's, or the present one.

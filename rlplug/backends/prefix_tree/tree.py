@@ -33,10 +33,20 @@ class Tree:
             tokens[new], positions[path], ends[path] = sequences[index][shared:], np.arange(len(path)), size
         return Tree(tokens[:size], positions[:size], ends[:size], paths)
 
+    def runs(self, size: int) -> list[Ints]:
+        """The nodes in order, in nearly equal parts of at most `size`."""
+        return np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // size))
+
+    def keys(self, run: Ints, window: int | None = None) -> Ints:
+        """The only nodes that a run of queries can see: its first node's ancestors, and itself."""
+        ancestors = np.flatnonzero(self.ends[: run[0]] > run[0])
+        if window is not None:
+            ancestors = ancestors[self.positions[ancestors] > self.positions[run].min() - window]
+        return np.concatenate([ancestors, run])
+
     def blocks(self, size: int) -> list[tuple[Ints, Ints]]:
-        """Runs of queries, each with the only keys that it can see: its first node's ancestors, and itself."""
-        runs = np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // size))
-        return [(run, np.concatenate([np.flatnonzero(self.ends[: run[0]] > run[0]), run])) for run in runs]
+        """Each run with its keys. In a deep tree those grow with the square of the depth."""
+        return [(run, self.keys(run)) for run in self.runs(size)]
 
     def mask(self, queries: Ints, keys: Ints, window: int | None = None) -> NDArray[np.bool_]:
         """Whether each query sees each key."""
