@@ -8,11 +8,18 @@ from typing import Any
 
 from rlplug.interfaces.errors import RlplugError
 
+COPIED = ("generation_config.json", "*processor_config.json", "*.py")
+READ_BOTH_FORMS = ("gemma3_text", "olmo3")
+"""Of the architectures with rope parameters for each kind of layer, those that were published with the older keys."""
+
 
 def read_config(folder: Path) -> dict[str, Any]:
+    return with_older_keys(json.loads((folder / "config.json").read_bytes()))
+
+
+def with_older_keys(config: dict[str, Any]) -> dict[str, Any]:
     """With the keys from before transformers 5 restored. Without them, mlx-lm silently takes its own defaults."""
-    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-    rope = config.get("rope_parameters") or {}
+    config, rope = dict(config), config.get("rope_parameters") or {}
     if "sliding_attention" in rope and "full_attention" in rope:
         config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         if "full_attention" in config.get("layer_types", ()):
@@ -28,14 +35,22 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def write_config(base: Path, folder: Path, dtype: str) -> None:
     """Gives merged weights their base model's configs and code."""
-    dropped = ("quantization", "quantization_config", "torch_dtype")
-    config = {key: value for key, value in read_config(base).items() if key not in dropped} | {"dtype": dtype}
-    if "rope_scaling" in config:
-        config.pop("rope_parameters", None)  # transformers makes it from the older keys, and takes only one form.
+    config = _for_export(json.loads((base / "config.json").read_bytes()), dtype)
+    if config.get("text_config"):
+        config["text_config"] = _for_export(config["text_config"], dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     (folder / "generation_config.json").unlink(missing_ok=True)
-    for file in [*base.glob("generation_config.json"), *base.glob("*.py")]:
+    for file in (file for pattern in COPIED for file in base.glob(pattern)):
         shutil.copyfile(file, folder / file.name)
+
+
+def _for_export(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """In other architectures with rope parameters for each kind of layer, an older key would replace them all."""
+    by_layer = any(isinstance(value, dict) for value in (config.get("rope_parameters") or {}).values())
+    if not by_layer or config.get("model_type") in READ_BOTH_FORMS:
+        config = with_older_keys(config)
+    dropped = ("quantization", "quantization_config", "torch_dtype")
+    return {key: value for key, value in config.items() if key not in dropped} | {"dtype": dtype}
 
 
 def check_shapes(folder: Path, saved: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]) -> None:
