@@ -7,7 +7,6 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
-import tiny
 from helpers import TASK, assert_close, final_weights, flat_scores, forest, make_turn, turns_of, update_with
 from mlx import nn
 from safetensors.numpy import load_file
@@ -20,25 +19,19 @@ from rlplug.backends.mlx.head import Head
 from rlplug.config import compose
 from rlplug.config.registry import registry
 
-SAME_AS_TORCH = ["llama", "llama_untied", "llama3", "qwen2", "qwen3", "gemma3", "gpt2", "mistral_full", "phi3_full"]
-SAME_AS_TORCH += ["granite", "olmo2", "phi", "cohere", "smollm3", "mamba"]
-# mlx-lm computes these differently from transformers: it ignores a window, or takes another form of a function.
-OTHERS = ["gemma", "gemma2"]
+SAME_AS_TORCH = ["llama", "llama_untied", "llama3", "qwen2", "qwen3", "gemma3", "gpt2", "mistral", "phi3"]
+SAME_AS_TORCH += ["granite", "olmo2", "phi", "cohere", "smollm3", "mamba", "gemma", "gemma2"]
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; "
 
 
-def test_every_architecture_declared_exact_is_tested():
-    assert {tiny.ARCHITECTURES[name][0] for name in SAME_AS_TORCH + OTHERS} >= attention.EXACT
-
-
-@pytest.mark.parametrize("architecture", SAME_AS_TORCH + OTHERS)
+@pytest.mark.parametrize("architecture", SAME_AS_TORCH)
 def test_the_fast_path_equals_the_plain_path(start, model, architecture, monkeypatch):
     """With a temperature, and with capped, scaled and biased heads."""
     monkeypatch.setattr(attention, "BLOCK", {"cpu": 13})
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     options = "backend=mlx", f"model.name={model(architecture)}", "loss.entropy_coef=0.3"
     fast, plain = start(*options, "backend.head_chunk_mb=0.004"), start(*options, "backend.fast=false")
-    assert fast.policy("default").network.shares_prefixes == (tiny.ARCHITECTURES[architecture][0] in attention.EXACT)
+    assert fast.policy("default").network.shares_prefixes == (architecture != "gpt2")
     (ours, our_metrics), (theirs, their_metrics) = update_with(fast, forest()), update_with(plain, forest())
     assert_close(ours, theirs)
     assert our_metrics == pytest.approx(their_metrics, abs=1e-4)
@@ -51,7 +44,7 @@ def test_the_fast_path_equals_the_plain_path(start, model, architecture, monkeyp
     )
 
 
-@pytest.mark.parametrize("architecture", SAME_AS_TORCH)
+@pytest.mark.parametrize("architecture", [*SAME_AS_TORCH, "qwen2_windowed"])
 def test_logprobs_equal_torchs(start, model, architecture):
     on_mlx, on_torch = (start(f"backend={name}", f"model.name={model(architecture)}") for name in ("mlx", "torch"))
     turns = turns_of(forest())
@@ -81,10 +74,10 @@ def test_the_head_keeps_the_mass_of_a_large_vocabularys_tail():
     )
 
 
-def test_an_ignored_window_is_reported(start, model, caplog):
-    start("backend=mlx", f"model.name={model('gemma3')}")
-    assert "sliding window" not in caplog.text
+def test_a_stored_run_keeps_an_ignored_window_and_is_told(start, model, caplog):
     start("backend=mlx", f"model.name={model('mistral')}")
+    assert "sliding window" not in caplog.text
+    start("backend=mlx", f"model.name={model('mistral')}", "model.layout_version=1")
     assert "ignores this model's sliding window" in caplog.text
 
 

@@ -13,11 +13,11 @@ def flat(tree: Any) -> Arrays:
     return dict(tree_flatten(tree))
 
 
+def is_float(value: Any) -> bool:
+    return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
+
+
 def read(file: Path) -> tuple[Arrays, dict[str, str]]:
     loaded: Any = mx.load(str(file), return_metadata=True)
     mx.eval(loaded[0])  # Loading is lazy, and the file may be pruned.
     return loaded[0], loaded[1]
-
-
-def name_in_transformers(model_type: str, name: str) -> str:
-    return name.replace("model.", "transformer.", 1) if model_type == "gpt2" else name

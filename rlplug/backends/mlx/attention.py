@@ -10,59 +10,57 @@ from rlplug.backends.prefix_tree import Ints, Tree
 
 BLOCK = {"cpu": 32, "gpu": 128}
 """Queries that share their keys. Fewer waste less on masked pairs, and more suit a GPU."""
-EXACT = {"cohere", "gemma", "gemma3_text", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"}
-"""Architectures whose tokens meet only in attention. The tests hold each equal to the model's own forward pass."""
 
 
-def why_inexact(model: Any) -> str | None:
-    if model.model_type not in EXACT or not type(model).__module__.startswith("mlx_lm.models."):
-        return f"it has not been verified for the architecture {model.model_type}"
-    scaling = getattr(model.args, "rope_scaling", None) or {}
-    dynamic = {scaling.get("type"), scaling.get("rope_type")} & {"dynamic", "longrope", "su"}
-    return "its rotary embedding depends on the batch's length" if dynamic else None
+def device_kind() -> str:
+    return "cpu" if mx.default_device() == mx.cpu else "gpu"
 
 
 class TokenRope(nn.Module):
     """A layer's own rotary embedding, given a position for each token. MLX takes one a row, so each gets a row."""
 
-    def __init__(self, rope: Any) -> None:
-        super().__init__()
-        self.rope = rope
-
-    def __call__(self, x: mx.array, offset: Any = 0) -> Any:
-        if not isinstance(offset, mx.array):
-            return self.rope(x, offset=offset)
+    def __call__(self, x: mx.array, offset: Any = 0, **options: Any) -> Any:
+        if not isinstance(offset, mx.array) or offset.ndim < 2:
+            return super().__call__(x, offset=offset, **options)
         rows, heads, length, size = x.shape
-        turned = self.rope(x.transpose(0, 2, 1, 3).reshape(rows * length, heads, 1, size), offset=offset.flatten())
+        tokens = x.transpose(0, 2, 1, 3).reshape(rows * length, heads, 1, size)
+        turned = super().__call__(tokens, offset=offset.flatten(), **options)
         return turned.reshape(rows, length, heads, size).transpose(0, 2, 1, 3)
 
 
-def allow_token_positions(model: Any) -> None:
-    for layer in model.layers:
-        layer.self_attn.rope = TokenRope(layer.self_attn.rope)
+class Layout:
+    """A tree as the rows that a model reads. To attention layers it is the cache, though it keeps no state."""
 
-
-class TreeCache:
-    """Each of the tree's blocks is a row, whose keys are gathered from its ancestors and itself. It keeps no state."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._tree, self._blocks = tree, tree.blocks(BLOCK["cpu" if mx.default_device() == mx.cpu else "gpu"])
-        self._queries, self._keys = (stacked([block[part] for block in self._blocks]) for part in (0, 1))
-        width = self._queries.shape[1]
-        self.slots = np.concatenate([row * width + np.arange(len(run)) for row, (run, _) in enumerate(self._blocks)])
+    def __init__(self, tree: Tree, runs: list[Ints]) -> None:
+        self.tree, self.nodes = tree, stacked(runs)
+        self.slots = np.concatenate([row * self.nodes.shape[1] + np.arange(len(run)) for row, run in enumerate(runs)])
         """Where each node is among the rows' tokens."""
-        self.offset = mx.array(tree.positions[self._queries], mx.int32)
-        self._gathered = mx.array(self.slots[self._keys])
+        self.offset = mx.array(tree.positions[self.nodes], mx.int32)
 
-    def hidden_states(self, model: Any, caches: list[Any] | None = None) -> mx.array:
-        """By slot."""
-        hidden: mx.array = model.model(mx.array(self._tree.tokens[self._queries]), caches or [self] * len(model.layers))
-        return hidden.flatten(0, 1)
+    def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        raise NotImplementedError
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        raise NotImplementedError
+
+
+class Blocks(Layout):
+    """Each of the tree's blocks is a row, whose keys are gathered from its ancestors and itself."""
+
+    def __init__(self, tree: Tree, size: int) -> None:
+        runs, keys = zip(*tree.blocks(size), strict=True)
+        super().__init__(tree, list(runs))
+        self._keys = stacked(list(keys))
+        self._is_real = np.arange(self._keys.shape[1]) < np.array([len(row) for row in keys])[:, None]
+        self._gathered = mx.array(self.slots[self._keys])
+        self.masks: dict[int | None, mx.array] = {}
+        """By window."""
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
-        masks = np.stack([self._tree.mask(*rows, window_size) for rows in zip(self._queries, self._keys, strict=True)])
-        real = np.arange(self._keys.shape[1]) < np.array([len(keys) for _, keys in self._blocks])[:, None]
-        return mx.array((masks & real[:, None])[:, None])
+        if window_size not in self.masks:
+            masks = np.stack([self.tree.mask(*rows, window_size) for rows in zip(self.nodes, self._keys, strict=True)])
+            self.masks[window_size] = mx.array((masks & self._is_real[:, None])[:, None])
+        return self.masks[window_size]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         return gather(keys, self._gathered), gather(values, self._gathered)

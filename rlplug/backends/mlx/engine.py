@@ -1,5 +1,6 @@
 """Devices, precision, memory and arrays on MLX."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,9 @@ class MLXNamespace(ArrayNamespace):
 
 class MLXEngine:
     def __init__(self, options: MLX) -> None:
+        # Newer chips otherwise multiply float32 in reduced precision. MLX reads this once in a process, so it is
+        # set in 16 bits too, where the probe and the optimiser still compute in float32.
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")
         self.options, self.xp = options, MLXNamespace(mx)
         present = ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]
         self.device = present[0] if options.device == "auto" else options.device
@@ -44,6 +48,8 @@ class MLXEngine:
             )
         mx.set_default_device(mx.Device(getattr(mx, self.device)))
         mx.set_cache_limit(options.cache_limit_mb * 2**20)
+        if self.device == "gpu" and (size := mx.device_info().get("max_recommended_working_set_size")):
+            mx.set_wired_limit(size)  # Or macOS may page a large model's weights out between passes.
         best = "bf16" if self.device == "gpu" else "fp32"
         self.precision = best if options.precision == "auto" else options.precision
         self.dtype = getattr(mx, DTYPES[self.precision])
@@ -53,8 +59,8 @@ class MLXEngine:
 
     def load(self, model: Pretrained, critic: bool) -> Network:
         make_room_for(model.folder)
-        loaded = load_model(model, self.options, self.dtype)
-        return (CriticNetwork if critic else PolicyNetwork)(loaded, model.text, self.options, self.dtype)
+        loaded, source = load_model(model, self.options, self.dtype)
+        return (CriticNetwork if critic else PolicyNetwork)(loaded, source, model.text, self.options, self.dtype)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         outputs = network.forward(turns)

@@ -7,6 +7,8 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from rlplug.backends.mlx.modules import body_name, body_of, dequantised, embedding_of, language_model
+
 
 @dataclass(frozen=True)
 class Head:
@@ -19,9 +21,10 @@ class Head:
     @staticmethod
     def of(model: Any) -> "Head | None":
         """None unless this formula reproduces the model's own forward pass."""
-        body, args = model.get("model"), getattr(model, "args", None)
-        if body is None or (layer := model.get("lm_head", body.get("embed_tokens", body.get("wte")))) is None:
+        owner, body = language_model(model), body_of(model)
+        if body is None or (layer := owner.get("lm_head", embedding_of(body))) is None or "weight" not in layer:
             return None
+        args = getattr(owner, "args", None)
         scale = (getattr(args, "logit_scale", None) or 1.0) / (getattr(args, "logits_scaling", None) or 1.0)
         head = Head(layer, scale, getattr(args, "final_logit_softcapping", None))
         return head if head._matches(model) else None
@@ -93,13 +96,11 @@ class Head:
         return mx.tanh(logits / self.cap) * self.cap if self.cap else logits
 
     def _weights(self) -> tuple[mx.array, mx.array]:
-        layer, weight = self.layer, self.layer.weight
-        if "scales" in layer:
-            weight = mx.dequantize(weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode)
-        return weight, layer.get("bias", mx.zeros(len(weight), weight.dtype))
+        weight = dequantised(self.layer)
+        return weight, self.layer.get("bias", mx.zeros(len(weight), weight.dtype))
 
     def _matches(self, model: Any) -> bool:
-        body, tokens = model.model, mx.arange(3, 7)[None]
+        owner, body, tokens = language_model(model), body_of(model), mx.arange(3, 7)[None]
         parameters = inspect.signature(body).parameters
         if (
             "cache" not in parameters
@@ -108,11 +109,11 @@ class Head:
             return False
         # Amplified, small logits too show a cap that the config does not declare.
         hidden = body(tokens, cache=None).astype(mx.float32) * 64
-        model.model = _Constant(body, hidden)
+        owner[body_name(model)] = _Constant(body, hidden)
         try:
             own = model(tokens)
         finally:
-            model.model = body
+            owner[body_name(model)] = body
         ours = self.logits(hidden)
         return bool(own.shape == ours.shape and mx.allclose(own, ours, rtol=1e-4, atol=1e-4))
 

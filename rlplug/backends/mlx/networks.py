@@ -1,41 +1,64 @@
 """An mlx-lm model as a policy or a critic, on the fast path where that is exact."""
 
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
+from mlx.utils import tree_flatten, tree_map
 
 from rlplug.backends import prefix_tree
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
-from rlplug.backends.mlx import attention, decoding, lora, plain
+from rlplug.backends.mlx import decoding, export, lora, plain, probe
+from rlplug.backends.mlx.arrays import is_float
+from rlplug.backends.mlx.experts import Choices, RouteLog, SampledRoutes, routes_of
 from rlplug.backends.mlx.head import Head
+from rlplug.backends.mlx.modules import body_of, embedding_of, extended, holding, set_training
 from rlplug.backends.mlx.rounding import WorkingCopy
+from rlplug.backends.mlx.source import Source
+from rlplug.backends.mlx.trees import TreeReader
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
 
-MERGEABLE = attention.EXACT | {"gemma2", "gpt2", "phi"}
-"""For other architectures mlx-lm may rearrange weights as it loads them, and transformers would misread the result."""
+logger = logging.getLogger(__name__)
 
 
 class Transformer(LanguageNetwork):
-    def __init__(self, model: Any, tokenizer: ChatTokenizer, options: Framework, dtype: mx.Dtype) -> None:
+    reader: TreeReader
+
+    def __init__(
+        self, model: Any, source: Source, tokenizer: ChatTokenizer, options: Framework, dtype: mx.Dtype
+    ) -> None:
         self.module = self.model = model
-        self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
-        self.working_copy = WorkingCopy(dtype, options.rounding)
+        self.source, self.tokenizer, self.options, self.dtype = source, tokenizer, options, dtype
+        self.working_copy = WorkingCopy(dtype, options.rounding, lora.trained_names(model, source.names), source.exempt)
+        probe.check_trainable(model)
         self.head = Head.of(model) if options.fast else None
-        obstacle = options.fast and attention.why_inexact(model)
-        self.choose_path(options.fast, obstacle or (None if self.head else "its head cannot be chunked"))
-        if self.shares_prefixes:
-            attention.allow_token_positions(model)
+        self.choose_path(options.fast, *(self._obstacle() if options.fast else (None, False)))
+
+    def _obstacle(self) -> tuple[str | None, bool]:
+        """Why the model cannot take the fast path, and whether that holds only for training."""
+        if not self.head or embedding_of(body_of(self.model)) is None:
+            return f"the head of {self.model.model_type} cannot be chunked", False
+        if obstacle := probe.obstacle_in_config(self.model, self.source.config):
+            return obstacle, False
+        self.reader = TreeReader(self.model)
+        trial = probe.Probe(self.model, self.reader)
+        in_training = trial.training()
+        if in_decoding := trial.decoding():
+            return in_training or in_decoding, False
+        if obstacle := trial.deep_trees():
+            self.reader.attends_in_runs = False
+            logger.warning("Memory will grow with the square of a long sequence's length: %s.", obstacle)
+        return in_training, True
 
     def constants(self) -> list[Any]:
         return [self.dtype]  # A copy of an array shares its memory as it is.
@@ -46,20 +69,11 @@ class Transformer(LanguageNetwork):
     def trained_weights(self) -> Any:
         return self.model.trainable_parameters()  # An update makes new arrays, and leaves these as they are.
 
-    @contextmanager
-    def using(self, weights: Any) -> Iterator[None]:
-        current = self.trained_weights()
-        self.model.update(weights)
-        try:
-            yield
-        finally:
-            self.model.update(current)
+    def using(self, weights: Any) -> AbstractContextManager[None]:
+        return holding(self.model, weights)
 
     def save_merged(self, folder: Path, dtype: str) -> None:
-        if self.model.model_type not in MERGEABLE:
-            raise RlplugError(f"MLX cannot merge a {self.model.model_type} model. Use --adapter, or backend=torch.")
-        weights = lora.merged_weights(self.model, getattr(mx, dtype), self.options.rounding)
-        mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+        export.save_merged(self.model, self.source, folder, getattr(mx, dtype), self.options.rounding)
 
     @contextmanager
     def computing(self, recompute: bool = False) -> Iterator[None]:
@@ -67,71 +81,104 @@ class Transformer(LanguageNetwork):
         with ExitStack() as stack:
             stack.enter_context(self.using(self.working_copy.of(self.model)))
             for layer in self.model.layers if recompute else ():
-                stack.callback(object.__setattr__, layer, "__class__", type(layer))
-                object.__setattr__(layer, "__class__", _recomputed(layer.__class__))
+                stack.enter_context(extended(layer, _Recomputed))
             yield
 
-    def hidden(self, turns: Sequence[Turn]) -> tuple[mx.array, mx.array]:
-        """The distinct states that predict sampled tokens, and which of them predicts each."""
-        if self.shares_prefixes:
-            packed = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
-            layout = attention.TreeCache(packed)
-            hidden, slots = layout.hidden_states(self.model), layout.slots[prefix_tree.predictors(turns, packed.paths)]
-        else:
-            hidden, slots = plain.forward(self.model.model, turns)
-        distinct, rows = np.unique(slots, return_inverse=True)
-        return hidden[mx.array(distinct)], mx.array(rows)
+    def states(self, turns: Sequence[Turn]) -> tuple[mx.array, prefix_tree.Ints]:
+        """The hidden state of every token of a pass, and which of them predicts each sampled token."""
+        if not self.shares_prefixes:
+            return plain.forward(body_of(self.model), turns)
+        layout = self.reader.layout(prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns]))
+        return self.reader.hidden_states(layout), layout.slots[prefix_tree.predictors(turns, layout.tree.paths)]
 
 
 class PolicyNetwork(Transformer):
+    def __init__(self, model: Any, *arguments: Any) -> None:
+        super().__init__(model, *arguments)
+        export.warn_if_not_exportable(model, self.source)
+        self._route_log, self._is_computing = RouteLog(model), False
+        self._routed: list[tuple[Sequence[Turn], prefix_tree.Ints, Choices]] = []
+
+    @contextmanager
+    def computing(self, recompute: bool = False) -> Iterator[None]:
+        """Routes are read on leaving the outermost. While a gradient is traced, that would keep every activation."""
+        was_computing, self._is_computing = self._is_computing, True
+        try:
+            with super().computing(recompute):
+                yield
+            for turns, slots, choices in () if was_computing else self._routed:
+                self.routes.compare(turns, routes_of(choices)[slots])
+        finally:
+            self._is_computing = was_computing
+            if not was_computing:
+                self._routed = []
+
     def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = mx.array(prefix_tree.targets(turns))
         with self.computing(self.options.gradient_checkpointing):
             if self.head:
+                hidden, slots = self.states(turns)
                 chunk_bytes = self.options.head_chunk_bytes(mx.default_device() == mx.cpu)
-                logprobs, entropy = self.head.score(*self.hidden(turns), targets, temperature, chunk_bytes)
+                logprobs, entropy = self.head.score(*_distinct(hidden, slots), targets, temperature, chunk_bytes)
             else:
                 logits, slots = plain.forward(self.model, turns)
                 logprobs, entropy = plain.score(logits[mx.array(slots)], targets, temperature)
+            if choices := self._route_log.take():
+                self._routed.append((turns, slots, choices))
         return {"logprobs": logprobs, "entropy": entropy}
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        with self.computing():
-            if not (self.head and self.shares_prefixes):
-                return plain.sample(self.model, requests, self.tokenizer)
-            decoding.decode(self.model, self.head, requests, completions := Completions(requests, self.tokenizer))
-        return completions.turns()
+        sampled = SampledRoutes(self._route_log, len(requests))
+        set_training(self.model, False)
+        try:
+            with self.computing():
+                if self.head and self.shares_prompts:
+                    completions = Completions(requests, self.tokenizer)
+                    decoding.decode(self.reader, self.head, requests, completions, sampled)
+                    turns = completions.turns()
+                else:
+                    turns = plain.sample(self.model, requests, self.tokenizer, sampled)
+        finally:
+            set_training(self.model, True)
+        if self._route_log:
+            self.routes.sampled(turns, sampled.routes)
+        return turns
 
 
 class CriticNetwork(Transformer):
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
-        if "model" not in model:
+        if (body := body_of(model)) is None:
             raise RlplugError(f"MLX cannot put a value head on a {model.model_type} model. Use backend=torch.")
         self.module = nn.Module()
-        self.module.model = model.model
-        self.module.value_head = nn.Linear(model.model(mx.array([[0]]), cache=None).shape[-1], 1).apply(mx.zeros_like)
+        self.module.model = body
+        self.module.value_head = nn.Linear(body(mx.array([[0]]), cache=None).shape[-1], 1).apply(mx.zeros_like)
 
     def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
         with self.computing(self.options.gradient_checkpointing):
-            hidden, rows = self.hidden(turns)
+            hidden, rows = _distinct(*self.states(turns))
         return {"values": self.module.value_head(hidden.astype(mx.float32))[rows, 0]}
 
 
-@cache
-def _recomputed(block: Any) -> type:
-    """A block's class with gradient checkpointing. Its weights must be arguments, or they would count as constants."""
+def _distinct(hidden: mx.array, slots: prefix_tree.Ints) -> tuple[mx.array, mx.array]:
+    """The states at `slots`, each once, and which of them each slot has."""
+    distinct, rows = np.unique(slots, return_inverse=True)
+    return hidden[mx.array(distinct)], mx.array(rows)
 
-    def call(layer: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-        def run(weights: Any, x: mx.array) -> Any:
-            layer.update(weights)
-            return block.__call__(layer, x, *args, **kwargs)
 
-        weights = layer.trainable_parameters()
-        try:
-            return mx.checkpoint(run)(weights, x)
-        finally:
-            layer.update(weights)
+class _Recomputed(nn.Module):
+    """A block with gradient checkpointing. What it captures counts as constant, so all floats must be arguments."""
 
-    return type(block.__name__, (block,), {"__call__": call})
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__
+        floats = [value for _, value in tree_flatten([args, kwargs]) if is_float(value)]
+        others = tree_map(lambda value: ... if is_float(value) else value, [args, kwargs])
+
+        def run(weights: Any, floats: list[mx.array]) -> Any:
+            remaining = iter(floats)
+            args, kwargs = tree_map(lambda value: next(remaining) if value is ... else value, others)
+            with holding(self, weights):
+                return call(*args, **kwargs)
+
+        return mx.checkpoint(run)(self.trainable_parameters(), floats)

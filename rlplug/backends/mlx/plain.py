@@ -11,6 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from rlplug.backends import prefix_tree
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.mlx.attention import stacked
+from rlplug.backends.mlx.experts import SampledRoutes
 from rlplug.backends.mlx.sampling import choose
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
@@ -31,7 +32,7 @@ def score(logits: mx.array, targets: mx.array, temperature: float) -> tuple[mx.a
     return mx.take_along_axis(logprobs, targets[:, None], -1)[:, 0], entropy
 
 
-def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer) -> list[Turn]:
+def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer, routes: SampledRoutes) -> list[Turn]:
     """Prompts of one length go together, so that none is padded."""
     by_length = defaultdict(list)
     for place, request in enumerate(requests):
@@ -40,9 +41,13 @@ def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer) ->
     for places in by_length.values():
         completions, cache = Completions([requests[place] for place in places], tokenizer), make_prompt_cache(model)
         tokens = mx.array([requests[place].prompt_ids for place in places])
-        while completions.alive:
-            alive, logits = mx.array(completions.alive), model(tokens, cache=cache)[:, -1]
+        has_read_prompts = False
+        while rows := completions.alive:
+            alive, logits = mx.array(rows), model(tokens, cache=cache)[:, -1]
             tokens = mx.zeros((len(places), 1), mx.int32)
             tokens[alive, 0] = choose(logits[alive], completions)[0]
+            if has_read_prompts:
+                routes.note([places[row] for row in rows], rows)
+            has_read_prompts = True
         turns |= dict(zip(places, completions.turns(), strict=True))
     return [turns[place] for place in range(len(requests))]

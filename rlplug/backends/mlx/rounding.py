@@ -1,21 +1,22 @@
 """`backends/rounding.py` on MLX, and the working copy of a model's trained weights."""
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_unflatten
 
-from rlplug.backends.mlx.arrays import Arrays, flat, name_in_transformers
+from rlplug.backends.mlx.arrays import Arrays, flat
 from rlplug.backends.rounding import DROPPED, Rounding, noise_terms
 
 
 def rounded(name: str, weight: mx.array, dtype: mx.Dtype, rounding: Rounding, model_type: str = "") -> mx.array:
-    """A weight of an mlx-lm model in `dtype`, with the values that torch gives it. Gradients pass straight through."""
+    """A weight in `dtype`, with the values that torch gives the one of this name. Gradients pass straight through."""
     dropped = DROPPED.get(str(dtype).removeprefix("mlx.core."))
     if rounding == "nearest" or dropped is None or weight.dtype == dtype:
         return weight.astype(dtype)
-    weight, name = weight.astype(mx.float32), name_in_transformers(model_type, name)
+    weight = weight.astype(mx.float32)
     if model_type == "gpt2" and ".c_" in name and name.endswith(".weight"):  # transformers holds these transposed.
         terms = [term.T for term in noise_terms(name, weight.shape[::-1])]
     else:
@@ -28,8 +29,9 @@ def rounded(name: str, weight: mx.array, dtype: mx.Dtype, rounding: Rounding, mo
 class WorkingCopy:
     """Sampling, scoring and training share it. An optimiser step makes new masters, which are rounded at first use."""
 
-    def __init__(self, dtype: mx.Dtype, rounding: Rounding) -> None:
-        self._dtype, self._rounding = dtype, rounding
+    def __init__(self, dtype: mx.Dtype, rounding: Rounding, names: Mapping[str, str], exempt: set[str]) -> None:
+        """`names` has each weight's name in transformers. The `exempt` ones stay float32."""
+        self._dtype, self._rounding, self._names, self._exempt = dtype, rounding, names, exempt
         self._copies: Arrays = {}
         self._made_from: dict[str, weakref.ref[mx.array]] = {}
 
@@ -37,13 +39,14 @@ class WorkingCopy:
         """To take the place of the model's trainable parameters."""
         weights = flat(model.trainable_parameters())
         for name, master in weights.items():
-            if master.dtype != self._dtype:
+            if master.dtype != self._dtype and name not in self._exempt:
                 if name not in self._made_from or self._made_from[name]() is not master:
-                    self._copies[name] = rounded(name, master, self._dtype, self._rounding, model.model_type)
+                    known_as = self._names.get(name, name)
+                    self._copies[name] = rounded(known_as, master, self._dtype, self._rounding, model.model_type)
                     self._made_from[name] = weakref.ref(master)
                     mx.eval(self._copies[name])  # One at a time, so that only one weight's noise exists.
                 weights[name] = self._copies[name]
         return tree_unflatten(list(weights.items()))
 
     def __deepcopy__(self, memo: Any) -> "WorkingCopy":
-        return WorkingCopy(self._dtype, self._rounding)
+        return WorkingCopy(self._dtype, self._rounding, self._names, self._exempt)

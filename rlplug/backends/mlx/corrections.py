@@ -1,0 +1,131 @@
+"""Where mlx-lm computes a model otherwise than transformers does, these make it compute the same."""
+
+import logging
+import math
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models import cache as caches
+from mlx_lm.models import gemma, gemma2, gemma3_text, rope_utils
+from mlx_lm.models.base import create_attention_mask
+
+from rlplug.backends.mlx.modules import extend
+
+logger = logging.getLogger(__name__)
+WINDOW_IN_EVERY_LAYER = ("mistral", "mixtral", "phi3", "phimoe", "starcoder2")
+
+
+def correct(model: Any, config: dict[str, Any]) -> None:
+    """`config` is that of the language model."""
+    _correct_ropes(model, config)
+    for module in model.modules():
+        if isinstance(module, gemma.MLP):
+            extend(module, _TanhGelu)
+        elif isinstance(module, gemma2.Attention) and module.repeats > 1:
+            extend(module, _GroupedHeads)
+        elif isinstance(module, gemma3_text.Gemma3Model):
+            scale = math.sqrt(module.args.hidden_size)
+            extend(module.embed_tokens, _Scaled, gain=scale / mx.array(scale, mx.bfloat16).item())
+    if window := _ignored_window(model, config):
+        windowed = _windowed_layers(config, len(model.layers))
+        if windowed is None or not all("self_attn" in model.layers[index] for index in windowed):
+            warn_of_ignored_window(model, config)
+            return
+        for index in windowed:
+            extend(model.layers[index].self_attn, _Windowed, sliding_window=window)
+
+
+def warn_of_ignored_window(model: Any, config: dict[str, Any]) -> None:
+    if window := _ignored_window(model, config):
+        logger.warning(
+            "mlx-lm ignores this model's sliding window. Past %d tokens it differs from transformers.", window
+        )
+
+
+def _ignored_window(model: Any, config: dict[str, Any]) -> int | None:
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    if not window or window >= config.get("max_position_embeddings", window + 1):
+        return None
+    honoured = any(isinstance(layer, caches.RotatingKVCache) for layer in caches.make_prompt_cache(model))
+    return None if honoured else window
+
+
+def _windowed_layers(config: dict[str, Any], count: int) -> list[int] | None:
+    """None if the config does not tell."""
+    model_type = config.get("model_type")
+    if config.get("layer_types"):
+        return [index for index, kind in enumerate(config["layer_types"]) if kind == "sliding_attention"]
+    if model_type == "gemma2":
+        return list(range(0, count, 2))
+    if model_type in ("qwen2", "qwen3") and "max_window_layers" in config:
+        return list(range(config["max_window_layers"], count))
+    return list(range(count)) if model_type in WINDOW_IN_EVERY_LAYER else None
+
+
+def _correct_ropes(model: Any, config: dict[str, Any]) -> None:
+    scaling = config.get("rope_scaling") or {}
+    owners = [module for module in model.modules() if "rope" in module]
+    is_ignored = all(type(owner.rope) is nn.RoPE and owner.rope.scale == 1 for owner in owners)
+    for owner in owners:
+        rope = owner.rope
+        if is_ignored and scaling.get("type") in ("linear", "llama3", "yarn") and not config.get("sliding_window"):
+            longest = config.get("max_position_embeddings")
+            owner.rope = rope = rope_utils.initialize_rope(rope.dims, rope.base, rope.traditional, scaling, longest)
+        if config.get("rope_interleave") is False and config.get("model_type") == "deepseek_v3":
+            rope.traditional = False
+        if isinstance(rope, rope_utils.YarnRoPE):
+            rope.mscale = scaling.get("attention_factor") or rope.mscale
+            if scaling.get("truncate") is False:
+                rope._freqs = _untruncated_yarn(rope.dims, config["rope_theta"], scaling)
+        elif isinstance(rope, rope_utils.SuScaledRoPE) and config.get("model_type") == "phi3":
+            short, long = (mx.array(scaling[f"{kind}_factor"], mx.float32) for kind in ("short", "long"))
+            extend(rope, _LongRope, long_freqs=rope._freqs, short_freqs=rope._freqs / long * short)
+
+
+def _untruncated_yarn(dims: int, base: float, scaling: dict[str, Any]) -> mx.array:
+    """YaRN's periods (Peng et al. 2023, arXiv:2309.00071), with a ramp whose ends are not rounded to whole pairs."""
+
+    def pair_that_turns(times: float) -> float:
+        return dims * math.log(scaling["original_max_position_embeddings"] / (times * math.tau)) / (2 * math.log(base))
+
+    low = max(pair_that_turns(scaling.get("beta_fast") or 32), 0)
+    high = min(pair_that_turns(scaling.get("beta_slow") or 1), dims - 1)
+    pairs = mx.arange(dims // 2, dtype=mx.float32)
+    interpolated = mx.clip((pairs - low) / (high - low or 0.001), 0, 1)
+    return base ** (2 * pairs / dims) / (1 - interpolated + interpolated / scaling["factor"])
+
+
+class _LongRope(nn.Module):
+    """mlx-lm takes the factors for long sequences at every length."""
+
+    def __call__(self, x: mx.array, offset: int = 0) -> Any:
+        is_long = offset + x.shape[-2] > self.original_max_position_embeddings
+        self._freqs = self.long_freqs if is_long else self.short_freqs
+        return super().__call__(x, offset)
+
+
+class _Windowed(nn.Module):
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        mask = create_attention_mask(x, cache, self.sliding_window, return_array=isinstance(mask, mx.array))
+        return super().__call__(x, mask, cache)
+
+
+class _GroupedHeads(nn.Module):
+    """Gemma 2's scores have two axes of heads, and a mask for each row would be broadcast along one of them."""
+
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        return super().__call__(x, mask[:, None] if mask is not None and mask.ndim == 4 else mask, cache)
+
+
+class _TanhGelu(nn.Module):
+    def __call__(self, x: mx.array) -> Any:
+        return self.down_proj(nn.gelu_approx(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _Scaled(nn.Module):
+    """mlx-lm rounds Gemma 3's embedding scale to bfloat16 in every precision. `gain` undoes that."""
+
+    def __call__(self, tokens: mx.array) -> Any:
+        embedded = super().__call__(tokens)
+        return embedded if embedded.dtype == mx.bfloat16 else embedded * self.gain

@@ -1,0 +1,77 @@
+"""Finds the parts of an mlx-lm model, and changes what one computes without renaming its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+
+def language_model(model: Any) -> Any:
+    """The module that holds the body and the head. For a checkpoint with a tower, mlx-lm wraps it."""
+    return model.get("language_model", model)
+
+
+def body_name(model: Any) -> str | None:
+    return next((name for name in ("model", "backbone") if name in language_model(model)), None)
+
+
+def body_of(model: Any) -> Any:
+    """The module that takes tokens to hidden states, or None."""
+    return language_model(model).get(body_name(model))
+
+
+def embedding_of(body: Any) -> Any:
+    return next((body[name] for name in ("embed_tokens", "wte", "embeddings") if name in body), None)
+
+
+def children(module: Any) -> list[Any]:
+    return [child for child in module.values() if isinstance(child, nn.Module)]
+
+
+@cache
+def mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+
+
+def extend(module: Any, mixin: type, **attributes: Any) -> None:
+    """Puts `mixin` ahead of the module's own class. The attributes do not become parameters."""
+    if not isinstance(module, mixin):
+        object.__setattr__(module, "__class__", mixed(mixin, type(module)))
+    vars(module).update(attributes)
+
+
+@contextmanager
+def extended(module: Any, mixin: type) -> Iterator[None]:
+    own = type(module)
+    extend(module, mixin)
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", own)
+
+
+@contextmanager
+def holding(module: Any, weights: Any) -> Iterator[None]:
+    """Puts `weights` in the place of the module's trainable parameters for a while."""
+    own = module.trainable_parameters()
+    module.update(weights)
+    try:
+        yield
+    finally:
+        module.update(own)
+
+
+def set_training(model: Any, training: bool) -> None:
+    """Out of training mode, mlx-lm takes Metal kernels that are faster and have no gradient. Dropout stays off."""
+    for module in model.modules():
+        module._training = training and not isinstance(module, nn.Dropout | nn.Dropout2d | nn.Dropout3d)
+
+
+def dequantised(layer: Any) -> mx.array:
+    if "scales" not in layer:
+        return layer["weight"]
+    mode = getattr(layer, "mode", "affine")
+    return mx.dequantize(layer["weight"], layer.scales, layer.get("biases"), layer.group_size, layer.bits, mode)

@@ -1,0 +1,111 @@
+"""Holds the fast path to the model's own forward pass at load, on a small tree that branches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
+
+from rlplug.backends.mlx.attention import Blocks, Layout, stacked
+from rlplug.backends.mlx.decoding import Decoder
+from rlplug.backends.mlx.deep_attention import OneRow
+from rlplug.backends.mlx.modules import embedding_of, extended, holding, set_training
+from rlplug.backends.mlx.trees import TreeReader
+from rlplug.backends.prefix_tree import SHORTEST_TRUNK, Tree
+from rlplug.interfaces.errors import RlplugError, first_line
+
+TOLERANCE = 1e-3
+"""Of a hidden state's error, relative to its norm. The probe computes in float32, whatever the run's precision."""
+UNSEEN = {
+    "attention_chunk_size": "its attention is chunked",
+    "index_topk": "its attention is sparse",
+    "dense_attention_every_n_layers": "its attention is sparse",
+    "attn_temperature_tuning": "its attention's scale depends on the position",
+    "llama_4_scaling_beta": "its attention's scale depends on the position",
+    "use_logn_attn": "its attention's scale depends on the position",
+}
+"""Config keys for what begins only past the probe's length."""
+
+
+def obstacle_in_config(model: Any, config: dict[str, Any]) -> str | None:
+    rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    if {rope.get("type"), rope.get("rope_type")} & {"dynamic", "longrope", "su"}:
+        return "its rotary embedding depends on the batch's length"
+    if reason := next((reason for key, reason in UNSEEN.items() if config.get(key) or rope.get(key)), None):
+        return reason
+    for cache in make_prompt_cache(model):
+        if type(cache) not in (KVCache, RotatingKVCache, ArraysCache) or getattr(cache, "keep", 0):
+            return f"its {type(cache).__name__} cannot be forked"
+    return None
+
+
+class Probe:
+    """Each check returns why the model fails it, or None."""
+
+    def __init__(self, model: Any, reader: TreeReader) -> None:
+        self._model, self._reader, self._embedding = model, reader, embedding_of(reader.body)
+        trunk = [3 + 5 * place % 13 for place in range(SHORTEST_TRUNK)]
+        self._sequences = [[*trunk, 4, 5, 6], [*trunk, 7, 8, 9, 10], [11, 12, 13]]
+        self._tree = Tree.of(self._sequences)
+        with extended(self._embedding, _InFloat32):
+            rows = reader.body(mx.array(stacked([np.array(each) for each in self._sequences])), cache=None)
+        self._expected = [rows[row, : len(each)] for row, each in enumerate(self._sequences)]
+
+    def training(self) -> str | None:
+        layout = Blocks(self._tree, 9)
+        if failure := self._compare("a prefix tree", lambda: self._read(layout), mx.concatenate(self._expected)):
+            return failure
+        windows = {cache.max_size for cache in make_prompt_cache(self._model) if isinstance(cache, RotatingKVCache)}
+        return None if windows <= layout.masks.keys() else "its sliding window is in its cache, and not in its masks"
+
+    def deep_trees(self) -> str | None:
+        return self._compare("a deep tree", lambda: self._read(OneRow(self._tree, 13)), mx.concatenate(self._expected))
+
+    def decoding(self) -> str | None:
+        def decode() -> mx.array:
+            decoder = Decoder(self._reader, [each[:-2] for each in self._sequences], room=2)
+            decoder.read(mx.array([each[-2] for each in self._sequences]), [0, 1, 2])
+            decoder.read(mx.array([each[-1] for each in self._sequences]), [1, 2])
+            return decoder.hidden
+
+        set_training(self._model, False)
+        try:
+            return self._compare("a shared prompt", decode, mx.stack([rows[-1] for rows in self._expected[1:]]))
+        finally:
+            set_training(self._model, True)
+
+    def _read(self, layout: Layout) -> mx.array:
+        return self._reader.hidden_states(layout)[mx.array(layout.slots[np.concatenate(self._tree.paths)])]
+
+    def _compare(self, subject: str, compute: Callable[[], mx.array], expected: mx.array) -> str | None:
+        try:
+            with extended(self._embedding, _InFloat32):
+                errors = mx.linalg.norm(compute() - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
+            error = float(errors.max())
+        except Exception as failure:  # An architecture's own code may raise anything on a cache that it does not know.
+            return f"{self._model.model_type} cannot read {subject} ({first_line(failure)})"
+        return None if error <= TOLERANCE else f"on {subject}, it is {error:.1%} off its own forward pass"
+
+
+def check_trainable(model: Any) -> None:
+    """An operation without a gradient fails as the graph is built, so nothing needs to be evaluated."""
+
+    def total(weights: Any) -> mx.array:
+        with holding(model, weights):
+            return model(mx.arange(3, 5)[None], cache=None).astype(mx.float32).sum()
+
+    try:
+        mx.grad(total)(model.trainable_parameters())
+    except (ValueError, RuntimeError) as error:
+        raise RlplugError(
+            f"mlx-lm cannot train {model.model_type} on this device ({first_line(error)}). Try backend=torch."
+        ) from error
+
+
+class _InFloat32(nn.Module):
+    """An embedding whose output makes all that follows float32, since MLX promotes 16-bit weights to meet it."""
+
+    def __call__(self, tokens: mx.array) -> Any:
+        return super().__call__(tokens).astype(mx.float32)
