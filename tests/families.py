@@ -140,6 +140,8 @@ def save_family(folder, family, published=True, **changes):
         for name, weight in model.named_parameters():
             if weight.ndim == 1 or "embed_tokens" in name or not weight.any():  # No norm or bias stays trivial.
                 weight += 0.1 * torch.randn_like(weight)
+            if name.endswith("A_log"):  # As initialised, a recurrent state forgets within a token or two.
+                weight -= 4
     model.generation_config.eos_token_id = [tiny.EOS, tiny.EOT]
     model.save_pretrained(folder)
     tiny.save_tokenizer(folder)

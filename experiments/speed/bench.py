@@ -6,12 +6,16 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from job import Job, Step
 from to_reward import time_to_reward
 from workloads import WORKLOADS
 
 from rlplug.backends.hf.hub import DEFAULT_MODEL
+from rlplug.doctor import variants
+from rlplug.doctor.lab import SHAPE
+from rlplug.testing.tiny import save_model
 
 HEADER = f"{'':26}   step s sample s update s   tokens  peak GB"
 
@@ -55,6 +59,16 @@ def on_mlx(job: Job, options: argparse.Namespace) -> None:
         print(f"  Against the plain path: {ratios(ours, plain)}. Against mlx-lm-lora: {ratios(ours, peer)}.")
 
 
+def on_a_hybrid(job: Job, options: argparse.Namespace) -> None:
+    print(HEADER)
+    with TemporaryDirectory() as folder:
+        model = variants.hybrid(save_model(Path(folder, "llama"), shape=SHAPE), Path(folder, "hybrid"))
+        job = replace(job, model=str(model), workload=WORKLOADS["long in bytes"])
+        ours = show("rlplug", job, options)
+        plain = show("its plain path", replace(job, overrides=[*job.overrides, "backend.fast=false"]), options)
+    print(f"  Against the plain path: {ratios(ours, plain)}.")
+
+
 def scaling(job: Job, options: argparse.Namespace) -> None:
     # The base is small, so that ten times it is quick. It still fills this micro-batch, as real runs fill theirs.
     job = replace(job, workload=WORKLOADS["base"], overrides=["trainer.max_tokens=384", *job.overrides])
@@ -95,6 +109,7 @@ def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
 
 def main() -> None:
     suites = {"both": both, "trl": against_trl, "reward": time_to_reward, "mlx": on_mlx, "scaling": scaling}
+    suites["hybrid"] = on_a_hybrid
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl and then reward")
     parser.add_argument("--gsm8k", type=Path, help="its training file; by default the hub's")

@@ -13,10 +13,12 @@ from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.hf.tokenizer_files import has_tokenizer, write_end_ids
 from rlplug.backends.language_network import LanguageNetwork, Snapshot
-from rlplug.backends.lora import LoRA
+from rlplug.backends.lora import DEFAULT_SCALE, FULL_TRAINING_LR, LoRA
 from rlplug.interfaces.compute import Backend
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.hookspecs import hookimpl
 from rlplug.interfaces.networks import Network
+from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.settings import Config
 
 logger = logging.getLogger(__name__)
@@ -53,8 +55,24 @@ class CausalLM(Pretrained):
             raise RlplugError("model=causal_lm runs only with backend=torch or backend=mlx.")
         if self.quantize and not self.has_adapter:
             raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
-        self.lora.check(config.trainer.lr)
+        self.lora.check()
         config.backend.check_bits(self.quantize)
+
+    @hookimpl
+    def rlplug_run_start(self, runtime: Runtime) -> None:
+        """Says what an adapter trains, since the defaults are not PEFT's."""
+        network = runtime.policy(next(iter(runtime.config.generator.policies()))).network
+        if not (self.has_adapter and isinstance(network, LanguageNetwork) and (adapter := network.adapter())):
+            return
+        config = read_config(self.folder)
+        config = config.get("text_config") or config
+        blocks = config.get("num_hidden_layers") or config.get("n_layer") or 0
+        is_partial = not self.adapter and 0 < self.lora.layers < blocks
+        logger.info("%s%s", adapter.summary(blocks), " Those are the last; model.lora.layers=0 takes all." * is_partial)
+        if 0 < (lr := runtime.config.trainer.lr) <= FULL_TRAINING_LR and adapter.scale <= DEFAULT_SCALE:
+            logger.warning(
+                "trainer.lr=%g suits full training, and an adapter learns slowly at it. Try %g.", lr, 10 * lr
+            )
 
     def tokenizer(self) -> ChatTokenizer:
         return self.text

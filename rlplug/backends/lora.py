@@ -22,8 +22,8 @@ A linear layer has (inputs, outputs). So has a router that is no `nn.Linear`, wh
 experts are one fused weight, such as `model.layers.0.mlp.experts.gate_up_proj`, with (inputs, outputs, experts).
 """
 DEFAULT_SCALE = 20.0
-LOWEST_USUAL_STEP = 2e-5
-"""Of the learning rate times the scale. At PEFT's usual scales, LoRA wants ten times full training's rate."""
+FULL_TRAINING_LR = 1e-5
+"""An adapter learns about as fast at ten times the learning rate of full training."""
 
 
 @dataclass(kw_only=True)
@@ -43,16 +43,11 @@ class LoRA:
     def multiplier(self) -> float:
         return self.scale if self.alpha is None else self.alpha / self.rank
 
-    def check(self, lr: float) -> None:
+    def check(self) -> None:
         if not self.rank and (given := "targets" if self.targets else "alpha" if self.alpha else None):
             raise RlplugError(f"model.lora.{given} needs a model.lora.rank. Without one, all the weights train.")
         if self.scale not in (DEFAULT_SCALE, self.multiplier):
             raise RlplugError("model.lora.alpha and model.lora.scale both set the multiplier. Give only one.")
-        if self.rank and 0 < lr * self.multiplier < LOWEST_USUAL_STEP and lr <= 1e-5:
-            logger.warning(
-                "trainer.lr=%g suits full training, and an adapter of scale %g will hardly move with it. Try %g.",
-                *(lr, self.multiplier, 10 * lr),
-            )
 
 
 @dataclass(frozen=True)
@@ -74,23 +69,37 @@ class Adapter:
         layers = {x: (matrix(f"{x}.lora_A", a), matrix(f"{x}.lora_B", b)) for x, (a, b) in self.layers.items()}
         return Adapter(self.scale, layers)
 
-    def check_fits(self, shapes: Shapes) -> None:
-        for name, (a, b) in self.layers.items():
+    def fitted_to(self, shapes: Shapes) -> "Adapter":
+        """Under the names of `shapes`, and without the layers of a tower that the model has left out."""
+        layers = {_present_name(name, shapes): pair for name, pair in self.layers.items()}
+        if any(".language_model." in name for name in shapes.keys() & layers.keys()):
+            for name in (in_tower := [name for name in layers if name not in shapes and "language_model" not in name]):
+                del layers[name]
+            if in_tower:
+                logger.warning("model.adapter also adapts a tower (%s, …). That part is left out.", in_tower[0])
+        for name, (a, b) in layers.items():
             if shapes.get(name) != (a.shape[-1], b.shape[-2], *a.shape[:-2]) or block_of(name) is None:
                 raise RlplugError(
                     f"model.adapter adapts {name}, and this model's blocks have no such layer of that size. "
                     "Set model.name to the adapter's base model."
                 )
+        return Adapter(self.scale, layers)
 
-    def summary(self, shapes: Shapes) -> str:
-        adapted, blocks = ({block_of(name) for name in names} - {None} for names in (self.layers, shapes))
-        kinds = dict.fromkeys(_kind(name) for name in self.layers)
+    def summary(self, blocks: int) -> str:
+        adapted, kinds = {block_of(name) for name in self.layers}, dict.fromkeys(map(_kind, self.layers))
         weights = sum(a.size + b.size for a, b in self.layers.values())
-        where = f"all {len(blocks)} blocks" if adapted == blocks else f"{len(adapted)} of {len(blocks)} blocks"
+        where = f"all {blocks} blocks" if len(adapted) >= blocks else f"{len(adapted)} of {blocks} blocks"
         return (
             f"LoRA of rank {self.rank} and alpha {self.scale * self.rank:g} trains {weights:,} weights in {where}: "
             f"{', '.join(kinds)}."
         )
+
+
+def _present_name(name: str, shapes: Shapes) -> str:
+    """An adapter may have been saved from a language model apart from its tower, or with mlx-lm's names."""
+    nested = re.sub(r"^(language_model\.)?model\.(?=layers\.)", "model.language_model.", name)
+    spellings = (x for each in (name, nested) for x in (each, f"{each.removesuffix('.layer')}.weight"))
+    return next((spelling for spelling in spellings if spelling in shapes), name)
 
 
 def new_adapter(options: LoRA, shapes: Shapes, seed: int) -> Adapter:

@@ -50,7 +50,7 @@ def _conclusion(report: Report) -> Iterator[str]:
     yield ""
     if model := report.model:
         if report.path == "fast":
-            yield f"{model['name']} takes the fast path: its architecture is verified, and its head matched the probe."
+            yield f"{model['name']} takes the fast path: in a probe, it equalled the model's own forward pass."
         elif report.path:
             yield f"{model['name']} takes the plain path: {report.why_plain}."
         yield (

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from rlplug.api import export
 from rlplug.backends.rounding import DTYPES, rounded_values
-from rlplug.doctor.lab import TASK, TRUSTED, Lab, forest, logprobs_of, sampler_gap
+from rlplug.doctor import variants
+from rlplug.doctor.lab import TASK, TRUSTED, Lab, forest, gradients_of, logprobs_of, sampler_gap
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Request, Sampling, Turn
 from rlplug.testing.tiny import Shape, save_model
@@ -141,6 +143,41 @@ def exported(lab: Lab) -> list[Figure]:
     return [replace(figure, limit=LOGPROB_LIMIT[lab.precision]) if lab.backend["rounding"] == "nearest" else figure]
 
 
+def experts(lab: Lab) -> list[Figure]:
+    """Their grouped matmuls, with all the weights in training and under an adapter."""
+    model = {"model.name": str(variants.mixture(lab.model, lab.new_folder()))}
+    adapted = model | {"model.lora.rank": 4}
+    error = _whole(lab.measure(adapted).gradients, lab.measure(adapted | TRUSTED).gradients)
+    return [*_against_plain(lab, model), Figure("an adapter's gradient", error, GRADIENT_LIMIT[lab.precision])]
+
+
+def hybrid(lab: Lab) -> list[Figure]:
+    """Recurrent states that fork where completions part."""
+    return _against_plain(lab, {"model.name": str(variants.hybrid(lab.model, lab.new_folder()))})
+
+
+def deep_tree(lab: Lab) -> list[Figure]:
+    """Attention that is recomputed, as it is for long contexts."""
+    with patch("rlplug.backends.prefix_tree.tree.DEEP", 0), lab.loaded({}) as runtime:
+        error = _worst_array(gradients_of(runtime, forest()), lab.measure(TRUSTED).gradients)
+    return [Figure("worst gradient's relative error", error, GRADIENT_LIMIT[lab.precision])]
+
+
+def _against_plain(lab: Lab, model: dict[str, str]) -> list[Figure]:
+    expected, limit = lab.measure(model | TRUSTED), LOGPROB_LIMIT[lab.precision]
+    with lab.loaded(model) as runtime:
+        error = _largest(logprobs_of(runtime, forest()) - expected.logprobs)
+        gap = sampler_gap(
+            runtime, [Request(TASK, turn.prompt_ids, Sampling(4), seed=n) for n, turn in enumerate(forest())]
+        )
+        gradient = _whole(gradients_of(runtime, forest()), expected.gradients)
+    return [
+        Figure("largest error of log-probs", error, limit),
+        Figure("largest gap of the sampler", _largest(gap), limit),
+        Figure("the gradient's relative error", gradient, GRADIENT_LIMIT[lab.precision]),
+    ]
+
+
 CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "logprobs": logprobs,
     "gradients": gradients,
@@ -150,11 +187,20 @@ CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "resume": resume,
     "lora": lora,
     "export": exported,
+    "experts": experts,
+    "hybrid": hybrid,
+    "deep_tree": deep_tree,
 }
 
 
 def _largest(errors: Floats) -> float:
     return float(np.abs(errors).max())
+
+
+def _whole(actual: Mapping[str, Floats], expected: Mapping[str, Floats]) -> float:
+    """The relative error over all arrays together, since some are tiny or zero."""
+    ours, theirs = (np.concatenate([each[name].ravel() for name in expected]) for each in (actual, expected))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
 
 def _worst_array(actual: Mapping[str, Floats], expected: Mapping[str, Floats]) -> float:

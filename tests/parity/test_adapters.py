@@ -166,3 +166,19 @@ def test_an_adapter_that_does_not_fit_is_refused(start, backend, model, peft_ada
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
     with pytest.raises(RlplugError, match=r"more than plain LoRA \(use_dora\)"):
         start(backend, f"model.adapter={config.parent}")
+
+
+def test_an_adapter_is_announced_and_a_full_training_rate_is_warned_of(train, caplog):
+    caplog.set_level("INFO", "rlplug")
+    train("model.lora.rank=4", "model.lora.alpha=8", "model.lora.layers=1", "model.lora.targets=[q_proj,v_proj]")
+    assert "rank 4 and alpha 8 trains 448 weights in 1 of 2 blocks: q_proj, v_proj" in caplog.text
+    assert "model.lora.layers=0" in caplog.text and "suits full training" not in caplog.text
+    train("model.lora.rank=4", "trainer.lr=1e-6", "trainer.steps=0")
+    assert "suits full training" in caplog.text and "all 2 blocks" in caplog.text
+
+
+def test_alpha_is_the_scale_times_the_rank(start, backend):
+    by_alpha, by_scale = (start(backend, "model.lora.rank=4", f"model.lora.{x}") for x in ("alpha=8", "scale=2"))
+    assert_close(update_with(by_alpha, forest())[0], update_with(by_scale, forest())[0], 0)
+    with pytest.raises(RlplugError, match="Give only one"):
+        start("model.lora.rank=4", "model.lora.alpha=8", "model.lora.scale=3")

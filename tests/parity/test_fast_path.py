@@ -13,15 +13,10 @@ from transformers import AutoModelForCausalLM
 from rlplug import Group, Request, Sampling
 from rlplug.backends.prefix_tree import Tree, pack
 from rlplug.backends.torch import decoding
-from rlplug.backends.torch.kernels import attention
 from rlplug.backends.torch.kernels.head import Head
 
 SMALL_CHUNKS = "backend.head_chunk_mb=0.004"
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8)
-
-
-def test_every_architecture_declared_exact_is_tested():
-    assert {model_type for model_type, _ in tiny.ARCHITECTURES.values()} >= attention.EXACT
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -31,7 +26,7 @@ def test_values_and_gradients_equal_the_plain_path(start, model, architecture):
     fast, plain = start(*options, SMALL_CHUNKS), start(*options, "backend.fast=false")
     network = fast.policy("default").network
     assert network.head is not None and plain.policy("default").network.head is None
-    assert network.shares_prefixes == (tiny.ARCHITECTURES[architecture][0] in attention.EXACT)
+    assert network.shares_prefixes == (architecture != "mamba")
 
     turns = turns_of(forest())
     for output in ("logprobs", "entropy"):
@@ -109,7 +104,7 @@ def test_bfloat16_is_near_float32(start, backend, fast):
 
 @pytest.mark.parametrize(
     ("architecture", "changes", "reason"),
-    [("mamba", {}, "mamba"), ("gemma2", {}, "gemma2"), ("llama", {"rope": "dynamic"}, "rotary")],
+    [("mamba", {}, "mamba"), ("llama", {"rope": "dynamic"}, "rotary")],
 )
 def test_the_log_says_when_the_plain_path_runs(start, tmp_path, caplog, architecture, changes, reason):
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}} if changes else {}

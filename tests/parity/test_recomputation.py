@@ -7,9 +7,9 @@ import torch
 from helpers import assert_close, flat_scores, forest, turns_of, update_with
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlplug.backends.torch.kernels import attention, recomputation
+from rlplug.backends.torch.kernels import recomputation
 
-EXACT = [name for name, (model_type, _) in tiny.ARCHITECTURES.items() if model_type in attention.EXACT]
+ON_THE_FAST_PATH = [name for name in tiny.ARCHITECTURES if name != "mamba"]
 
 
 def update_costs(runtime):
@@ -39,7 +39,7 @@ def test_less_is_kept_for_the_same_gradient_and_products(start, model, architect
     assert kept < share * stock_kept
 
 
-@pytest.mark.parametrize("architecture", EXACT)
+@pytest.mark.parametrize("architecture", ON_THE_FAST_PATH)
 def test_rounding_a_norm_early_changes_no_score(start, model, architecture, monkeypatch):
     """Autocast would round it next anyway, unless it is a norm that joins the float32 residual."""
     options = f"model.name={model(architecture)}", "backend.precision=bf16"

@@ -9,6 +9,8 @@ import pytest
 
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.torch import decoding, networks, working_copy
+from rlplug.backends.torch.kernels import grouped, recurrence
+from rlplug.backends.torch.kernels.attention import TreeLayout
 from rlplug.backends.torch.kernels.head import _Chunked
 from rlplug.backends.torch.lora import Adapted
 from rlplug.backends.torch.optimizer import TorchOptimizer
@@ -45,6 +47,10 @@ def to_nearest(real, name, weight, dtype, rounding, *rest):
     return real(name, weight, dtype, "nearest", *rest)
 
 
+def reversed_beyond_the_probe(real, forks, mixer, hidden):
+    return real(forks, mixer, hidden.flip(0) if len(hidden) > 60 else hidden)
+
+
 FAULTS = {
     # A token sees its siblings.
     "logprobs": lambda: (Tree, "mask", lambda tree, queries, keys, window=None: keys <= queries[:, None]),
@@ -55,14 +61,21 @@ FAULTS = {
     "resume": lambda: (TorchOptimizer, "load_moments", lambda *_: None),
     "lora": lambda: (Adapted, "forward", lambda self, x: self.base(x) + x @ self.lora_A.T @ self.lora_B.T),
     "export": lambda: wrapped(networks, "rounded", to_nearest),
+    # A kernel that is wrong in 16 bits alone, where the probe at load does not look.
+    "experts": lambda: wrapped(grouped, "_at_once", lambda real, *given: real(*given) * (given[0].itemsize / 4)),
+    "hybrid": lambda: wrapped(recurrence.Forks, "mix", reversed_beyond_the_probe),
+    "deep_tree": lambda: wrapped(
+        TreeLayout, "_attend_run", lambda real, *given: real(*given[:3], given[3].detach(), *given[4:])
+    ),
 }
 
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_planted_fault_fails_its_check(check, device, monkeypatch, capsys):
     monkeypatch.setattr(report, "CHECKS", {check: CHECKS[check]})
+    monkeypatch.setattr(grouped, "_has_kernel", lambda *_: True)
     monkeypatch.setattr(*FAULTS[check]())
-    precision = "bf16" if check in ("rounding", "export") else "fp32"
+    precision = "bf16" if check in ("rounding", "export", "experts") else "fp32"
     assert main(["doctor", "backend=torch", f"backend.device={device}", f"backend.precision={precision}"]) == 1
     shown = capsys.readouterr()
     assert f"{check:11}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"

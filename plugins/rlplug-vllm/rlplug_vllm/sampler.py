@@ -1,7 +1,7 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from rlplug import Config, Request, RlplugError, Runtime, Sampler, Sampling, Stop, Task, Tokenizer, Turn, option
+from rlplug import (
+    Config,
+    Request,
+    RlplugError,
+    Runtime,
+    Sampler,
+    Sampling,
+    Stop,
+    Task,
+    Tokenizer,
+    Turn,
+    hookimpl,
+    option,
+)
 from rlplug.toolkit import Unavailable, in_threads, with_retries
 from rlplug_vllm.server import Server
 from rlplug_vllm.weights import WeightExports
@@ -77,6 +90,16 @@ class VLLM(Sampler):
                 partial(self._verify, policy, runtime) if first else None, policy, runtime, parallel=not first
             )
 
+    @hookimpl
+    def rlplug_step_end(self, metrics: Mapping[str, float]) -> None:
+        """A new adapter changes nothing, so the check at the start cannot tell whether a server applies it."""
+        if (gap := metrics.get("logprob_gap", 0.0)) > self.max_gap:
+            raise RlplugError(
+                f"vLLM's log-probs differed from the trainer's by {gap:.2g} on average in this step, so it samples "
+                "from other weights. It may skip layers that it cannot adapt: narrow model.lora.targets, or raise "
+                "sampler.max_gap."
+            )
+
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
         # A prompt's replies go to one server, whose cache then holds it. Prompts are dealt out in turn.
         prompts = {prompt: place for place, prompt in enumerate(dict.fromkeys(tuple(x.prompt_ids) for x in requests))}
@@ -106,7 +129,7 @@ class VLLM(Sampler):
             if failures:
                 server.held.clear()
                 server.check_alive()
-            server.load(policy, self._exports.latest[policy])
+            server.load(policy, self._exports.latest[policy], partial(self._exports.base, runtime))
             if work:
                 work(server)
 

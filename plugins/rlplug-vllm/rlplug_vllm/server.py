@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -48,13 +48,13 @@ class Server:
     def name(self, policy: str) -> str:
         return self._adapters.get(policy, self._base["id"])
 
-    def load(self, policy: str, weights: Weights) -> None:
+    def load(self, policy: str, weights: Weights, locate_base: Callable[[str], str]) -> None:
         if self.held.get(policy) is weights:
             return
         if weights.adapter:
             if not self._has_base:  # An earlier run may have left all its weights here.
                 with suppress(MissingEndpoint):  # Then none can have.
-                    self._replace_weights(self._base["root"])
+                    self._replace_weights(locate_base(self._base["root"]))
                 self._has_base = True
             # The prefix cache goes by an adapter's name, so a new name never meets an old entry.
             self.unload(policy)

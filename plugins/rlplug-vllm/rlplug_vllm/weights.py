@@ -1,6 +1,7 @@
 """Policies' weights as files that the servers read."""
 
 import shutil
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class WeightExports:
 
     def __init__(self, folder: Path) -> None:
         self.latest: dict[str, Weights] = {}
-        self._folder = folder
+        self._folder, self._copying = folder, threading.Lock()
         self.clear()  # What a killed run left.
 
     def update(self, name: str, runtime: Runtime) -> None:
@@ -36,6 +37,16 @@ class WeightExports:
         self.latest[name] = weights
         if earlier:
             shutil.rmtree(earlier.folder)
+
+    def base(self, runtime: Runtime, served: str) -> str:
+        """Where a server finds its base model again. By a hub name it would take `main`, whatever its --revision."""
+        model = runtime.config.model
+        if served != model.name or Path(served).exists():
+            return served
+        with self._copying:
+            if not (copy := self._folder / "base").exists():
+                shutil.copytree(model.folder, copy)
+        return str(copy)
 
     def clear(self) -> None:
         if self._folder.exists():

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import tiny
@@ -156,3 +157,19 @@ def test_impossible_settings_are_refused(overrides, message):
 @pytest.mark.parametrize("choice", ["algorithm=grpo", "algorithm=dapo", "loss=gspo"])
 def test_mismatch_correction_is_on(choice):
     assert configure("sampler=vllm", choice).loss.mismatch.mode == "token_truncate"
+
+
+def test_a_server_that_drifts_from_the_trainer_later_stops_the_run(train, serve, complete):
+    """As one does that skips an adapter's layers in silence."""
+    server = serve(lambda path, body: complete(body, error=-0.7) if training(body) else None)
+    with pytest.raises(RlplugError, match=r"differed from the trainer's by 0\.7 on average in this step"):
+        train(*vllm(server.url), "sampler.max_gap=0.5", "advantage=reinforce", "model.lora.rank=2")
+
+
+def test_under_an_adapter_a_hub_models_base_is_reloaded_from_the_trainers_own_commit(start, serve, model):
+    server = serve(lambda path, body: {"data": [{"id": "base", "root": "org/name"}]} if "models" in path else None)
+    runtime = start(*vllm(server.url), "model.lora.rank=2")
+    runtime.config.model.name = "org/name"  # Its files have been found, as in the hub's cache.
+    runtime.config.sampler.refresh(runtime)
+    (folder,) = [body["kwargs"]["weights_path"] for path, body, _ in server.asked if "rpc" in path]
+    assert Path(folder, "model.safetensors").read_bytes() == (model() / "model.safetensors").read_bytes()

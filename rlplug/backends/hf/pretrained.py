@@ -81,5 +81,4 @@ class Pretrained(Model):
         adapter = read_adapter(fetch(self.adapter, "model.adapter", self.adapter_revision), self.name, read_tensors)
         if self.lora.rank not in (0, adapter.rank):
             raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
-        adapter.check_fits(shapes)
-        return adapter
+        return adapter.fitted_to(shapes)

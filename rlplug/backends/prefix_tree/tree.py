@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.int64]
+DEEP = 2048
+"""The mean number of a node's ancestors above which a tree's masks, which grow with their product, are not kept."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Tree:
             paths[index] = path = np.concatenate([path[:shared], new])
             tokens[new], positions[path], ends[path] = sequences[index][shared:], np.arange(len(path)), size
         return Tree(tokens[:size], positions[:size], ends[:size], paths)
+
+    @property
+    def is_deep(self) -> bool:
+        return bool(self.positions.mean() > DEEP)
 
     def runs(self, size: int) -> list[Ints]:
         """The nodes in order, in nearly equal parts of at most `size`."""

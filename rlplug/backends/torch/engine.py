@@ -13,7 +13,6 @@ from rlplug.backends.garbage import make_room_for
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.rounding import DTYPES
-from rlplug.backends.torch.loading import load_model
 from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
 from rlplug.interfaces.arrays import ArrayNamespace
@@ -56,9 +55,8 @@ class TorchEngine:
         # FSDP moves each block to the device as it shards it, so the whole model is never there.
         device = torch.device("cpu") if to_shard else self.device
         make_room_for(model.folder)
-        loaded = load_model(model, self.options, device, self.dtype)
         kind = CriticNetwork if critic else PolicyNetwork
-        return kind(loaded, model.text, self.options, device, self.dtype, to_shard)
+        return kind(model, self.options, device, self.dtype, to_shard)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         with torch.no_grad():

@@ -1,5 +1,7 @@
 """Loads a transformers model as it is."""
 
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +11,56 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from rlplug.backends.frameworks import Framework, require
+from rlplug.backends.hf.model_files import read_config
 from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.lora import Shapes
 from rlplug.backends.rounding import Rounding
 from rlplug.backends.torch import lora
+from rlplug.backends.torch.experts import Experts, GroupedLinear, fused_experts, routers
 from rlplug.backends.torch.rounding import rounded
+from rlplug.backends.torch.towers import towers_of
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
 
+logger = logging.getLogger(__name__)
+DEQUANTISED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+"""The formats in which models are published, but whose kernels have no gradient."""
 
-def from_folder(auto: Any, folder: Path, what: str, trust_remote_code: bool, **options: Any) -> Any:
-    """In evaluation mode for good: dropout would make the trained policy differ from the sampled one."""
+
+def from_folder(
+    auto: Any, folder: Path, what: str, trust_remote_code: bool, unused: Sequence[str] = (), **options: Any
+) -> Any:
+    """In evaluation mode for good: dropout would make the trained policy differ from the sampled one.
+
+    The `unused` parts of its base model are dropped, and may lack their weights.
+    """
     transformers.logging.disable_progress_bar()
     try:
         model, report = auto.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+            folder, trust_remote_code=trust_remote_code, output_loading_info=True, **{"dtype": torch.float32} | options
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise RlplugError(f"Cannot load {folder} as a {what} ({first_line(error)}).") from error
-    if missing := sorted(report["missing_keys"]):
+    for name in unused:
+        setattr(model.base_model, name, None)
+    if missing := sorted(key for key in report["missing_keys"] if not {*key.split(".")} & {*unused}):
         raise RlplugError(f"{folder} lacks weights such as {missing[0]}. Give a trained {what}.")
     return model.eval()
 
 
-def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> Any:
-    options = _quantisation(device, dtype) if spec.quantize else {}
-    auto = transformers.AutoModelForCausalLM
-    model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, **options)
-    if getattr(model.config, "attn_logit_softcapping", None):
+def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """Also returns the names of the towers that it has left out."""
+    is_current = spec.layout_version > 1
+    towers = towers_of(spec.folder) if is_current else []
+    auto = transformers.AutoModelForImageTextToText if towers else transformers.AutoModelForCausalLM
+    frozen_experts = is_current and bool(spec.has_adapter or spec.quantize) and _has_experts(spec.folder)
+    options = _loading_options(spec, device, dtype, frozen_experts)
+    model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, towers, **options)
+    if frozen_experts:
+        _take_over_experts(model, device if spec.quantize else None)
+    if is_current:
+        _widen(model)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Fused attention has no cap.
     model.generation_config = transformers.GenerationConfig()  # Only the generator's options may shape sampling.
     # torch would give the pad token's embedding no gradient, but many models use that token in real text too.
@@ -44,12 +69,63 @@ def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Otherwise bitsandbytes repacks the weights when it samples, and later gradients are wrong.
             layer.support_avx512bf16_for_cpu = False
-    if adapter := spec.starting_adapter(lora.linear_shapes(model), backend.last_seed, read_tensors):
+    shapes: Shapes = lora.linear_shapes(model)
+    if is_current:
+        shapes = lora.with_routers(shapes, routers(model), spec.trains_router or bool(spec.adapter))
+    if adapter := spec.starting_adapter(shapes, backend.last_seed, read_tensors):
         _round_base(model, dtype, backend.rounding)
         lora.attach(model, adapter)
     elif getattr(model, "is_quantized", False) and not spec.quantize:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
-    return model
+    elif not spec.trains_router:
+        for router in routers(model).values():
+            router.requires_grad_(False)
+    return model, towers
+
+
+def _has_experts(folder: Path) -> bool:
+    config = read_config(folder)
+    return any((config.get("text_config") or config).get(f"{x}_experts") for x in ("num", "num_local", "n_routed"))
+
+
+def _loading_options(
+    spec: Pretrained, device: torch.device, dtype: torch.dtype, frozen_experts: bool
+) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if frozen_experts and (dtype != torch.float32 or spec.quantize):
+        options["dtype"] = "auto"  # The experts are nearly all of the model, and must never be float32 all at once.
+    if spec.quantize:
+        require("model.quantize", "quantize", "bitsandbytes", "accelerate")
+    method = (read_config(spec.folder).get("quantization_config") or {}).get("quant_method")
+    if method in DEQUANTISED and spec.layout_version > 1:
+        if spec.quantize and not frozen_experts:
+            raise RlplugError(f"'{spec.name}' is in {method}, which cannot be quantised again. Set model.quantize=0.")
+        return options | {"quantization_config": DEQUANTISED[method](dequantize=True)}
+    if spec.quantize:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+        options["device_map"] = {"": "cpu" if frozen_experts else str(device)}  # Experts move once they are small.
+    return options
+
+
+def _take_over_experts(model: Any, quantise_on: torch.device | None) -> None:
+    for name, own in fused_experts(model).items():
+        if (experts := Experts.take_over(own)) is None:
+            logger.warning("%s computes in a way of its own, so it is neither adapted nor quantised.", name)
+            continue
+        model.set_submodule(name, experts)
+        for layer in experts.children():
+            if quantise_on and isinstance(layer, GroupedLinear):
+                layer.quantise(quantise_on)
+
+
+def _widen(model: Any) -> None:
+    """All to float32 but the frozen experts' matrices. transformers dequantises to bfloat16 whatever it is asked."""
+    kept = {layer.weight for layer in model.modules() if isinstance(layer, GroupedLinear)}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor not in kept:
+            tensor.data = tensor.data.float()
 
 
 def _round_base(model: Any, dtype: torch.dtype, rounding: Rounding) -> None:
@@ -65,12 +141,8 @@ def shrink_frozen(model: Any, dtype: torch.dtype) -> None:
     for layer in model.base_model.modules():
         if type(layer) is torch.nn.Linear and not layer.weight.requires_grad:
             layer.to(dtype)
-
-
-def _quantisation(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    require("model.quantize", "quantize", "bitsandbytes", "accelerate")
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": config, "device_map": {"": str(device)}}
+        elif isinstance(layer, GroupedLinear) and layer.weight.is_floating_point():
+            layer.weight.data = layer.weight.data.to(dtype)
 
 
 def read_tensors(file: Path) -> dict[str, Floats]:

@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlplug.backends import prefix_tree
 from rlplug.backends.frameworks import Framework
-from rlplug.backends.hf.tokenizer import ChatTokenizer
+from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.hf.unused_weights import add_unused_weights
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.torch import decoding, lora, plain
 from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
-from rlplug.backends.torch.kernels import attention, recomputation
+from rlplug.backends.torch.experts import fused_experts, recording_routes
+from rlplug.backends.torch.kernels import attention, recomputation, recurrence
 from rlplug.backends.torch.kernels.head import Head
-from rlplug.backends.torch.loading import shrink_frozen
+from rlplug.backends.torch.loading import load_model, shrink_frozen
+from rlplug.backends.torch.probe import Verdict, probe
 from rlplug.backends.torch.rounding import rounded
+from rlplug.backends.torch.towers import decoder_of
 from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
@@ -27,27 +31,27 @@ from rlplug.toolkit.completions import Completions
 
 class Transformer(LanguageNetwork):
     def __init__(
-        self,
-        model: Any,
-        tokenizer: ChatTokenizer,
-        options: Framework,
-        device: torch.device,
-        dtype: torch.dtype,
-        to_shard: bool,
+        self, spec: Pretrained, options: Framework, device: torch.device, dtype: torch.dtype, to_shard: bool
     ) -> None:
-        self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
-        self.head = Head.of(model) if options.fast else None
-        self.choose_path(options.fast, attention.why_inexact(model) if self.head else "its head cannot be chunked")
-        if self.shares_prefixes:
-            model.config._attn_implementation = attention.NAME
+        self.tokenizer, self.options, self.dtype, self._base_folder = spec.text, options, dtype, spec.folder
+        model, self._towers = load_model(spec, options, device, dtype)
         shrink_frozen(model, dtype)
-        self.module = self.model = model if model.device == device else model.to(device)
+        if model.device != device:
+            nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
+        self.module = self.model = model
+        self.decoder, self._experts = decoder_of(model), list(fused_experts(model).values())
+        verdict = probe(model, recurrence.follow_layouts(self.decoder), dtype) if options.fast else Verdict()
+        self.head = verdict.head
+        self.choose_path(options.fast, verdict.obstacle, verdict.only_in_training)
+        if self.shares_prefixes:  # For good, since activation checkpointing comes back to it in the backward pass.
+            self.decoder.config._attn_implementation = attention.NAME
         # Sharded weights are rounded in their shards, and need no copy.
-        self.working_copy = WorkingCopy(model, torch.float32 if to_shard else dtype, options.rounding)
+        in_16_bits = self._experts if spec.layout_version > 1 else []
+        self.working_copy = WorkingCopy(model, torch.float32 if to_shard else dtype, options.rounding, in_16_bits)
         if options.gradient_checkpointing:
             recomputation.recompute_layers(model, self.working_copy.active)
         elif self.shares_prefixes:
-            recomputation.recompute_cheap_ops(model, dtype, self.working_copy.active)
+            recomputation.recompute_cheap_ops(self.decoder, dtype, self.working_copy.active)
 
     def constants(self) -> list[Any]:
         frozen = [weight for weight in self.module.parameters() if not weight.requires_grad]
@@ -80,17 +84,20 @@ class Transformer(LanguageNetwork):
         if writes(next(model.parameters())):
             tensors = {name: copies.get(id(x), x).cpu().contiguous() for name, x in weights.items()}
             model.save_pretrained(folder, state_dict=tensors)
+            add_unused_weights(self._base_folder, folder, [*self._towers, "mtp"])  # mtp predicts tokens further ahead.
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
-        with self.autocast():
+        with self.autocast(), recording_routes(self._experts) as routes:
             if self.shares_prefixes:
                 packed = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
                 layout = attention.TreeLayout(packed, self.model.device, self.dtype)
                 hidden = attention.hidden_states(self.model, packed.tokens, packed.positions, layout)
                 nodes = prefix_tree.predictors(turns, packed.paths)
             else:
-                hidden, nodes = plain.forward(self.model.base_model, turns, "last_hidden_state")
+                hidden, nodes = plain.forward(self.decoder, turns, "last_hidden_state")
+        if self._experts and self.shares_prompts:
+            self.routes.compare(turns, routes()[nodes])
         distinct, rows = np.unique(nodes, return_inverse=True)
         return hidden.index_select(0, self.tensor(distinct)), self.tensor(rows)
 
@@ -126,16 +133,30 @@ class PolicyNetwork(Transformer):
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         completions = Completions(requests, self.tokenizer)
         with torch.no_grad(), self.rounded_weights(), self.autocast():
-            if self.head and self.shares_prefixes:
-                decoding.decode(self.model, self.head, requests, completions, self.dtype)
-            else:
-                plain.decode(self.model, requests, completions)
+            if self.head and self.shares_prompts:
+                return self._decode(self.head, requests, completions)
+            plain.decode(self.model, requests, completions)
         return completions.turns()
+
+    def _decode(self, head: Head, requests: Sequence[Request], completions: Completions) -> list[Turn]:
+        taken: list[list[int]] = [[] for _ in requests]
+
+        def note_routes(rows: prefix_tree.Ints) -> None:
+            for index, route in zip(completions.alive, routes()[rows], strict=True) if self._experts else ():
+                taken[index].append(route)
+
+        with attention.tree_attention(self.model), recording_routes(self._experts) as routes:
+            decoding.decode(self.model, head, requests, completions, self.dtype, note_routes)
+        turns = completions.turns()
+        if self._experts:
+            self.routes.sampled(turns, taken)
+        return turns
 
 
 class CriticNetwork(Transformer):
-    def __init__(self, model: Any, *arguments: Any) -> None:
-        super().__init__(model, *arguments)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        model = self.model
         head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
         for weight in head.parameters():
             torch.nn.init.zeros_(weight)

@@ -3,7 +3,7 @@
 The model's parameters stay the masters. Only while it computes do its modules see the working copy in their place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -23,7 +23,9 @@ MATMULS = (nn.Linear, Conv1D, Adapted)
 class WorkingCopy:
     """Sampling, scoring and training share it. It is refreshed at the first use after the masters have changed."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, rounding: Rounding) -> None:
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype, rounding: Rounding, experts: Collection[nn.Module]
+    ) -> None:
         self._dtype, self._rounding = dtype, rounding
         self._masters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         names = {weight: name for name, weight in self._masters.items()}  # Tied weights go by their first name.
@@ -32,14 +34,15 @@ class WorkingCopy:
         self._in_16_bits: set[str] = set()
         """The others, such as norms, hold their rounded values as float32, in which they compute."""
         for module in model.modules():
+            multiplies = isinstance(module, MATMULS) or module in experts
             # Rounded to the nearest, a norm's weights would never move. So then only matmuls round, as in autocast.
-            if dtype == torch.float32 or (rounding == "nearest" and not isinstance(module, MATMULS)):
+            if dtype == torch.float32 or (rounding == "nearest" and not multiplies):
                 continue
             for attribute, weight in module.named_parameters(recurse=False):
                 if weight in names:
                     if isinstance(module, nn.Embedding) and attribute == "weight":
                         module.__class__, attribute = _with_rounded_lookup(type(module)), "rounded_weight"
-                    if isinstance(module, (*MATMULS, nn.Embedding)):
+                    if multiplies or isinstance(module, nn.Embedding):
                         self._in_16_bits.add(names[weight])
                     self._uses.append((module, attribute, names[weight]))
         self._copies: dict[str, Tensor] = {}

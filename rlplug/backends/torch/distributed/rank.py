@@ -100,6 +100,7 @@ class Rank:
 
     def swap_in(self, index: int, snapshot: int) -> None:
         self._swapped.enter_context(self._with_masters(index).using(self._snapshots[snapshot]))
+        self._swapped.enter_context(self.networks[index].routes.paused())
         self._swapped.callback(self._with_masters, index)
 
     def swap_out(self) -> None:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlplug.backends.torch.towers import decoder_of
+
 
 @dataclass(frozen=True)
 class Head:
@@ -48,13 +50,15 @@ class Head:
     @torch.no_grad()
     def _matches(self, model: Any) -> bool:
         tokens = torch.arange(3, 7, device=model.device)[None]
-        hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-        # Amplified, small logits too show a cap that the config does not declare.
-        hook = self.linear.register_forward_pre_hook(lambda _, args: (args[0] * 64,))
-        try:
-            own, ours = model(input_ids=tokens, use_cache=False).logits.float(), self.logits(hidden)
-        finally:
-            hook.remove()
+        hidden = decoder_of(model)(input_ids=tokens, use_cache=False).last_hidden_state
+
+        def amplified(x: Tensor) -> Tensor:
+            """So that small logits too show a cap that the config does not declare."""
+            with torch.autocast(x.device.type, enabled=False):
+                return F.linear(x.float() * 64, self.linear.weight, self.linear.bias)
+
+        with self.linear.register_forward_hook(lambda _, args, __: amplified(args[0])):
+            own, ours = model(input_ids=tokens, use_cache=False).logits.float(), self.finish(amplified(hidden))
         return own.shape == ours.shape and torch.allclose(own, ours, rtol=1e-4, atol=1e-4)
 
 

@@ -1,5 +1,6 @@
 """Activation checkpointing: of whole layers, or only of the cheap steps between matmuls, which repeats no matmul."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -27,16 +28,30 @@ def recompute_layers(model: Any, weights: Weights) -> None:
         layer.forward = partial(_recomputed, weights, layer.forward)
 
 
-def recompute_cheap_ops(model: Any, dtype: torch.dtype, weights: Weights) -> None:
-    """The norms and the MLP's gating, for the architectures in `attention.EXACT`, whose parts have these names."""
-    for block in getattr(model.base_model, "layers", ()):
+def recompute_cheap_ops(decoder: Any, dtype: torch.dtype, weights: Weights) -> None:
+    """The norms and the MLP's gating, in blocks whose parts have the usual names."""
+    for block in (block for block in getattr(decoder, "layers", ()) if hasattr(block, "mlp")):
+        if any(hasattr(module, "experts") for module in block.modules()):
+            continue  # A router may read the norm's output in float32.
         # Llama's "post-attention" norm feeds the MLP. That of Gemma 3 and OLMo 2 is added to the residual.
         before_mlp = "pre_feedforward" if hasattr(block, "post_feedforward_layernorm") else "post_attention"
-        for name in ("input", before_mlp):
+        for name in ("input", before_mlp) if hasattr(block, "self_attn") else (before_mlp,):
             if norm := getattr(block, f"{name}_layernorm", None):
                 norm.forward = partial(_recomputed, weights, partial(_cast_once, norm.forward, dtype))
-        if hasattr(block.mlp, "gate_proj") and type(block.mlp.down_proj) is torch.nn.Linear:
+        if _is_gated(block.mlp):
             block.mlp.forward = partial(_gated, weights, block.mlp)
+
+
+@torch.no_grad()
+def _is_gated(mlp: Any) -> bool:
+    """Whether `_gated` is this MLP's forward pass. The input is large, so that a clamp would show."""
+    if not all(hasattr(mlp, name) for name in ("gate_proj", "up_proj", "act_fn", "down_proj")):
+        return False
+    if type(down := mlp.down_proj) is not torch.nn.Linear or len(inspect.signature(mlp.forward).parameters) != 1:
+        return False
+    x = 16 * torch.arange(down.out_features, device=down.weight.device).sin()[None, None]
+    with torch.autocast(x.device.type, down.weight.dtype, enabled=down.weight.dtype != torch.float32):
+        return torch.equal(mlp(x), _gated(nullcontext, mlp, x))
 
 
 def _cast_once(norm: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:

@@ -1,0 +1,153 @@
+"""Holds the fast path to a model's own forward pass, on the device that it is on, before it is trusted."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache
+
+from rlplug.backends.prefix_tree import SHORTEST_TRUNK, Tree
+from rlplug.backends.torch import plain
+from rlplug.backends.torch.decoding import BranchCache, PromptCache
+from rlplug.backends.torch.kernels.attention import TreeLayout, hidden_states, tree_attention
+from rlplug.backends.torch.kernels.head import Head
+from rlplug.backends.torch.kernels.recurrence import Mixer
+from rlplug.backends.torch.towers import decoder_of
+from rlplug.interfaces.errors import first_line
+
+KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "attention", "mamba"}
+KNOWN_LAYERS |= {"mlp", "moe"}
+LIMITS = {"float32": 1e-3, "16 bits": 0.1}
+"""On any one token's relative error. A token that sees a sibling, or has a wrong position, is off by far more."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    head: Head | None = None
+    obstacle: str | None = None
+    only_in_training: bool = False
+
+
+def probe(model: Any, mixers: Sequence[Mixer], dtype: torch.dtype) -> Verdict:
+    """In float32, unless the model's kernels refuse that, as some for linear attention do on CUDA."""
+    if model.base_model is model:
+        return Verdict(obstacle="its head cannot be chunked")
+    trunk, size = list(range(5, 5 + SHORTEST_TRUNK)), model.get_input_embeddings().weight.shape[0]
+    rows = [[*trunk, 30, 31, 32, 33], [*trunk, 30, 34, 35], [*trunk, 36, 37], [38, 39, 40]]
+    rows = [[token % size for token in row] for row in rows]
+    for arithmetic in dict.fromkeys([torch.float32, dtype]):
+        with torch.no_grad(), _computing_in(model, arithmetic):
+            try:
+                own = decoder_of(model)(**plain.padded(rows, "right", model.device), use_cache=False).last_hidden_state
+            except Exception as error:
+                failure = f"its own forward pass fails in the probe on {model.device} ({first_line(error):.200})"
+                continue
+            return _Probe(model, arithmetic, rows, [x[: len(row)] for x, row in zip(own, rows, strict=True)]).run(
+                mixers
+            )
+    return Verdict(obstacle=failure)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    model: Any
+    dtype: torch.dtype
+    rows: list[list[int]]
+    expected: list[Tensor]
+    """The model's own hidden states for each row."""
+
+    def run(self, mixers: Sequence[Mixer]) -> Verdict:
+        if (head := Head.of(self.model)) is None:
+            return Verdict(obstacle="its head cannot be chunked")
+        with tree_attention(self.model):
+            if obstacle := _beyond_a_probe(decoder_of(self.model).config) or self._failure(self._decoding):
+                return Verdict(head, obstacle)
+            checks = [self._tree, *(partial(self._gradient, mixer) for mixer in mixers[:1])]
+            return Verdict(head, next(filter(None, map(self._failure, checks)), None), only_in_training=True)
+
+    def _failure(self, check: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
+        name = self.model.config.model_type
+        try:
+            ours, theirs = (values.float() for values in check())
+        except Exception as error:  # Whatever it is, the plain path does without it.
+            return f"{name} cannot run on a prefix tree ({first_line(error):.200})"
+        worst = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).mean()).max())
+        if worst <= LIMITS["float32" if self.dtype == torch.float32 else "16 bits"]:
+            return None
+        return f"on a prefix tree, {name} is off by {worst:.2g} of its own result"
+
+    def _decoding(self) -> tuple[Tensor, Tensor]:
+        """Two prompts, of which one then branches."""
+        prompts = PromptCache([self.rows[0][: SHORTEST_TRUNK + 1], self.rows[3][:1]], self.model.device, self.dtype)
+        prompts.fill(self.model)
+        _check_windows(prompts.windows, decoder_of(self.model).config)
+        cache, ours, theirs = BranchCache(prompts), [], []
+        for step, parents in enumerate([[0, 0, 1], [0, 1, 2]]):
+            cache.advance(np.array(parents), 3)
+            nodes = [(0, SHORTEST_TRUNK + 1 + step), (1, SHORTEST_TRUNK + 1 + step), (3, 1 + step)]
+            ours.append(hidden_states(self.model, [self.rows[row][at] for row, at in nodes], cache.positions(), cache))
+            theirs += [self.expected[row][at] for row, at in nodes]
+        return torch.cat(ours), torch.stack(theirs)
+
+    def _tree(self) -> tuple[Tensor, Tensor]:
+        tree = Tree.of(self.rows)
+        hidden = hidden_states(self.model, tree.tokens, tree.positions, TreeLayout(tree, self.model.device, self.dtype))
+        return hidden[np.concatenate(tree.paths)], torch.cat(self.expected)
+
+    @torch.enable_grad()
+    def _gradient(self, mixer: Mixer) -> tuple[Tensor, Tensor]:
+        """A kernel may take a state, and give it no gradient. The prompt would then learn nothing through the fork."""
+        tree, width = Tree.of(self.rows), self.expected[0].shape[-1]
+        x = torch.arange(len(tree.tokens) * width, device=self.model.device).square().sin().view(-1, width)
+        x, weights = x.requires_grad_(), x.detach().flip(0)
+        weights[:SHORTEST_TRUNK] = 0  # All that reaches the trunk has come through the fork.
+        mixed = TreeLayout(tree, self.model.device, self.dtype).mix(mixer, x)
+        ours = sum(((mixed * weights)[path].sum() for path in tree.paths), x.new_zeros(()))
+        theirs = sum(((mixer.forward(x[path][None])[0] * weights[path]).sum() for path in tree.paths), x.new_zeros(()))
+        return torch.autograd.grad(ours, x)[0][:SHORTEST_TRUNK], torch.autograd.grad(theirs, x)[0][:SHORTEST_TRUNK]
+
+
+def _beyond_a_probe(config: Any) -> str | None:
+    """What a few dozen tokens would not show."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if {part.get("rope_type") for part in [rope, *rope.values()] if isinstance(part, dict)} & {"dynamic", "longrope"}:
+        return "its rotary embedding depends on the batch's length"
+    if unknown := set(getattr(config, "layer_types", None) or ()) - KNOWN_LAYERS:
+        return f"it has layers of the kind {min(unknown)}"
+    return "its attention is sparse" if getattr(config, "index_topk", None) else None
+
+
+def _check_windows(windows: dict[int, int | None], config: Any) -> None:
+    """Some models have a sliding window only in their masks, which a prefix tree replaces."""
+    for layer, cache in enumerate(DynamicCache(config=config).layers):
+        if layer in windows and (window := getattr(cache, "sliding_window", None)) not in (None, windows[layer]):
+            raise NotImplementedError(f"layer {layer} does not tell attention of its sliding window of {window}")
+
+
+@contextmanager
+def _computing_in(model: Any, dtype: torch.dtype) -> Iterator[None]:
+    with ExitStack() as stack:
+        if dtype != torch.float32:
+            stack.enter_context(torch.autocast(model.device.type, dtype))
+        elif any(weight.dtype != torch.float32 for weight in model.parameters()):
+            stack.enter_context(_Widened())
+            for layer in (layer for layer in model.modules() if hasattr(layer, "compute_dtype")):  # bitsandbytes'
+                stack.callback(setattr, layer, "compute_dtype", layer.compute_dtype)
+                layer.compute_dtype = dtype
+        yield
+
+
+class _Widened(TorchFunctionMode):
+    """Frozen 16-bit weights compute in float32, one layer at a time."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear:
+            args = [None if tensor is None else tensor.float() for tensor in args]
+        return function(*args, **(kwargs or {}))

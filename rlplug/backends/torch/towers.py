@@ -1,0 +1,27 @@
+"""Checkpoints that have a vision or audio tower beside their language model, of which only that one is kept."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from rlplug.backends.hf.model_files import read_config
+
+
+def towers_of(folder: Path) -> list[str]:
+    """The language model's siblings in the checkpoint's own class, if that class holds it in the usual place."""
+    config = read_config(folder)
+    if "text_config" not in config or config.get("model_type") not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return []
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(folder))
+    parts = [name for name, _ in model.base_model.named_children()]
+    usual = "language_model" in parts and model.base_model is not model
+    return [name for name in parts if name != "language_model"] if usual else []
+
+
+def decoder_of(model: Any) -> Any:
+    """The language model without its head."""
+    return getattr(model.base_model, "language_model", model.base_model)
