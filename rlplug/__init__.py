@@ -44,6 +44,7 @@ from rlplug.interfaces.types import (
     Task,
     Turn,
 )
+from rlplug.interfaces.update_rules import UpdateRule
 from rlplug.runs.result import Result
 
 __all__ = [
@@ -87,6 +88,7 @@ __all__ = [
     "Tokenizer",
     "Tracker",
     "Turn",
+    "UpdateRule",
     "compare",
     "component",
     "configure",

@@ -22,7 +22,9 @@ SCENARIOS = {
     "refill": "selector=informative trainer.eval_every=3 backend.gradient_checkpointing=true",
     "roles": "algorithm=magrpo generator.policy=per_role model.lora.rank=2 backend.fast=false",
     "second_optimiser": REPLAY,
+    "sgd": f"{REPLAY} trainer.optimizer=sgd trainer.optimizer.momentum=0.9 trainer.lr=0.1",
 }
+MUON = "+trainer.optimizer=muon"
 IN_16_BITS = [("controller", "bf16", "true"), ("critic", "fp16", "true"), ("uneven_and_tied", "fp16", "false")]
 
 
@@ -117,6 +119,9 @@ if __name__ == "__main__":
         train(folder, "critic", f"from-one-{shard}", *toy, f"backend.shard={shard}", "resume=true")
         train(folder, "critic", f"for-one-{shard}", *toy, f"backend.shard={shard}", "+trainer.steps=2")
         scores_after_moving(folder, f"scores-{shard}", *toy, f"backend.shard={shard}")
+    for last in ("+trainer.steps=2", "resume=true"):
+        train(folder, "sgd", "sgd-resumed", *toy, "backend.shard=true", last)
+    train(folder, "uneven_and_tied", "muon", *toy, MUON)
     for scenario, precision, shard in IN_16_BITS:
         options = f"backend.shard={shard}", f"backend.precision={precision}"
         train(folder, scenario, f"{scenario}-{precision}-{shard}", *toy, *options)

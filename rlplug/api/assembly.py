@@ -11,6 +11,7 @@ import pluggy
 from rlplug.config.registry import plugin_manager, registry
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.learners import Policy
+from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config
 from rlplug.training.data import Data, drop_long_prompts, limit_evaluation, load_data
@@ -55,7 +56,7 @@ def assemble(config: Config, run_dir: Path, training: bool = True, dry: bool = F
 
         state = RunState()
         for name in config.generator.policies():
-            state.policies[name] = _policy(config, state, with_reference=training and config.needs().ref_logprobs)
+            state.policies[name] = _policy(config, state, training)
         runtime = LiveRuntime(config, run_dir, tokenizer, data.train, state)
         for part in parts:
             with blame(part):
@@ -63,19 +64,19 @@ def assemble(config: Config, run_dir: Path, training: bool = True, dry: bool = F
         yield Assembly(runtime, state, data, hooks, Overlap(runtime, state))
 
 
-def _policy(config: Config, state: RunState, with_reference: bool) -> Policy:
+def _policy(config: Config, state: RunState, training: bool) -> Policy:
     backend, model, trainer, reference = config.backend, config.model, config.trainer, None
     with blame(model):
         backend.seed(derive(config.seed, "weights"))
         first = next(iter(state.policies.values()), None)
         network = model.load(backend) if first is None else model.load_another(backend, first.network)
-        if with_reference:
+        if training and config.needs().ref_logprobs:
             backend.seed(derive(config.seed, "weights"))
             reference = model.load_reference(backend, network)
     policy = GuardedPolicy(
         network,
         backend,
-        trainer,
+        trainer if training else AdamW(),  # An evaluation may use a back end that the run's optimiser lacks.
         trainer.max_tokens,
         lambda: trainer.lr_factor(state.step),
         reference,

@@ -13,11 +13,13 @@ from rlplug.backends.rounding import Rounding
 from rlplug.backends.routing import Tally
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.bounds import option
+from rlplug.interfaces.component import title
 from rlplug.interfaces.compute import Backend, several_processes
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import AdamW, Network, Optimizer
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Floats, Turn
+from rlplug.interfaces.update_rules import UpdateRule
 
 
 @dataclass(kw_only=True)
@@ -70,6 +72,12 @@ class Framework(Backend):
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
         return self.engine.optimizer(network, settings)
 
+    def check_optimizer(self, rule: UpdateRule) -> None:
+        if not rule.runs_on(self.framework):
+            raise RlplugError(
+                f"The {title(rule)} does not define on_{self.framework}. Choose another back end or trainer.optimizer."
+            )
+
     def hardware(self) -> dict[str, Any]:
         return {"backend": self.framework, **self.engine.hardware()}
 
@@ -94,6 +102,14 @@ class Torch(Framework):
     def check(self, config: Config) -> None:
         if self.shard and getattr(config.model, "quantize", False):
             raise RlplugError("Quantised weights cannot be sharded. Set backend.shard=false.")
+
+    def check_optimizer(self, rule: UpdateRule) -> None:
+        super().check_optimizer(rule)
+        if self.shard and not rule.elementwise:
+            raise RlplugError(
+                f"The {title(rule)} needs each weight whole, and backend.shard gives a process only some of its rows. "
+                "Set backend.shard=false, or choose an elementwise trainer.optimizer such as adamw."
+            )
 
     def processes(self) -> AbstractContextManager[bool]:
         if not several_processes():

@@ -3,9 +3,11 @@
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX, Torch
 from rlplug.backends.reward_model import RewardModel
+from rlplug.backends.update_rules import SGD, Muon
 from rlplug.interfaces.compute import Backend, Model
 from rlplug.interfaces.hookspecs import hookimpl
 from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.update_rules import OnlyAdamW, UpdateRule
 
 
 @hookimpl
@@ -16,6 +18,11 @@ def rlplug_backends() -> dict[str, type[Backend]]:
 @hookimpl
 def rlplug_models() -> dict[str, type[Model]]:
     return {"causal_lm": CausalLM}
+
+
+@hookimpl
+def rlplug_optimizers() -> dict[str, type[UpdateRule]]:
+    return {"adamw": OnlyAdamW, "sgd": SGD, "muon": Muon}
 
 
 @hookimpl

@@ -12,7 +12,7 @@ from rlplug.config.registry import registry
 from rlplug.config.values import describe
 from rlplug.interfaces.component import options_of
 from rlplug.interfaces.errors import unknown
-from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
+from rlplug.interfaces.hookspecs import KEYS, KINDS, PRESET_KINDS
 from rlplug.interfaces.keys import TYPE, flatten
 from rlplug.toolkit.terminal import printable
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _section(kind: str) -> Iterator[str]:
-    yield kind
+    yield kind if KEYS.get(kind, kind) == kind else f"{kind} (the key is {KEYS[kind]})"
     shared = _options(KINDS[kind][0]) if kind in KINDS else []
     if shared:
         yield _wrapped(["all", "take:", *shared], 2)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from rlplug.config.registry import registry
-from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
+from rlplug.interfaces.hookspecs import KEYS, PRESET_KINDS
 
 INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 EXAMPLES = """examples:
@@ -22,7 +22,8 @@ EXAMPLES = """examples:
 
 def main(arguments: Sequence[str]) -> None:
     entries = registry().entries
-    groups = [f"  {kind}: {', '.join(sorted(entries[kind]))}" for kind in (*PRESET_KINDS, *KINDS) if entries[kind]]
+    keys = {kind: kind for kind in PRESET_KINDS} | KEYS
+    groups = [f"  {key}: {', '.join(sorted(entries[kind]))}" for kind, key in keys.items() if entries[kind]]
     parser = argparse.ArgumentParser(
         prog="rlplug train",
         description="Trains a model. Overrides follow Hydra's grammar.",

@@ -10,7 +10,7 @@ from typing import Any
 from rlplug.config.locations import YAML, absolute_path
 from rlplug.config.registry import Entry, registry
 from rlplug.config.user_yaml import read_settings
-from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
+from rlplug.interfaces.hookspecs import GROUPS, PRESET_KINDS
 from rlplug.interfaces.keys import TYPE
 
 logger = logging.getLogger("rlplug.config")
@@ -61,11 +61,11 @@ class Catalogue:
         return bool(self.users_file(path) or _installed(path))
 
     def has_group(self, group: str) -> bool:
-        return group in (*KINDS, *PRESET_KINDS) or any((folder / group).is_dir() for folder in self.folders)
+        return group in (*GROUPS, *PRESET_KINDS) or any((folder / group).is_dir() for folder in self.folders)
 
     def options(self, group: str) -> list[str]:
         own = [file.stem for folder in self.folders for file in (folder / group).glob("*") if file.suffix in YAML]
-        return sorted({*own, *registry().entries.get(group, ())})
+        return sorted({*own, *_entries(group)})
 
     def beside(self, path: str, name: str) -> str:
         """What a defaults list means by `name`, if it is in a file that was given by its place."""
@@ -78,14 +78,18 @@ class Catalogue:
         if entry and not file and group in PRESET_KINDS:
             file = entry.value
         settings, package = read_settings(file) if file else ({}, None)
-        if entry and group in KINDS and package is None:
+        if entry and group in GROUPS and package is None:
             settings = {TYPE: name} | settings  # loss/gspo.yaml is about GSPO.
         return settings, package or ("_global_" if group.partition("/")[0] in PRESET_KINDS else None)
 
 
 def _installed(path: str) -> Entry | None:
     group, _, name = path.rpartition("/")
-    return registry().entries.get(group, {}).get(name)
+    return _entries(group).get(name)
+
+
+def _entries(group: str) -> dict[str, Entry]:
+    return registry().entries.get(group, {}) if group in (*GROUPS, *PRESET_KINDS) else {}
 
 
 def _file(folder: Path, path: str) -> Path | None:

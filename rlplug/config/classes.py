@@ -9,7 +9,7 @@ from typing import Any
 
 from rlplug.config.locations import absolute
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.hookspecs import KINDS
+from rlplug.interfaces.hookspecs import KEYS, KINDS
 from rlplug.toolkit import check_target, explain, load_target
 
 _targets: dict[type, str] = {}
@@ -43,7 +43,7 @@ def load_class(target: str, kind: str) -> type:
     except RlplugError as error:
         is_function = kind == "reward" and inspect.isfunction(found)
         hint = f" For a function, write reward=python reward.python.function={target}." * is_function
-        raise RlplugError(f"{kind}={target}: {error}.{hint}") from None
+        raise RlplugError(f"{KEYS[kind]}={target}: {error}.{hint}") from None
     _targets[cls] = target
     return cls
 

@@ -17,6 +17,7 @@ from rlplug.config.registry import registry
 from rlplug.config.values import Opaque, convert, describe, is_location, option_types, sections_in
 from rlplug.interfaces.component import Component, options_of, stored_defaults
 from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.hookspecs import KEYS
 from rlplug.interfaces.keys import TYPE, join
 
 
@@ -245,6 +246,8 @@ def _options_of_kind(kind: str) -> set[str]:
 
 def _unknown_option(cls: Any, option: str, path: str, name: str) -> RlplugError:
     valid = [join(path, key) for key in option_types(cls)]
+    if not path and option in KEYS:
+        return RlplugError(f"Unknown option '{option}'. Did you mean {KEYS[option]}?")
     if not name:
         return unknown("option", join(path, option), valid)
     what, entries = f"option for the {cls.kind} {name}:", registry().entries[cls.kind]

@@ -18,7 +18,7 @@ from rlplug.config.registry import registry
 from rlplug.config.user_yaml import read_settings
 from rlplug.config.values import option_types
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.hookspecs import KINDS, PRESET_KINDS
+from rlplug.interfaces.hookspecs import GROUPS, PRESET_KINDS
 from rlplug.interfaces.keys import TYPE
 from rlplug.interfaces.settings import Config
 from rlplug.toolkit.paths import existing_path
@@ -124,7 +124,7 @@ def stack(given: Given, resolver: Resolver, optional: bool = False) -> Stack:
 def _chosen(layers: Sequence[Layer], groups: Sequence[Override]) -> dict[str, str | None]:
     chosen: dict[str, Any] = dict.fromkeys(PRESET_KINDS)
     for layer in layers:
-        for kind in layer.value.keys() & {*KINDS, *PRESET_KINDS}:
+        for kind in layer.value.keys() & {*GROUPS, *PRESET_KINDS}:
             value = layer.value[kind]
             chosen[kind] = value.get(TYPE, chosen.get(kind)) if isinstance(value, Mapping) else value
     chosen |= {_group_key(override): override.value() for override in groups}
@@ -219,7 +219,7 @@ def _choices(overrides: Sequence[Override], catalogue: Catalogue) -> list[str]:
         if configs and not override.is_delete() and (all(map(catalogue.has, configs)) or _is_users_group(override)):
             names = ",".join(f"'{name}'" for name in as_list(override.value()))
             choices[key] = f"{key}=[{names}]" if isinstance(override.value(), list) else f"{key}={names}"
-        elif override.value() is None or (override.key_or_group in KINDS and not override.is_delete()):
+        elif override.value() is None or (override.key_or_group in GROUPS and not override.is_delete()):
             choices[key] = f"~{key}"  # What takes its place is no config, such as FILE.py:Class.
     return list(choices.values())
 

@@ -17,6 +17,7 @@ from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import AdamW, Network, Optimizer, Tokenizer
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Floats, Request, Turn
+from rlplug.interfaces.update_rules import OnlyAdamW, UpdateRule
 
 
 def several_processes() -> bool:
@@ -103,7 +104,13 @@ class Backend(Component, ABC):
         """`network.forward` without gradients."""
 
     @abstractmethod
-    def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
+    def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
+        """For a policy, `settings` is the config's `trainer`, whose `optimizer` has passed `check_optimizer`."""
+
+    def check_optimizer(self, rule: UpdateRule) -> None:
+        """Raises `RlplugError` if `optimizer` would not follow this choice of `trainer.optimizer`."""
+        if type(rule) is not OnlyAdamW:
+            raise RlplugError(f"The {title(self)} has only AdamW. Set trainer.optimizer=adamw.")
 
     @abstractmethod
     def hardware(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from rlplug.interfaces.compute import Backend, Model, Sampler
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Group
+from rlplug.interfaces.update_rules import UpdateRule
 
 hookspec = pluggy.HookspecMarker("rlplug")
 hookimpl = pluggy.HookimplMarker("rlplug")
@@ -28,7 +29,12 @@ KINDS: dict[str, tuple[type[Component], str]] = {
     "sampler": (Sampler, "rlplug_samplers"),
     "backend": (Backend, "rlplug_backends"),
     "tracker": (Tracker, "rlplug_trackers"),
+    "optimizer": (UpdateRule, "rlplug_optimizers"),
 }
+KEYS = {kind: kind for kind in KINDS} | {"optimizer": "trainer.optimizer"}
+"""Where the config holds each kind."""
+GROUPS = tuple(kind for kind, key in KEYS.items() if key == kind)
+"""The kinds that are Hydra config groups. A group named `optimizer` is a user's own."""
 PRESET_KINDS = ("algorithm", "experiment")
 
 
@@ -80,6 +86,11 @@ def rlplug_backends() -> Mapping[str, type[Backend]]:
 @hookspec
 def rlplug_trackers() -> Mapping[str, type[Tracker]]:
     """Trackers by name."""
+
+
+@hookspec
+def rlplug_optimizers() -> Mapping[str, type[UpdateRule]]:
+    """The choices of `trainer.optimizer` by name."""
 
 
 @hookspec

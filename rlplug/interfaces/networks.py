@@ -94,7 +94,7 @@ class AdamW:
 
 
 class Optimizer(ABC):
-    """AdamW with bias correction over one network, on float32 weights."""
+    """Updates one network's float32 weights: by AdamW with bias correction, or as `trainer.optimizer` says."""
 
     @abstractmethod
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:

@@ -14,9 +14,10 @@ from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Select
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.shaping import Shaping
 from rlplug.interfaces.types import Needs
+from rlplug.interfaces.update_rules import OnlyAdamW, UpdateRule
 
 logger = logging.getLogger(__name__)
-TRAINING_ONLY = ("advantage", "loss", "selector", "tracker")
+TRAINING_ONLY = ("advantage", "loss", "selector", "tracker", "trainer")
 HELD_OUT = "held_out"
 """The name of the evaluation set that the training task supplies."""
 
@@ -27,6 +28,7 @@ class Trainer(AdamW):
         *("steps", "token_budget", "max_tokens"),
         *("eval_every", "checkpoint_every", "keep_checkpoints", "max_logprob_gap"),
     )
+    stored_defaults = {"optimizer": {"type": "adamw"}}
 
     steps: int = option(20, at_least=0)
     token_budget: int | None = option(None, at_least=1)
@@ -48,6 +50,8 @@ class Trainer(AdamW):
     keep_checkpoints: int = option(2, at_least=1)
     max_logprob_gap: float = option(0.1, above=0)
     """The mean difference between the sampler's log-probs and the trainer's above which the run warns."""
+    optimizer: UpdateRule = field(default_factory=OnlyAdamW)
+    """Of the policies. A critic has AdamW settings of its own."""
 
     def lr_factor(self, step: int) -> float:
         """Steps count from 1. The decay would reach its floor just after the last, so that no step is wasted."""
@@ -157,6 +161,8 @@ class Config:
             raise RlplugError("Each of trainer.betas must be at least 0 and below 1.")
         if math.isinf(trainer.lr):
             raise RlplugError("trainer.lr must be finite.")
+        if training:
+            self.backend.check_optimizer(trainer.optimizer)
         if self.loss.mismatch.min >= self.loss.mismatch.max:
             raise RlplugError("Keep loss.mismatch.min below loss.mismatch.max.")
         if training and trainer.overlap and not self.sampler.own_weights:

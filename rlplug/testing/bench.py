@@ -14,6 +14,7 @@ from typing import Any
 from rlplug.api import configure
 from rlplug.api.assembly import Assembly, assemble
 from rlplug.interfaces.component import Component
+from rlplug.interfaces.hookspecs import KEYS
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Turn
@@ -89,7 +90,7 @@ class Subject:
 
     def configure(self, **changes: Any) -> Config:
         """With new components. The example, and then `changes`, go over the bench's settings."""
-        own = {self.kind: copy.deepcopy(self.choice), **self.example}
+        own = {KEYS[self.kind]: copy.deepcopy(self.choice), **self.example}
         replaced = {"model", "task", "reward"} & own.keys()
         if "experiment" in own:
             replaced |= {"model", "task", "reward", "generator"}

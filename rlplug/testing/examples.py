@@ -21,6 +21,8 @@ def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
         case "generator", "replay":
             recorded = train(**bench.settings(), run_dir=bench.folder / "recorded")
             return {"generator.path": recorded.run_dir}
+        case "optimizer", "sgd":
+            return {"trainer.optimizer.momentum": 0.9}
         case "reward", "keyword":
             return {"reward.keyword.keywords": ["it"]}
         case "reward", "model":

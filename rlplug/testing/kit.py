@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -14,8 +15,8 @@ from rlplug.api import configure
 from rlplug.config.registry import plugin_manager, registry
 from rlplug.interfaces.component import Component, components
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.hookspecs import PRESET_KINDS
-from rlplug.testing import advantages, losses, rewards, rollouts
+from rlplug.interfaces.hookspecs import KEYS, PRESET_KINDS
+from rlplug.testing import advantages, losses, optimizers, rewards, rollouts
 from rlplug.testing.bench import BACKENDS, Bench, Mismatch, Subject
 from rlplug.testing.resuming import state
 from rlplug.toolkit.targets import explain
@@ -34,6 +35,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     "sampler": (rollouts.logprobs, state),
     "backend": (rollouts.logprobs, state),
     "tracker": (state,),
+    "optimizer": (optimizers.state,),
 }
 
 
@@ -86,6 +88,7 @@ def _chosen(target: str | Component | type[Component]) -> list[tuple[str, str | 
         return [(str(made.kind), made)]
     if "=" in target:
         kind, _, name = target.partition("=")
+        kind = {key: kind for kind, key in KEYS.items()}.get(kind, kind)
         if kind not in (*CHECKS, *PRESET_KINDS):
             raise unknown("kind of component", kind, CHECKS)
         registry().find(kind, name)
@@ -120,8 +123,10 @@ def _findings(
             yield Finding(label, "config", "skipped", "it is not installed")
             return
         example = _example(kind, choice, bench) if isinstance(choice, str) else {}
+        if kind == "optimizer":
+            example = {"backend": optimizers.backends_of(choice)[0], **example}
         subject = Subject(kind, choice, {**example, **settings}, bench, stack)
-        exempt = _exemptions(getattr(subject.configure(), kind), kind)
+        exempt = _exemptions(attrgetter(KEYS[kind])(subject.configure()), kind)
     except Exception as error:
         hint = " To give the kit the settings that it needs, implement rlplug_check_settings." * (
             kind not in PRESET_KINDS
@@ -141,6 +146,8 @@ def _findings(
 
 
 def _example(kind: str, name: str, bench: Bench) -> Mapping[str, Any]:
+    if name not in registry().entries[kind]:  # It is FILE.py:Class.
+        return {}
     package = registry().entries[kind][name].package
     if package == "rlplug":
         from rlplug.testing.examples import built_in_example

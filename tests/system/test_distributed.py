@@ -104,6 +104,13 @@ def test_two_processes_train_in_16_bits_as_one_does(runs, toy, scenario, precisi
         assert_close(changes(two, one)[learner], expected, 0.1)
 
 
+def test_replicas_follow_muon_and_sharded_momentum_resumes(runs, toy):
+    """Muon iterates in bfloat16, where the last digits of a summed gradient can tip a rounding."""
+    one = on_processes.train(runs("muon").run_dir.parent, "uneven_and_tied", "muon-one", *toy, on_processes.MUON)
+    assert_close(changes(runs("muon"), one)["default"], changes(one, one)["default"], 0.1)
+    np.testing.assert_equal(final_weights(runs("sgd-resumed")), final_weights(runs("sgd-true")))
+
+
 @shards
 def test_two_processes_round_as_one_does(runs, toy, shard):
     """On the same micro-batch and weights, the scores are equal bit for bit."""

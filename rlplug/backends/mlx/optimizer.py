@@ -1,4 +1,4 @@
-"""Gradients, AdamW and their files on MLX."""
+"""Gradients, the optimiser's step and its files on MLX."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,10 +10,13 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_unflatten
 
+from rlplug.backends import optimizer_state
 from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.mlx.arrays import Arrays, flat, read
 from rlplug.backends.mlx.networks import Transformer
+from rlplug.backends.mlx.update_rules import RuleOptimizer
+from rlplug.backends.update_rules import rule_of, taken_by
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
 
@@ -35,6 +38,8 @@ class MLXOptimizer(Optimizer):
         self._gradients: Arrays = {}
         self._moments: Arrays = {}
         self._steps = 0
+        self._chosen = rule_of(settings, flat(self._module.trainable_parameters()))
+        self._rule = RuleOptimizer(self._chosen, settings) if self._chosen else None
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
         def loss(weights: Any) -> tuple[mx.array, Arrays]:
@@ -77,14 +82,18 @@ class MLXOptimizer(Optimizer):
         corrected = lr / (1 - beta1**self._steps), (1 - beta2**self._steps) ** 0.5
         numbers = gradient_scale, 1 - beta1, 1 - beta2, settings.eps, 1 - lr * settings.weight_decay, *corrected
         scalars = [mx.array(number, mx.float32) for number in numbers]
-        updated = []
-        for name, weight in flat(self._module.trainable_parameters()).items():
+        weights, updated = flat(self._module.trainable_parameters()), []
+        if self._rule and (taken := taken_by(self._chosen, weights)):
+            gradients = {name: self._gradients.pop(name) * gradient_scale for name in taken}
+            updated += self._rule.step(lr, {name: weights.pop(name) for name in taken}, gradients).items()
+            del taken, gradients  # So that each can be freed once its weight is updated.
+        for name, weight in weights.items():
             moments = (self._moments.get(f"{name}.{part}", mx.zeros_like(weight)) for part in "mv")
             new, m, v = adamw(weight, self._gradients.pop(name), *moments, *scalars)
             self._moments |= {f"{name}.m": m, f"{name}.v": v}
             updated.append((name, new))
         self._module.update(tree_unflatten(updated))
-        mx.eval(updated, self._moments)
+        mx.eval(updated, self._moments, self._rule.state() if self._rule else ())
 
     def clear(self) -> None:
         self._gradients = {}
@@ -92,7 +101,8 @@ class MLXOptimizer(Optimizer):
     def save(self, folder: Path) -> None:
         mx.save_safetensors(str(folder / "weights.safetensors"), flat(self._module.trainable_parameters()))
         metadata = {"steps": str(self._steps)} | self.loss_scale.metadata()
-        mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments, metadata)
+        arrays, layout = optimizer_state.pack(self._rule.state(), mx.array) if self._rule else ({}, {})
+        mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments | arrays, metadata | layout)
 
     def load_weights(self, folder: Path) -> None:
         saved, wanted = read(folder / "weights.safetensors")[0], flat(self._module.trainable_parameters())
@@ -101,5 +111,7 @@ class MLXOptimizer(Optimizer):
 
     def load_moments(self, folder: Path) -> None:
         self._moments, metadata = read(folder / "optimizer.safetensors")
+        if self._rule:
+            self._rule.load_state(optimizer_state.unpack(metadata, self._moments.pop))
         self._steps = int(metadata["steps"])
         self.loss_scale.restore(metadata)

@@ -1,4 +1,4 @@
-"""Gradients, AdamW and their files on torch."""
+"""Gradients, the optimiser's step and its files on torch."""
 
 import json
 from collections.abc import Sequence
@@ -8,9 +8,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from rlplug.backends import optimizer_state
 from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
+from rlplug.backends.torch.update_rules import RuleOptimizer
+from rlplug.backends.update_rules import rule_of, taken_by
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
 
@@ -24,8 +27,11 @@ class TorchOptimizer(Optimizer):
         self._network, self.loss_scale = network, loss_scale
         self._weights = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
         self._steps = 0
+        taken = taken_by(rule := rule_of(settings, self._weights), self._weights)
+        self._rule = RuleOptimizer(rule, taken, settings) if rule else None
+        self._adamw_weights = {name: weight for name, weight in self._weights.items() if name not in taken}
         self._adamw = torch.optim.AdamW(
-            self._weights.values(),
+            [{"params": list(self._adamw_weights.values())}],  # A group may be empty, where a list of weights may not.
             betas=settings.betas,
             eps=settings.eps,
             weight_decay=settings.weight_decay,
@@ -60,26 +66,33 @@ class TorchOptimizer(Optimizer):
             torch._foreach_mul_(gradients, gradient_scale)
         self._adamw.param_groups[0]["lr"] = lr
         self._adamw.step()
+        if self._rule:
+            self._rule.step(lr)
         # The fused kernel may leave version counters alone, and a working copy goes by them.
         torch.autograd.graph.increment_version(list(self._weights.values()))
         self._steps += 1
         self.loss_scale.count_step()
 
     def clear(self) -> None:
-        self._adamw.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
 
     def save(self, folder: Path) -> None:
         self._write({name: whole(weight) for name, weight in self._weights.items()}, folder / "weights.safetensors")
         moments = {
             f"{name}.{suffix}": whole(state[moment])
-            for name, weight in self._weights.items()
+            for name, weight in self._adamw_weights.items()
             if (state := self._adamw.state.get(weight))
             for moment, suffix in MOMENTS.items()
         }
         # A weight that was frozen for a time has taken fewer steps, which its bias correction counts.
-        taken = {name: int(self._adamw.state.get(weight, {}).get("step", 0)) for name, weight in self._weights.items()}
+        taken = {name: int(self._adamw.state.get(x, {}).get("step", 0)) for name, x in self._adamw_weights.items()}
         behind = {name: steps for name, steps in taken.items() if steps != self._steps}
         metadata = {"steps": str(self._steps), "behind": json.dumps(behind)} | self.loss_scale.metadata()
+        if self._rule:
+            tensors, layout = optimizer_state.pack(self._rule.state(), torch.Tensor)
+            moments |= {name: whole(tensor) for name, tensor in tensors.items()}
+            metadata |= layout
         self._write(moments, folder / "optimizer.safetensors", **metadata)
 
     def _write(self, tensors: dict[str, torch.Tensor], file: Path, **metadata: str) -> None:
@@ -99,13 +112,15 @@ class TorchOptimizer(Optimizer):
             self._steps = int(file.metadata()["steps"])
             self.loss_scale.restore(file.metadata())
             behind = json.loads(file.metadata().get("behind", "{}"))
-            for name, weight in self._weights.items():
+            if self._rule:
+                self._rule.load_state(optimizer_state.unpack(file.metadata(), file.get_tensor))
+            for name, weight in self._adamw_weights.items():
                 if steps := behind.get(name, self._steps):
                     state = {m: placed_like(weight, file.get_tensor(f"{name}.{s}")) for m, s in MOMENTS.items()}
                     self._adamw.state[weight] = state | {"step": torch.tensor(float(steps), device=weight.device)}
 
     def accumulated(self) -> dict[str, torch.Tensor]:
-        """Zeros for weights that no turn reached, which AdamW would otherwise pass over, momentum and all."""
+        """Zeros for weights that no turn reached, which torch would otherwise pass over, momentum and all."""
         for weight in self._weights.values():
             if weight.grad is None and weight.requires_grad:
                 weight.grad = torch.zeros_like(weight)

@@ -13,10 +13,11 @@ from rlplug.api.reuse import as_given
 from rlplug.config.compose import rebuild
 from rlplug.config.registry import Entry, registry
 from rlplug.config.values import describe
-from rlplug.interfaces.hookspecs import KINDS
+from rlplug.interfaces.hookspecs import KEYS, KINDS
 
 BASES = {"generator": "sample", "reward": "exact", "advantage": "grpo", "loss": "clipped", "selector": "all"}
 BASES |= {"task": "arithmetic", "model": "causal_lm", "sampler": "local", "backend": "torch", "tracker": "none"}
+BASES |= {"optimizer": "muon"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +36,14 @@ def subclass_of(kind, name="MyIdea"):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_comes_from_a_file_with_its_options(kind, tmp_path, monkeypatch):
     (tmp_path / "idea.py").write_text(subclass_of(kind))
-    key = "reward.my_idea" if kind == "reward" else kind
-    config = configure(f"{key}.knob=2", f"{kind}=idea.py:MyIdea")
+    key = "reward.my_idea" if kind == "reward" else KEYS[kind]
+    config = configure(f"{key}.knob=2", f"{KEYS[kind]}=idea.py:MyIdea")
     assert (type(config.parts()[key]).__name__, config.parts()[key].knob) == ("MyIdea", 2)
     stored = yaml.safe_load(yaml.safe_dump(describe(config)))
     monkeypatch.chdir("/")
     assert rebuild(stored) == config
     with pytest.raises(RlplugError, match=rf"{key}\.knob must be above 0"):
-        configure(f"{key}.knob=0", f"{kind}={tmp_path}/idea.py:MyIdea")
+        configure(f"{key}.knob=0", f"{KEYS[kind]}={tmp_path}/idea.py:MyIdea")
 
 
 def test_a_file_serves_in_presets_lists_and_labels_and_an_edit_counts(tmp_path):
