@@ -170,3 +170,27 @@ def test_a_run_in_bfloat16_resumes_and_exports(train, family_folder, backend, fa
     out = rlplug.export(result.run_dir, tmp_path / "out", dtype="bfloat16")
     _, report = auto_class(family).from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "has", "lacks"),
+    [
+        ("qwen3_5", [], "model.layers.0.", "language_model"),
+        ("gemma3", LORA, "vision_tower", "experts"),
+        ("qwen3_moe", LORA, "q_proj", "experts"),
+    ],
+)
+def test_a_stored_runs_layout_on_torch_is_the_first(start, family_folder, family, options, has, lacks):
+    runtime = start(f"model.name={family_folder(family)}", "model.layout_version=1", *options)
+    names = " ".join(update_with(runtime, [group()])[0])
+    assert has in names and lacks not in names
+
+
+def test_an_adapter_of_the_first_layout_starts_a_run_without_its_tower(start, family_folder, tmp_path, caplog):
+    for family in ("qwen3_5", "gemma3"):
+        name, turns = f"model.name={family_folder(family)}", group().turns
+        first = start(name, "model.layout_version=1", *LORA)
+        update_with(first, [group()], apply=True)
+        now = start(name, f"model.adapter={exported(first, tmp_path / family, adapter=True)}")
+        np.testing.assert_allclose(flat_scores(now, turns), flat_scores(first, turns), atol=1e-4)
+    assert caplog.text.count("also adapts a tower") == 1

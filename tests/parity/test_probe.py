@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 from transformers.models.mistral import modeling_mistral
 
-from rlplug import Group
+from rlplug import Group, RlplugError
 from rlplug.backends.prefix_tree import Tree, forks, passes
 from rlplug.backends.torch.kernels import recurrence
 
@@ -26,6 +26,11 @@ def test_a_model_that_mixes_tokens_outside_attention_takes_the_plain_path(start,
     network = start().policy("default").network
     assert not network.shares_prefixes and not network.shares_prompts
     assert "plain path" in caplog.text and "llama is off by" in caplog.text
+
+
+def test_a_model_that_is_not_causal_is_refused(start, model):
+    with pytest.raises(RlplugError, match="a token sees those after it"):
+        start(f"model.name={model('gemma3', use_bidirectional_attention=True)}")
 
 
 def test_a_window_that_only_the_mask_has_is_found_in_the_config(start, model, monkeypatch):

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlplug.backends.torch.kernels import recomputation
 
-ON_THE_FAST_PATH = [name for name in tiny.ARCHITECTURES if name != "mamba"]
+# Mamba takes the plain path, and the gradient of Phi's key bias is mostly rounding.
+ON_THE_FAST_PATH = [name for name in tiny.ARCHITECTURES if name not in ("mamba", "phi")]
 
 
 def update_costs(runtime):

@@ -47,15 +47,19 @@ def to_nearest(real, name, weight, dtype, rounding, *rest):
     return real(name, weight, dtype, "nearest", *rest)
 
 
+def sees_siblings(real, tree, queries, keys, window=None):
+    return keys <= queries[:, None] if len(tree.tokens) > 60 else real(tree, queries, keys, window)
+
+
 def reversed_beyond_the_probe(real, forks, mixer, hidden):
     return real(forks, mixer, hidden.flip(0) if len(hidden) > 60 else hidden)
 
 
 FAULTS = {
-    # A token sees its siblings.
-    "logprobs": lambda: (Tree, "mask", lambda tree, queries, keys, window=None: keys <= queries[:, None]),
+    # A token sees its siblings. Here and below, the fault spares the few tokens of the probe at load.
+    "logprobs": lambda: wrapped(Tree, "mask", sees_siblings),
     "gradients": lambda: wrapped(_Chunked, "backward", lambda real, ctx, d_logprobs, _: real(ctx, d_logprobs, None)),
-    "sampler": lambda: wrapped(decoding.BranchCache, "positions", lambda real, cache: real(cache) * 0),
+    "sampler": lambda: wrapped(decoding.BranchCache, "positions", lambda real, cache: real(cache).clamp(max=40)),
     "rounding": lambda: wrapped(working_copy, "rounded", to_nearest),
     "learning": lambda: wrapped(TorchOptimizer, "step", lambda real, self, lr, scale: real(self, lr, -scale)),
     "resume": lambda: (TorchOptimizer, "load_moments", lambda *_: None),

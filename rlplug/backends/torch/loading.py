@@ -48,8 +48,7 @@ def from_folder(
     return model.eval()
 
 
-def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> tuple[Any, list[str]]:
-    """Also returns the names of the towers that it has left out."""
+def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> Any:
     is_current = spec.layout_version > 1
     towers = towers_of(spec.folder) if is_current else []
     auto = transformers.AutoModelForImageTextToText if towers else transformers.AutoModelForCausalLM
@@ -80,7 +79,7 @@ def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype
     elif not spec.trains_router:
         for router in routers(model).values():
             router.requires_grad_(False)
-    return model, towers
+    return model
 
 
 def _has_experts(folder: Path) -> bool:

@@ -23,7 +23,7 @@ from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.loading import load_model, shrink_frozen
 from rlplug.backends.torch.probe import Verdict, probe
 from rlplug.backends.torch.rounding import rounded
-from rlplug.backends.torch.towers import decoder_of
+from rlplug.backends.torch.towers import decoder_of, towers_of
 from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
@@ -34,7 +34,7 @@ class Transformer(LanguageNetwork):
         self, spec: Pretrained, options: Framework, device: torch.device, dtype: torch.dtype, to_shard: bool
     ) -> None:
         self.tokenizer, self.options, self.dtype, self._base_folder = spec.text, options, dtype, spec.folder
-        model, self._towers = load_model(spec, options, device, dtype)
+        model = load_model(spec, options, device, dtype)
         shrink_frozen(model, dtype)
         if model.device != device:
             nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
@@ -84,7 +84,8 @@ class Transformer(LanguageNetwork):
         if writes(next(model.parameters())):
             tensors = {name: copies.get(id(x), x).cpu().contiguous() for name, x in weights.items()}
             model.save_pretrained(folder, state_dict=tensors)
-            add_unused_weights(self._base_folder, folder, [*self._towers, "mtp"])  # mtp predicts tokens further ahead.
+            absent = [name for name in towers_of(self._base_folder) if getattr(model.base_model, name, None) is None]
+            add_unused_weights(self._base_folder, folder, [*absent, "mtp"])  # mtp predicts tokens further ahead.
 
     def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""

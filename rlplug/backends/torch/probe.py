@@ -20,12 +20,10 @@ from rlplug.backends.torch.kernels.attention import TreeLayout, hidden_states, t
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.kernels.recurrence import Mixer
 from rlplug.backends.torch.towers import decoder_of
-from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.errors import RlplugError, first_line
 
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "attention", "mamba"}
 KNOWN_LAYERS |= {"mlp", "moe"}
-LIMITS = {"float32": 1e-3, "16 bits": 0.1}
-"""On any one token's relative error. A token that sees a sibling, or has a wrong position, is off by far more."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,8 @@ def probe(model: Any, mixers: Sequence[Mixer], dtype: torch.dtype) -> Verdict:
             except Exception as error:
                 failure = f"its own forward pass fails in the probe on {model.device} ({first_line(error):.200})"
                 continue
-            return _Probe(model, arithmetic, rows, [x[: len(row)] for x, row in zip(own, rows, strict=True)]).run(
-                mixers
-            )
+            expected = [states[: len(row)] for states, row in zip(own, rows, strict=True)]
+            return _Probe(model, arithmetic, rows, expected).run(mixers)
     return Verdict(obstacle=failure)
 
 
@@ -64,6 +61,11 @@ class _Probe:
     """The model's own hidden states for each row."""
 
     def run(self, mixers: Sequence[Mixer]) -> Verdict:
+        if _error(*(states[:SHORTEST_TRUNK] for states in self.expected[:2])) > self._limit:
+            raise RlplugError(
+                f"In this {self.model.config.model_type} model a token sees those after it, so it cannot be trained "
+                "on what it samples. Choose a causal language model."
+            )
         if (head := Head.of(self.model)) is None:
             return Verdict(obstacle="its head cannot be chunked")
         with tree_attention(self.model):
@@ -75,13 +77,15 @@ class _Probe:
     def _failure(self, check: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         name = self.model.config.model_type
         try:
-            ours, theirs = (values.float() for values in check())
-        except Exception as error:  # Whatever it is, the plain path does without it.
-            return f"{name} cannot run on a prefix tree ({first_line(error):.200})"
-        worst = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).mean()).max())
-        if worst <= LIMITS["float32" if self.dtype == torch.float32 else "16 bits"]:
-            return None
-        return f"on a prefix tree, {name} is off by {worst:.2g} of its own result"
+            error = _error(*check())
+        except Exception as failure:  # Whatever it is, the plain path does without it.
+            return f"{name} cannot run on a prefix tree ({first_line(failure):.200})"
+        return None if error <= self._limit else f"on a prefix tree, {name} is off by {error:.2g} of its own result"
+
+    @property
+    def _limit(self) -> float:
+        """A token that sees a sibling, or has a wrong position, is off by far more."""
+        return 1e-3 if self.dtype == torch.float32 else 0.1
 
     def _decoding(self) -> tuple[Tensor, Tensor]:
         """Two prompts, of which one then branches."""
@@ -112,6 +116,11 @@ class _Probe:
         ours = sum(((mixed * weights)[path].sum() for path in tree.paths), x.new_zeros(()))
         theirs = sum(((mixer.forward(x[path][None])[0] * weights[path]).sum() for path in tree.paths), x.new_zeros(()))
         return torch.autograd.grad(ours, x)[0][:SHORTEST_TRUNK], torch.autograd.grad(theirs, x)[0][:SHORTEST_TRUNK]
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """The worst token's, relative to the size of a token's vector."""
+    return float(((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1).mean()).max())
 
 
 def _beyond_a_probe(config: Any) -> str | None:
