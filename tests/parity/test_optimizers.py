@@ -68,7 +68,7 @@ def test_each_step_follows_the_formula(start, backend, tmp_path, name, more):
             assert_close({key: weight - before[key]}, {key: expected}, 0.08 if in_bfloat16 else 1e-3)
 
 
-@pytest.mark.parametrize("name", ["sgd", "muon"])
+@pytest.mark.parametrize("name", [quick_if(False, "sgd"), "muon"])  # The conformance kit resumes each too.
 def test_a_run_resumes_exactly(train, backend, name):
     assert_resumes_exactly(train, backend, f"trainer.optimizer={name}", "trainer.optimizer.momentum=0.9")
 
