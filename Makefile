@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,--editable %,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: run test test-quick test-slow test-vllm lint bench
+.PHONY: run test test-quick test-lowest test-slow test-vllm lint bench
 
 run: .venv/installed
 	$(BIN)/rlplug train $(ARGS)
@@ -13,6 +13,20 @@ test: .venv/installed-dev
 
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 tests/unit $(ARGS)
+
+# The quick tests on the lowest versions that pyproject.toml allows. On Linux, torch brings several GB of CUDA libraries.
+LOWEST ?= .venv/lowest
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/python -m pytest --numprocesses 2 tests/unit $(ARGS)
+
+$(LOWEST)/installed: pyproject.toml $(wildcard plugins/*/pyproject.toml)
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install uv
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[torch,mlx,quantize]' $(PLUGINS)
+	$(LOWEST)/bin/uv pip freeze --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt  # Or pytest would upgrade pluggy.
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --constraint $(LOWEST)/versions.txt \
+		grimp hydra-joblib-launcher hydra-optuna-sweeper hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -72,4 +72,4 @@ def test_a_bar_shows_a_download_and_nothing_shows_a_cached_model(monkeypatch):
         monkeypatch.setattr(sys, "stderr", screen := Terminal())
         assert (fetch("org/model", "model.name") / "config.json").read_bytes() == CONTENT
         shown.append(screen.getvalue())
-    assert f"{len(CONTENT)}.0B" in shown[0] and shown[1] == ""
+    assert f"{len(CONTENT)}.0" in shown[0] and shown[1] == ""

@@ -12,9 +12,9 @@ from rlplug import RlplugError
 from rlplug.builtin.tasks.rows import Rows
 from rlplug.runs.records import task_lines
 
-ROWS = [
-    {"prompt": user("Why?"), "answer": ["a", "b"], "level": 1, "weight": 0.1},
-    {"prompt": user("How?"), "answer": None, "level": 2, "weight": None},
+ROWS = [  # A message's keys are in the order into which an older pyarrow sorts them.
+    {"prompt": [{"content": "Why?", "role": "user"}], "answer": ["a", "b"], "level": 1, "weight": 0.1},
+    {"prompt": [{"content": "How?", "role": "user"}], "answer": None, "level": 2, "weight": None},
 ]
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 NARROW = pyarrow.Table.from_pylist(ROWS).set_column(3, "weight", pyarrow.array([0.1, None], pyarrow.float32()))
