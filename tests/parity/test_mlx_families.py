@@ -93,6 +93,27 @@ def test_what_mlx_lm_computes_otherwise_is_corrected_except_for_stored_runs(load
         assert_scores_as_transformers(load(model, "model.layout_version=1"), family, model)
 
 
+def test_ministral_scales_its_queries_by_each_tokens_position(load, folder):
+    rope = YARN | {
+        "rope_theta": 1e4,
+        "factor": 32.0,
+        "original_max_position_embeddings": 16,
+        "llama_4_scaling_beta": 0.5,
+    }
+    text = FAMILIES["mistral3"]["text_config"] | {"model_type": "ministral3", "rope_parameters": rope}
+    runtime = load(model := folder("mistral3", text_config=text))
+    assert network_of(runtime).shares_prefixes and network_of(runtime).reader.attends_in_runs
+    assert_scores_as_transformers(runtime, "mistral3", model)
+
+
+def test_a_twin_has_its_own_adapter_on_experts(load, folder):
+    runtime, turns = load(folder("deepseek_v3"), *LORA, "model.router=trained"), group().turns
+    update_with(runtime, [group()], apply=True)
+    twin, before = network_of(runtime).twin(), flat_scores(runtime, turns)
+    network_of(runtime).model.apply(mx.zeros_like)
+    np.testing.assert_allclose(twin.forward(turns)["logprobs"], before, atol=1e-5)
+
+
 def test_a_stored_run_keeps_its_names_and_adapted_layers(load, folder):
     """The release adapted routers as linear layers, and no experts."""
     runtime = load(folder("qwen3_moe"), *LORA, "model.lora.layers=1", "model.layout_version=1")
@@ -134,7 +155,7 @@ def test_only_sampling_may_take_a_kernel_without_a_gradient(load, folder, monkey
 
 
 def test_a_model_without_a_gradient_is_refused(load, model, monkeypatch):
-    monkeypatch.setattr(llama.MLP, "__call__", lambda self, x: mx.cummax(x, -1) + mx.from_fp8(mx.to_fp8(x), x.dtype))
+    monkeypatch.setattr(llama.MLP, "__call__", lambda self, x: mx.from_fp8(mx.to_fp8(x), x.dtype))
     with pytest.raises(RlplugError, match="cannot train llama"):
         load(model())
 
@@ -223,7 +244,7 @@ def test_weights_that_mlx_lm_exempts_stay_float32(load, folder, options):
 @pytest.mark.parametrize("fast", ["true", "false"])
 def test_routes_differ_only_if_the_router_does(load, folder, fast):
     runtime = load(folder("qwen3_moe"), f"backend.fast={fast}")
-    requests = [Request(TASK, turn.prompt_ids, Sampling(length, 1.0)) for turn in group().turns for length in [12]]
+    requests = [Request(TASK, turn.prompt_ids, Sampling(12)) for turn in group().turns]
 
     def mismatch(change):
         turns = runtime.sample(requests)

@@ -38,6 +38,8 @@ def _translated(config: dict[str, Any]) -> dict[str, Any]:
     model_type, layer_types = config.get("model_type", ""), config.get("layer_types") or []
     if "num_local_experts" in config:
         config.setdefault("num_experts", config["num_local_experts"])
+    if "rope_parameters" in config:
+        config.setdefault("rope_scaling", None)
     if "rope_type" in (scaling := config.get("rope_scaling") or {}):
         config["rope_scaling"] = {"type": scaling["rope_type"]} | scaling
     if "full_attention" in layer_types and model_type.startswith(("gemma3_text", "qwen3_5", "qwen3_next")):

@@ -1,5 +1,6 @@
 """Where mlx-lm computes a model otherwise than transformers does, these make it compute the same."""
 
+import inspect
 import logging
 import math
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import cache as caches
-from mlx_lm.models import gemma, gemma2, gemma3_text, rope_utils
+from mlx_lm.models import gemma, gemma2, gemma3_text, ministral3, rope_utils
 from mlx_lm.models.base import create_attention_mask
 
 from rlplug.backends.mlx.modules import extend
@@ -27,9 +28,18 @@ def correct(model: Any, config: dict[str, Any]) -> None:
         elif isinstance(module, gemma3_text.Gemma3Model):
             scale = math.sqrt(module.args.hidden_size)
             extend(module.embed_tokens, _Scaled, gain=scale / mx.array(scale, mx.bfloat16).item())
+        elif isinstance(module, ministral3.TransformerBlock):
+            rope = config["rope_parameters"]
+            extend(module, _WithoutScale)
+            extend(
+                module.self_attn,
+                ScaledByPosition,
+                beta=rope["llama_4_scaling_beta"],
+                period=rope["original_max_position_embeddings"],
+            )
     if window := _ignored_window(model, config):
         windowed = _windowed_layers(config, len(model.layers))
-        if windowed is None or not all("self_attn" in model.layers[index] for index in windowed):
+        if windowed is None or not all(_takes_only_a_mask(model.layers[index]) for index in windowed):
             warn_of_ignored_window(model, config)
             return
         for index in windowed:
@@ -49,6 +59,10 @@ def _ignored_window(model: Any, config: dict[str, Any]) -> int | None:
         return None
     honoured = any(isinstance(layer, caches.RotatingKVCache) for layer in caches.make_prompt_cache(model))
     return None if honoured else window
+
+
+def _takes_only_a_mask(layer: Any) -> bool:
+    return "self_attn" in layer and list(inspect.signature(layer.self_attn).parameters)[1:] == ["mask", "cache"]
 
 
 def _windowed_layers(config: dict[str, Any], count: int) -> list[int] | None:
@@ -116,6 +130,23 @@ class _GroupedHeads(nn.Module):
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
         return super().__call__(x, mask[:, None] if mask is not None and mask.ndim == 4 else mask, cache)
+
+
+class _WithoutScale(nn.Module):
+    """A Ministral 3 block. The scale that it is given assumes that the positions in a row are consecutive."""
+
+    def __call__(self, x: mx.array, attn_scale: Any, mask: Any = None, cache: Any = None) -> Any:
+        return super().__call__(x, None, mask, cache)
+
+
+class ScaledByPosition(nn.Module):
+    """Ministral 3's attention, which takes its queries' scale from each token's own position."""
+
+    def __call__(self, x: mx.array, attn_scale: None, mask: Any = None, cache: Any = None) -> Any:
+        offset = mx.array(0 if cache is None else cache.offset)
+        positions = offset if offset.ndim == 2 else offset.reshape(-1, 1) + mx.arange(x.shape[1])
+        scale = 1 + self.beta * mx.log(1 + positions // self.period)
+        return super().__call__(x, scale[:, None, :, None].astype(x.dtype), mask, cache)
 
 
 class _TanhGelu(nn.Module):

@@ -112,6 +112,8 @@ class Head:
         owner[body_name(model)] = _Constant(body, hidden)
         try:
             own = model(tokens)
+        except (AttributeError, TypeError, ValueError):  # It wants more of its body than hidden states.
+            return False
         finally:
             owner[body_name(model)] = body
         ours = self.logits(hidden)

@@ -92,16 +92,29 @@ class _Reading(nn.Module):
         self.built_from = args
 
     def sanitize(self, weights: Arrays) -> Any:
-        prepared = {}
+        prepared, model_type = {}, getattr(self.built_from, "model_type", None)
         for name, weight in weights.items():
-            if self.built_from.model_type == "gpt2":
+            if model_type == "gpt2":
                 name = name.removeprefix("transformer.")
-            elif self.built_from.model_type == "gpt_oss" and name.endswith((".gate_up_proj", ".down_proj")):
+            elif model_type == "gpt_oss" and name.endswith((".gate_up_proj", ".down_proj")):
                 name, weight = f"{name}.weight", weight.swapaxes(1, 2)
             elif weight.ndim == 1 and weight.dtype in (mx.bfloat16, mx.float16):
                 weight = weight.astype(mx.float32)  # Some norms have 1 added to them, which would round in 16 bits.
             prepared[name] = weight
+        if model_type == "qwen3_5_moe":
+            _fuse_experts(prepared)
         return super().sanitize(prepared) if hasattr(super(), "sanitize") else prepared
+
+
+def _fuse_experts(weights: Arrays) -> None:
+    first = ".0.up_proj.weight"
+    for layer in [name.removesuffix(first) for name in weights if name.endswith(f".experts{first}")]:
+        experts = range(sum(name.startswith(f"{layer}.") and name.endswith(".up_proj.weight") for name in weights))
+        gate, up, down = (
+            mx.stack([weights.pop(f"{layer}.{expert}.{part}_proj.weight") for expert in experts])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{layer}.gate_up_proj": mx.concatenate([gate, up], 1), f"{layer}.down_proj": down}
 
 
 def _sanitizer(model: Any) -> Callable[[Arrays], Arrays]:

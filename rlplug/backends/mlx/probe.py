@@ -1,6 +1,7 @@
 """Holds the fast path to the model's own forward pass at load, on a small tree that branches."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ from mlx import nn
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from rlplug.backends.mlx.attention import Blocks, Layout, stacked
+from rlplug.backends.mlx.corrections import ScaledByPosition
 from rlplug.backends.mlx.decoding import Decoder
 from rlplug.backends.mlx.deep_attention import OneRow
 from rlplug.backends.mlx.modules import embedding_of, extended, holding, set_training
@@ -23,7 +25,6 @@ UNSEEN = {
     "index_topk": "its attention is sparse",
     "dense_attention_every_n_layers": "its attention is sparse",
     "attn_temperature_tuning": "its attention's scale depends on the position",
-    "llama_4_scaling_beta": "its attention's scale depends on the position",
     "use_logn_attn": "its attention's scale depends on the position",
 }
 """Config keys for what begins only past the probe's length."""
@@ -33,7 +34,9 @@ def obstacle_in_config(model: Any, config: dict[str, Any]) -> str | None:
     rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     if {rope.get("type"), rope.get("rope_type")} & {"dynamic", "longrope", "su"}:
         return "its rotary embedding depends on the batch's length"
-    if reason := next((reason for key, reason in UNSEEN.items() if config.get(key) or rope.get(key)), None):
+    if rope.get("llama_4_scaling_beta") and not any(isinstance(x, ScaledByPosition) for x in model.modules()):
+        return UNSEEN["attn_temperature_tuning"]
+    if reason := next((reason for key, reason in UNSEEN.items() if config.get(key)), None):
         return reason
     for cache in make_prompt_cache(model):
         if type(cache) not in (KVCache, RotatingKVCache, ArraysCache) or getattr(cache, "keep", 0):
@@ -49,41 +52,44 @@ class Probe:
         trunk = [3 + 5 * place % 13 for place in range(SHORTEST_TRUNK)]
         self._sequences = [[*trunk, 4, 5, 6], [*trunk, 7, 8, 9, 10], [11, 12, 13]]
         self._tree = Tree.of(self._sequences)
-        with extended(self._embedding, _InFloat32):
-            rows = reader.body(mx.array(stacked([np.array(each) for each in self._sequences])), cache=None)
-        self._expected = [rows[row, : len(each)] for row, each in enumerate(self._sequences)]
+
+    @cached_property
+    def _expected(self) -> list[mx.array]:
+        rows = self._reader.body(mx.array(stacked([np.array(each) for each in self._sequences])), cache=None)
+        return [rows[row, : len(each)] for row, each in enumerate(self._sequences)]
 
     def training(self) -> str | None:
         layout = Blocks(self._tree, 9)
-        if failure := self._compare("a prefix tree", lambda: self._read(layout), mx.concatenate(self._expected)):
+        if failure := self._compare("a prefix tree", lambda: self._read(layout)):
             return failure
         windows = {cache.max_size for cache in make_prompt_cache(self._model) if isinstance(cache, RotatingKVCache)}
         return None if windows <= layout.masks.keys() else "its sliding window is in its cache, and not in its masks"
 
     def deep_trees(self) -> str | None:
-        return self._compare("a deep tree", lambda: self._read(OneRow(self._tree, 13)), mx.concatenate(self._expected))
+        return self._compare("a deep tree", lambda: self._read(OneRow(self._tree, 13)))
 
     def decoding(self) -> str | None:
-        def decode() -> mx.array:
+        def decode() -> tuple[mx.array, mx.array]:
             decoder = Decoder(self._reader, [each[:-2] for each in self._sequences], room=2)
             decoder.read(mx.array([each[-2] for each in self._sequences]), [0, 1, 2])
             decoder.read(mx.array([each[-1] for each in self._sequences]), [1, 2])
-            return decoder.hidden
+            return decoder.hidden, mx.stack([rows[-1] for rows in self._expected[1:]])
 
         set_training(self._model, False)
         try:
-            return self._compare("a shared prompt", decode, mx.stack([rows[-1] for rows in self._expected[1:]]))
+            return self._compare("a shared prompt", decode)
         finally:
             set_training(self._model, True)
 
-    def _read(self, layout: Layout) -> mx.array:
-        return self._reader.hidden_states(layout)[mx.array(layout.slots[np.concatenate(self._tree.paths)])]
+    def _read(self, layout: Layout) -> tuple[mx.array, mx.array]:
+        slots = mx.array(layout.slots[np.concatenate(self._tree.paths)])
+        return self._reader.hidden_states(layout)[slots], mx.concatenate(self._expected)
 
-    def _compare(self, subject: str, compute: Callable[[], mx.array], expected: mx.array) -> str | None:
+    def _compare(self, subject: str, compute: Callable[[], tuple[mx.array, mx.array]]) -> str | None:
         try:
             with extended(self._embedding, _InFloat32):
-                errors = mx.linalg.norm(compute() - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
-            error = float(errors.max())
+                actual, expected = compute()
+            error = float((mx.linalg.norm(actual - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)).max())
         except Exception as failure:  # An architecture's own code may raise anything on a cache that it does not know.
             return f"{self._model.model_type} cannot read {subject} ({first_line(failure)})"
         return None if error <= TOLERANCE else f"on {subject}, it is {error:.1%} off its own forward pass"
