@@ -83,8 +83,8 @@ def export(
     stored = stored_layer(folder)
     saved = {key: stored.value[key] for key in ("model", "backend")}
     saved["backend"].setdefault("rounding", _rounding_of_older_run(folder.info(), saved["model"], dtype))
-    # A merge needs neither the run's accelerator nor its precision. Its rounding holds on the other back end too.
-    plain = {"backend": {"device": "cpu", "precision": "fp32"}}
+    # A merge needs no accelerator, low precision or probe of the fast path. Its rounding holds on either back end.
+    plain = {"backend": {"device": "cpu", "precision": "fp32", "fast": False}}
     given = _given([f"backend.rounding={saved['backend']['rounding']}", *overrides], plain)
     config = compose_saved(given, replace(stored, value=saved))
     if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
