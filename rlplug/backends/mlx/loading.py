@@ -132,8 +132,8 @@ def _targets(model: Any, spec: Pretrained, names: Names) -> dict[str, lora.Targe
     if spec.layout_version == 1:
         return lora.linear_targets(model, names)
     targets = lora.all_targets(model, names)
-    if spec.adapter:
-        return targets
+    if spec.adapter:  # One from a stored run has Mixtral's routers under mlx-lm's name.
+        return targets | {x.path: x for name, x in targets.items() if x.path.endswith("_moe.gate") and ".mlp." in name}
     chosen = {name: target for name, target in targets.items() if spec.trains_router or not target.is_router}
     return lora.within_reach(model, chosen, stored_tensors(spec.folder.glob("model*.safetensors")))
 
