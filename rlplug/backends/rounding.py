@@ -31,7 +31,7 @@ def noise_terms(name: str, shape: Sequence[int]) -> list[NDArray[np.int32]]:
     drawn for each weight would give. It needs no memory, and depends only on the name and the index. Stored runs
     resume with it, so it must never change.
     """
-    terms = []
+    terms: list[NDArray[np.int32]] = []
     for axis, size in enumerate(shape):
         if size > 1:  # Frameworks put axes of one element in different places.
             stream = hashlib.shake_128(f"{name}/{len(terms)}".encode()).digest(2 * size)

@@ -66,7 +66,7 @@ def _weights(model: Pretrained, size: int) -> tuple[float, int, int]:
 
 
 def _shapes(folder: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}

@@ -1,16 +1,16 @@
 """What must hold of a choice of `trainer.optimizer`, on each back end for which it builds an optimiser."""
 
 from dataclasses import replace
+from typing import Any
 
 from rlplug.config.registry import registry
 from rlplug.interfaces.component import Component
-from rlplug.interfaces.update_rules import UpdateRule
 from rlplug.testing import resuming
 from rlplug.testing.bench import BACKENDS, Mismatch, Subject, expect
 
 
 def backends_of(choice: str | Component) -> list[str]:
-    rule: type[UpdateRule] = registry().find("optimizer", choice) if isinstance(choice, str) else type(choice)
+    rule: Any = registry().find("optimizer", choice) if isinstance(choice, str) else type(choice)
     found = [name for name in BACKENDS if rule.runs_on(name)]
     expect(found, f"It should define {' or '.join(f'on_{name}' for name in BACKENDS)}.")
     return found

@@ -39,7 +39,7 @@ class MemoryCritic(Advantage):
     def _fit(self, rewards: Mapping[Turn, float], runtime: Runtime) -> None:
         """One pass, in as many updates as the policy takes in one."""
         batches = minibatches(list(rewards), runtime.config.trainer.minibatches, runtime.rng(self.config_key))
-        weights = {}
+        weights: dict[Turn, Array] = {}
         for turns in batches:
             # The core averages over tokens. A turn has one value, at its first token, and counts once.
             scale = float(np.mean([len(turn.ids) for turn in turns]))

@@ -62,7 +62,7 @@ def write_adapter(adapter: Adapter, folder: Path, base: str, revision: str | Non
         "target_modules": [name for name in names if name not in bare],
     } | ({"target_parameters": bare} if bare else {})
     (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
-    tensors = {}
+    tensors: dict[str, Floats] = {}
     for name, (a, b) in adapter.layers.items():
         if a.ndim == 3:
             a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)

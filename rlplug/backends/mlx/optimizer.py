@@ -82,7 +82,7 @@ class MLXOptimizer(Optimizer):
         corrected = lr / (1 - beta1**self._steps), (1 - beta2**self._steps) ** 0.5
         numbers = gradient_scale, 1 - beta1, 1 - beta2, settings.eps, 1 - lr * settings.weight_decay, *corrected
         scalars = [mx.array(number, mx.float32) for number in numbers]
-        weights, updated = flat(self._module.trainable_parameters()), []
+        weights, updated = flat(self._module.trainable_parameters()), list[tuple[str, mx.array]]()
         if self._rule and (taken := taken_by(self._chosen, weights)):
             gradients = {name: self._gradients.pop(name) * gradient_scale for name in taken}
             updated += self._rule.step(lr, {name: weights.pop(name) for name in taken}, gradients).items()

@@ -111,7 +111,7 @@ class Experts(nn.Module):
         inner = first(hidden.to(dtype).index_select(0, order // chosen.shape[1]), assignment)
         inner = self.own._apply_gate(inner) if self.own.has_gate else self.own.act_fn(inner)
         outputs: Tensor = second(inner.to(dtype), assignment).index_select(0, order.argsort())
-        return (outputs.unflatten(0, chosen.shape).float() * weights[..., None]).sum(1).to(hidden.dtype)
+        return (outputs.view(*chosen.shape, -1).float() * weights[..., None]).sum(1).to(hidden.dtype)
 
     @torch.no_grad()
     def _matches(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from rlplug.backends.frameworks import Framework, require
 from rlplug.backends.hf.model_files import read_config
@@ -23,7 +24,7 @@ from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
 
 logger = logging.getLogger(__name__)
-DEQUANTISED = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+DEQUANTISED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 """The formats in which models are published, but whose kernels have no gradient."""
 
 
@@ -82,6 +83,11 @@ def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype
     return model
 
 
+def published_quantisation(folder: Path) -> str | None:
+    method = (read_config(folder).get("quantization_config") or {}).get("quant_method")
+    return method if method in DEQUANTISED else None
+
+
 def _has_experts(folder: Path) -> bool:
     config = read_config(folder)
     return any((config.get("text_config") or config).get(f"{x}_experts") for x in ("num", "num_local", "n_routed"))
@@ -95,8 +101,7 @@ def _loading_options(
         options["dtype"] = "auto"  # The experts are nearly all of the model, and must never be float32 all at once.
     if spec.quantize:
         require("model.quantize", "quantize", "bitsandbytes", "accelerate")
-    method = (read_config(spec.folder).get("quantization_config") or {}).get("quant_method")
-    if method in DEQUANTISED and spec.layout_version > 1:
+    if (method := published_quantisation(spec.folder)) and spec.layout_version > 1:
         if spec.quantize and not frozen_experts:
             raise RlplugError(f"'{spec.name}' is in {method}, which cannot be quantised again. Set model.quantize=0.")
         return options | {"quantization_config": DEQUANTISED[method](dequantize=True)}

@@ -20,7 +20,7 @@ from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
 from rlplug.backends.torch.experts import fused_experts, recording_routes
 from rlplug.backends.torch.kernels import attention, recomputation, recurrence
 from rlplug.backends.torch.kernels.head import Head
-from rlplug.backends.torch.loading import load_model, shrink_frozen
+from rlplug.backends.torch.loading import load_model, published_quantisation, shrink_frozen
 from rlplug.backends.torch.probe import Verdict, probe
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.towers import decoder_of, towers_of
@@ -83,7 +83,9 @@ class Transformer(LanguageNetwork):
             copies[id(weight)] = rounded(name, values.float(), getattr(torch, dtype), self.options.rounding).cpu()
         if writes(next(model.parameters())):
             tensors = {name: copies.get(id(x), x).cpu().contiguous() for name, x in weights.items()}
-            model.save_pretrained(folder, state_dict=tensors)
+            # To restore the original format of MXFP4 experts, some versions of transformers drop them.
+            dequantised = published_quantisation(self._base_folder) is not None
+            model.save_pretrained(folder, state_dict=tensors, save_original_format=not dequantised)
             absent = [name for name in towers_of(self._base_folder) if getattr(model.base_model, name, None) is None]
             add_unused_weights(self._base_folder, folder, [*absent, "mtp"])  # mtp predicts tokens further ahead.
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from rlplug.backends.torch.kernels.recurrence import Mixer
 from rlplug.backends.torch.towers import decoder_of
 from rlplug.interfaces.errors import RlplugError, first_line
 
+Check: TypeAlias = Callable[[], tuple[Tensor, Tensor]]
+"""Gives the fast path's result and the model's own."""
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "attention", "mamba"}
 KNOWN_LAYERS |= {"mlp", "moe"}
 
@@ -71,10 +73,10 @@ class _Probe:
         with tree_attention(self.model):
             if obstacle := _beyond_a_probe(decoder_of(self.model).config) or self._failure(self._decoding):
                 return Verdict(head, obstacle)
-            checks = [self._tree, *(partial(self._gradient, mixer) for mixer in mixers[:1])]
+            checks: list[Check] = [self._tree, *(partial(self._gradient, mixer) for mixer in mixers[:1])]
             return Verdict(head, next(filter(None, map(self._failure, checks)), None), only_in_training=True)
 
-    def _failure(self, check: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
+    def _failure(self, check: Check) -> str | None:
         name = self.model.config.model_type
         try:
             error = _error(*check())

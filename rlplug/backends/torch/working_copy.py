@@ -41,7 +41,8 @@ class WorkingCopy:
             for attribute, weight in module.named_parameters(recurse=False):
                 if weight in names:
                     if isinstance(module, nn.Embedding) and attribute == "weight":
-                        module.__class__, attribute = _with_rounded_lookup(type(module)), "rounded_weight"
+                        own: type = type(module)
+                        module.__class__, attribute = _with_rounded_lookup(own), "rounded_weight"
                     if multiplies or isinstance(module, nn.Embedding):
                         self._in_16_bits.add(names[weight])
                     self._uses.append((module, attribute, names[weight]))

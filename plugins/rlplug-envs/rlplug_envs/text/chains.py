@@ -50,7 +50,7 @@ class Chains(Generator):
                 raise RlplugError(f"Here a reply that is cut off does not cut its episode off. Remove {key}.bootstrap.")
 
     def template_options(self, runtime: Runtime) -> dict[str, Any]:
-        return runtime.config.task.chat_template_kwargs
+        return dict(runtime.config.task.chat_template_kwargs)
 
     def close(self) -> None:
         if hasattr(self, "_hosted"):

@@ -133,7 +133,7 @@ class TreeLayout:
         if scoring.is_plain:
             rows, mask = query.to(self._dtype).transpose(1, 2).flatten(1, 2), self._mask(seen, group, seen_by_all)
             output = _fused(rows[None], key.to(self._dtype)[None], value[None], mask, scoring.scale)
-            return output[0].unflatten(1, (len(run), group)).transpose(1, 2)
+            return output.reshape(len(key), len(run), group, -1).transpose(1, 2)
         with torch.autocast(self._device.type, enabled=False):
             products = torch.einsum("hgqd,hkd->qhgk", query.float(), key)
         weights = scoring.weights(products, self._mask(seen, 1, seen_by_all).float()[:, None, None])
@@ -157,7 +157,7 @@ def float32_scores(query: Tensor, keys: Tensor) -> Tensor:
     with torch.autocast(query.device.type, enabled=False):
         if query.dtype == torch.float32 or not _has_widening_bmm(query.device, query.dtype):
             return query.float() @ keys.float()
-        return torch.bmm(query.flatten(0, 1), keys.flatten(0, 1), torch.float32).unflatten(0, query.shape[:2])
+        return torch.bmm(query.flatten(0, 1), keys.flatten(0, 1), torch.float32).view(*query.shape[:-1], -1)
 
 
 @cache

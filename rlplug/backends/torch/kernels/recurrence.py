@@ -46,7 +46,8 @@ def follow_layouts(decoder: Any) -> list[Mixer]:
     """Makes each recurrent layer hand its work to the layout that the model is called with, if there is one."""
     mixers: list[Mixer] = []
     for block in (module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)):
-        for module in filter(_is_recurrent, block.children()):
+        recurrent: list[Any] = list(filter(_is_recurrent, block.children()))
+        for module in recurrent:
             empty = mixers[0].empty if mixers else _Differentiable(config=decoder.config)
             mixers.append(mixer := Mixer(module.layer_idx, module.forward, empty))
             module.forward = partial(_mix, module, mixer)
