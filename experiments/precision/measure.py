@@ -1,6 +1,7 @@
 """Learning and exports in 16 bits against float32, on the default run: `measure.py FOLDER`.
 
-Each result is kept in FOLDER, so an interrupted measurement continues, and two processes can share the work.
+It needs a device with bfloat16 arithmetic. Each result is kept in FOLDER, so an interrupted measurement
+continues, and two processes can share the work.
 """
 
 import argparse
@@ -12,8 +13,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
-
 import rlplug
 from rlplug.api.assembly import assemble
 
@@ -23,24 +22,8 @@ LEARNING += [("bf16", "nearest", lr) for lr in (1e-5, 3e-5, 1e-4)]
 EXPORTS = {
     "all weights, fp32": ["backend.precision=fp32"],
     "all weights, bf16": ["backend.precision=bf16"],
-    "LoRA, bf16": ["backend.precision=bf16", "model.lora.rank=8", "trainer.lr=5e-5"],
+    "LoRA, bf16": ["backend.precision=bf16", "model.lora.rank=8", "model.lora.layers=0", "trainer.lr=1e-4"],
 }
-
-
-def emulate_16_bit_matmuls() -> Any:
-    """For a CPU without 16-bit arithmetic, on which torch's own kernels are up to 60 times slower than float32.
-
-    It computes what the hardware does: the products of 16-bit numbers, summed in float32 and rounded once.
-    """
-
-    def matmul(operator: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-        wide = [tensor.float() for tensor in tensors]
-        return operator(*wide, **options, out=wide[-1].new_empty(0)).to(tensors[-1].dtype)
-
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("mm", "addmm", "bmm"):
-        library.impl(name, partial(matmul, getattr(torch, name)), "CPU")
-    return library
 
 
 def learn(precision: str, rounding: str, lr: float, seed: int, scratch: Path) -> dict[str, Any]:
@@ -89,9 +72,7 @@ def kept(folder: Path, name: str, measure: Callable[[Path], Any]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--emulate", action="store_true", help="on a CPU without AVX512-BF16")
     options = parser.parse_args()
-    library = emulate_16_bit_matmuls() if options.emulate else None  # noqa: F841 (Its kernels last as long as it does.)
     for setting in LEARNING:
         name = " ".join(map(str, setting))
         if all(runs := [kept(options.folder, f"{name} {seed}", partial(learn, *setting, seed)) for seed in SEEDS]):

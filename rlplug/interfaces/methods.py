@@ -73,6 +73,8 @@ class Reward(Component):
     """Scores turns. Define `score`, or `score_batch` to see them all at once."""
 
     kind = "reward"
+    judges_form: ClassVar[bool] = False
+    """Whether it grades how a completion is written, and not whether it is right. pass@k then leaves it out."""
 
     weight: float = 1.0
     verifiers: dict[str, Reward] = field(default_factory=dict)

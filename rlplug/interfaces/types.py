@@ -164,14 +164,18 @@ class Group:
             sums.append(sum(scored) if scored and not any(turn.reward_failed for turn in episode) else np.nan)
         return np.array(sums, np.float64)
 
-    def passed(self, pass_reward: float) -> list[bool]:
-        """Whether each episode is correct: as a reward last said, or else by reaching that return."""
+    def passed(self, pass_reward: float, without: Mapping[str, float] | None = None) -> list[bool]:
+        """Whether each episode is correct: as a reward last said, or else by reaching that return.
+
+        `without` has the weights of named rewards that do not count towards it.
+        """
 
         def has_say(turn: Turn) -> bool:
             return turn.correct is not None and (pass_reward == DEFAULT_PASS_REWARD or not turn.correct_by_answer)
 
         said = [[turn.correct for turn in episode if has_say(turn)] for episode in self.episodes()]
-        reached = self.returns() >= pass_reward - 1e-6
+        left_out = sum(weight * np.nan_to_num(self.returns(name)) for name, weight in (without or {}).items())
+        reached = self.returns() - left_out >= pass_reward - 1e-6
         return [bool(verdicts[-1] if verdicts else enough) for verdicts, enough in zip(said, reached, strict=True)]
 
     def credit(self, values: Sequence[float] | Floats) -> dict[Turn, float]:

@@ -28,8 +28,10 @@ def load_target(target: str, modules: dict[str, ModuleType] | None = None) -> Ca
     module = modules[source]
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        from rlplug.interfaces.errors import unknown
+        from rlplug.interfaces.errors import RlplugError, unknown
 
+        if source == "__main__":
+            raise RlplugError(f"The function {name} was defined in a script, and is not stored. Give it again.")
         raise unknown(f"function in {source}:", name, (key for key, item in vars(module).items() if callable(item)))
     return function
 

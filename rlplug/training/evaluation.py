@@ -1,15 +1,19 @@
 """Held-out evaluation, with the run's own generator."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pluggy
 
+from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.settings import Eval
-from rlplug.interfaces.types import Group, Task
+from rlplug.interfaces.types import DEFAULT_PASS_REWARD, Group, Task
 from rlplug.training.metrics import Metrics
 from rlplug.training.runtime import LiveRuntime, RunState
 from rlplug.training.statistics import pass_rates, rollout_statistics
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -25,7 +29,11 @@ def evaluate(
             hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
         finally:
             added, state.metrics = state.metrics.take(), metrics
-        measured[name] = set_statistics(groups, settings.of(name)) | added
+        own = settings.of(name)
+        rewards = own.reward or runtime.config.reward
+        measured[name] = set_statistics(groups, own, _left_out_of_passes(rewards, own.pass_reward)) | added
+        if not state.has_evaluated:
+            _warn_of_summed_passes(groups, rewards, own.pass_reward)
     for name, values in measured.items():
         for key, value in values.items():
             # A pass@k that only some sets have samples for would not be a mean over the sets.
@@ -34,11 +42,29 @@ def evaluate(
             if settings.tasks:
                 metrics.mean(f"eval/{name}/{key}", value)
     state.begin()
+    state.has_evaluated = True
     return sampled
 
 
-def set_statistics(groups: Sequence[Group], settings: Eval) -> dict[str, float]:
-    statistics = rollout_statistics(groups) | pass_rates(groups, settings.pass_reward)
+def _left_out_of_passes(rewards: Mapping[str, Reward], pass_reward: float) -> dict[str, float]:
+    """A chosen `pass_reward` is meant for the whole return. So is any in a run that rewards nothing but form."""
+    of_form = {name: reward.weight for name, reward in rewards.items() if reward.judges_form}
+    return of_form if pass_reward == DEFAULT_PASS_REWARD and len(of_form) < len(rewards) else {}
+
+
+def _warn_of_summed_passes(groups: Sequence[Group], rewards: Mapping[str, Reward], pass_reward: float) -> None:
+    summed = [name for name, reward in rewards.items() if not reward.judges_form and reward.weight > 0]
+    has_verdicts = any(turn.correct is not None for group in groups for turn in group.turns)
+    if len(summed) > 1 and pass_reward == DEFAULT_PASS_REWARD and not has_verdicts:
+        logger.warning(
+            "pass@k counts an episode when the rewards %s add up to 1, which a wrong answer may reach. "
+            "Set eval.pass_reward, or make the one that checks answers eval.reward.",
+            ", ".join(summed),
+        )
+
+
+def set_statistics(groups: Sequence[Group], settings: Eval, not_passing: Mapping[str, float] = {}) -> dict[str, float]:
+    statistics = rollout_statistics(groups) | pass_rates(groups, settings.pass_reward, not_passing)
     if "reward/mean" in statistics:
         statistics["reward"] = statistics.pop("reward/mean")
     if settings.count_unscored and statistics.get("reward/unscored"):

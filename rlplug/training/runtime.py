@@ -47,6 +47,7 @@ class RunState:
     initial_seeds: set[int] = field(default_factory=set)
     """Those of the turns that were sampled before their policy's first update, and so rightly have version 0."""
     preview: Preview | None = None
+    has_evaluated: bool = False
 
     def learners(self) -> dict[str, Learner]:
         """By their folders in a checkpoint."""

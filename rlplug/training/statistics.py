@@ -1,6 +1,6 @@
 """Metrics that describe sampled groups."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import comb
 
 import numpy as np
@@ -13,9 +13,9 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - comb(samples - correct, k) / comb(samples, k)
 
 
-def pass_rates(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
+def pass_rates(groups: Sequence[Group], pass_reward: float, without: Mapping[str, float] = {}) -> dict[str, float]:
     """pass@k for the powers of two up to the group size, and for that size. An unscored episode has not passed."""
-    passed = [group.passed(pass_reward) for group in groups]
+    passed = [group.passed(pass_reward, without) for group in groups]
     size = min(map(len, passed), default=0)
     ks = sorted({2**power for power in range(size.bit_length())} | {size} - {0})
     return {f"pass@{k}": float(np.mean([pass_at_k(len(p), sum(p), k) for p in passed])) for k in ks}

@@ -11,6 +11,8 @@ TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 class Format(TextReward):
     """1 if the reply starts with a think block, ends with an answer block, and has each of the four tags once."""
 
+    judges_form = True
+
     opened: bool = False
     """Takes `<think>` as written already. Without this, it is so where the prompt ends with it."""
 

@@ -7,6 +7,8 @@ from rlplug import Reward, Turn, option
 class Length(Reward):
     """1 for a word count near the target, falling to 0 at none and at twice the target."""
 
+    judges_form = True
+
     target: int = option(50, at_least=1)
     tolerance: float = option(0.2, at_least=0, below=1)
 
@@ -18,6 +20,8 @@ class Length(Reward):
 @dataclass
 class Words(Reward):
     """1 if the word count is within bounds. Meant as a verifier; min=1 asks only for a reply that is not blank."""
+
+    judges_form = True
 
     min: int = option(10, at_least=0)
     max: int | None = option(500, at_least=0)

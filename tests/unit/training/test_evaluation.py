@@ -58,6 +58,26 @@ def test_a_stored_run_keeps_its_tasks_and_the_meaning_of_its_reward(train, toy_f
     assert resumed.series("eval/reward") == [1, 1, 1] and resumed.series("eval/reward/unscored")[-1] > 0
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "overrides", "passes"), [(0, [], 0), (1, [], 1), (0, ["eval.pass_reward=0.9"], 1)]
+)
+def test_form_alone_does_not_pass_beside_a_users_function(train, caplog, accuracy, overrides, passes):
+    def own(completions):
+        return [accuracy] * len(completions)
+
+    rewards = {"own": own, "words": rlplug.component("reward", "words", min=0)}
+    (row,) = train(*ONLY_EVALUATE, "eval.limit=2", *overrides, reward=rewards).metrics
+    assert (row["eval/reward"], row["eval/pass@1"]) == (1 + accuracy, passes) and "pass@k" not in caplog.text
+
+
+def test_it_warns_once_if_passing_goes_by_a_sum_of_users_functions(train, caplog):
+    def zero(completions):
+        return [0] * len(completions)
+
+    train("trainer.steps=1", "trainer.eval_every=1", "eval.limit=2", reward={"accuracy": zero, "tags": zero})
+    assert caplog.text.count("the rewards accuracy, tags add up to 1") == 1
+
+
 def test_a_well_formed_wrong_answer_does_not_pass(train, tmp_path):
     from rlplug.testing.tiny import save_model
 
