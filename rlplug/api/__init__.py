@@ -57,6 +57,8 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
     if folder:
         stored = stored_layer(folder)
         saved = {key: value for key, value in stored.value.items() if key not in TRAINING_ONLY}
+        # A reward may read the trainer's settings, as one does that follows a schedule.
+        saved["trainer"] = {key: value for key, value in stored.value["trainer"].items() if key != "optimizer"}
         config = compose_saved(_given(overrides, settings), replace(stored, value=saved))
     else:
         config = compose(_given(overrides, settings))

@@ -89,3 +89,11 @@ def test_a_well_formed_wrong_answer_does_not_pass(train, tmp_path):
     options = f"model.name={save_model(tmp_path / 'bytes')}", "reward=[exact,format]", "eval.limit=2"
     (row,) = train(*ONLY_EVALUATE, *options, sampler=Wrong()).metrics
     assert (row["eval/reward"], row["eval/pass@1"]) == (1, 0)
+
+
+def test_a_later_evaluation_has_the_runs_own_trainer_settings(train):
+    def progress(completions, trainer_state):
+        return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+    result = train("trainer.steps=1", "trainer.eval_every=1", "eval.limit=2", reward=progress)
+    assert rlplug.evaluate(result.run_dir, reward=progress)["eval/reward"] == result.series("eval/reward")[-1] > 0
