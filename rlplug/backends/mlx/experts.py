@@ -18,7 +18,7 @@ Choices = list[tuple[int, mx.array]]
 
 def routers(model: Any) -> dict[str, Any]:
     """The modules that stand beside experts and choose among them, by name."""
-    modules, found = dict(model.named_modules()), {}
+    modules, found = dict(model.named_modules()), dict[str, Any]()
     for name, module in modules.items():
         if isinstance(module, SwitchGLU | SwitchMLP):
             block = name.removesuffix(".switch_glu").rpartition(".")[0]
@@ -82,7 +82,7 @@ class SampledRoutes:
 
 class _Watched(nn.Module):
     def __call__(self, x: mx.array, indices: mx.array, *args: Any, **kwargs: Any) -> Any:
-        vars(self)["chosen"] = indices
+        object.__setattr__(self, "chosen", indices)  # Not as one of the module's parameters.
         return super().__call__(x, indices, *args, **kwargs)
 
 

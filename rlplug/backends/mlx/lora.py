@@ -56,7 +56,7 @@ class AdaptedPart(nn.Module):
     def __init__(self, base: Any, shared: LowRank, rows: slice) -> None:
         super().__init__()
         self.base, self.rows = base, rows
-        vars(self)["shared"] = shared  # Its weights are parameters in one place only.
+        object.__setattr__(self, "shared", shared)  # Its weights are parameters in one place only.
 
 
 class AdaptedExperts(AdaptedPart):

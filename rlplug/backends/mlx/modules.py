@@ -39,7 +39,8 @@ def mixed(mixin: type, base: type) -> type:
 def extend(module: Any, mixin: type, **attributes: Any) -> None:
     """Puts `mixin` ahead of the module's own class. The attributes do not become parameters."""
     if not isinstance(module, mixin):
-        object.__setattr__(module, "__class__", mixed(mixin, type(module)))
+        own: type = type(module)
+        object.__setattr__(module, "__class__", mixed(mixin, own))
     vars(module).update(attributes)
 
 

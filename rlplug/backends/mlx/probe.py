@@ -39,7 +39,7 @@ def obstacle_in_config(model: Any, config: dict[str, Any]) -> str | None:
     if reason := next((reason for key, reason in UNSEEN.items() if config.get(key)), None):
         return reason
     for cache in make_prompt_cache(model):
-        if type(cache) not in (KVCache, RotatingKVCache, ArraysCache) or getattr(cache, "keep", 0):
+        if type(cache) not in (KVCache, RotatingKVCache, ArraysCache) or vars(cache).get("keep"):
             return f"its {type(cache).__name__} cannot be forked"
     return None
 

@@ -34,7 +34,7 @@ class TreeState:
         return None
 
     def run(self, layer: Callable[[mx.array, Any], mx.array], x: mx.array) -> mx.array:
-        tokens, outputs, states = x.flatten(0, 1), [], []
+        tokens, outputs, states = x.flatten(0, 1), [], list[list[mx.array]]()
         for each, slots in zip(self._plan.passes, self._plan.inputs, strict=True):
             cache = ArraysCache(self._size)
             if each.parent is not None:

@@ -88,7 +88,8 @@ class Rearrangement:
 
 
 def _dequantised_shapes(folder: Path, weights: Arrays) -> dict[str, tuple[int, ...]]:
-    unpacked, shapes = {within_block(name): x.shape for name, x in weights.items()}, {}
+    unpacked = {within_block(name): x.shape for name, x in weights.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, tensor in stored_tensors(folder.glob("model*.safetensors")).items():
         if name.endswith("_proj_blocks"):  # MXFP4, which has two weights in a byte.
             experts, outputs, groups, size = tensor.shape
