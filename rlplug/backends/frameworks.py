@@ -28,7 +28,14 @@ class Framework(Backend):
     bits: ClassVar[tuple[int, ...]]
     engine_class: ClassVar[str]
 
-    may_change: ClassVar[tuple[str, ...]] = ("device", "gradient_checkpointing", "head_chunk_mb")
+    may_change: ClassVar[tuple[str, ...]] = (
+        "device",
+        "gradient_checkpointing",
+        "head_chunk_mb",
+        "compile",
+        "sync_every",
+        "kept_kv_mb",
+    )
     stored_defaults = {"rounding": "nearest"}
 
     device: str = "auto"
@@ -41,6 +48,12 @@ class Framework(Backend):
     gradient_checkpointing: bool = False
     head_chunk_mb: float | None = option(None, above=0)
     """The size of the logits that exist at a time on the fast path. By default 16 on a CPU, and else 256."""
+    compile: bool | None = None
+    """Decodes in one graph of static shapes, and on CUDA trains with FlexAttention. By default only on a GPU."""
+    sync_every: int | None = option(None, at_least=1)
+    """The tokens that are decoded between two looks of the host. By default 1 on a CPU, and else 16."""
+    kept_kv_mb: float | None = option(None, at_least=0)
+    """The KV cache that is kept for an episode's later turns. By default 1024 on a CPU, and else 1/16 of the device."""
     last_seed: int = field(default=0, init=False, repr=False)
     routing: Tally = field(default_factory=Tally, init=False, repr=False, compare=False)
 
@@ -53,6 +66,15 @@ class Framework(Backend):
 
     def head_chunk_bytes(self, on_cpu: bool) -> float:
         return (self.head_chunk_mb or (16 if on_cpu else 256)) * 2**20
+
+    def sync_interval(self, on_cpu: bool) -> int:
+        """A CPU has nothing to wait for, and each look saves it the rows that have finished or are still equal."""
+        return self.sync_every or (1 if on_cpu else 16)
+
+    def kept_kv_bytes(self, device_memory: int | None) -> float:
+        if self.kept_kv_mb is not None:
+            return self.kept_kv_mb * 2**20
+        return device_memory / 16 if device_memory else 2**30
 
     def check_bits(self, bits: int) -> None:
         if bits not in (0, *self.bits):
@@ -67,7 +89,10 @@ class Framework(Backend):
         self.engine.seed(seed)
 
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
-        return self.engine.score(network, turns)
+        return self.score_each(network, [turns])[0]
+
+    def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
+        return self.engine.score_each(network, batches)
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
         return self.engine.optimizer(network, settings)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,10 @@ from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.lora import Adapter
 from rlplug.backends.routing import Routes
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import Network
-from rlplug.interfaces.types import Array, Turn
+from rlplug.interfaces.types import Array, Request, Turn
+from rlplug.toolkit.completions import Completions
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ class LanguageNetwork(Network):
     shares_prompts = False
     """In sampling."""
     why_plain: str | None = None
+    _fast_sampler: Any = None
+    """A policy's decoder, made at the first use."""
 
     def choose_path(self, fast: bool, obstacle: str | None, only_in_training: bool = False) -> None:
         self.shares_prefixes = fast and obstacle is None
@@ -45,10 +49,42 @@ class LanguageNetwork(Network):
         split = prefix_tree.pack_turns if self.shares_prefixes else super().split
         return [batch for alike in prefix_tree.by_temperature(turns) for batch in split(alike, max_tokens)]
 
+    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        """On the fast path. A back end overrides it for the plain one."""
+        try:
+            return self.sample_queue(requests, len(requests))
+        finally:
+            self.drop_kv_cache()
+
+    def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
+        if not self.shares_prompts:
+            return super().sample_queue(requests, batch_size)
+        completions = Completions(requests, self.tokenizer)
+        routes, turns = self.decode(requests, completions, batch_size), completions.turns()
+        if routes is not None:
+            self.routes.sampled(turns, routes)
+        if self.options.kept_kv_mb == 0:
+            self.drop_kv_cache()
+        return turns
+
+    def decode(self, requests: Sequence[Request], completions: Completions, batch_size: int) -> list[list[int]] | None:
+        """Runs a policy's fast sampler. Returns each completion's routes, if the model has experts."""
+        raise NotImplementedError(f"{type(self).__name__} does not sample.")
+
+    def drop_kv_cache(self) -> None:
+        if self._fast_sampler:
+            self._fast_sampler.drop()
+
+    def walks(self, batches: Sequence[Sequence[Turn]]) -> list[prefix_tree.Walk]:
+        """Which long prefixes pass once for several micro-batches."""
+        return (
+            prefix_tree.training_trunks(batches) if self.shares_prefixes else [prefix_tree.Walk([], 0)] * len(batches)
+        )
+
     def twin(self) -> Self:
         """A copy with trained weights of its own. So several adapters cost one base model."""
         shared = self.tokenizer, self.options, self.options.routing, *self.constants()
-        return copy.deepcopy(self, {id(each): each for each in shared})
+        return copy.deepcopy(self, {id(each): each for each in shared} | {id(self._fast_sampler): None})
 
     @abstractmethod
     def constants(self) -> Iterable[Any]:
@@ -83,6 +119,10 @@ class Snapshot(Network):
     def forward(self, turns: Sequence[Turn]) -> dict[str, Array]:
         with self._network.using(self._weights), self._network.routes.paused():
             return self._network.forward(turns)
+
+    def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, Array]]:
+        with self._network.using(self._weights), self._network.routes.paused():
+            return iter(list(polling(self._network.forward_each(batches))))
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         return self._network.split(turns, max_tokens)

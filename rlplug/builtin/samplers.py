@@ -16,6 +16,4 @@ class Local(Sampler):
     """Replies decoded at a time. Lower it to save memory."""
 
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
-        network = runtime.policy(requests[0].policy).network
-        starts = range(0, len(requests), self.batch_size)
-        return [turn for start in starts for turn in network.sample(requests[start : start + self.batch_size])]
+        return runtime.policy(requests[0].policy).network.sample_queue(requests, self.batch_size)

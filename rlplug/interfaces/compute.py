@@ -14,6 +14,7 @@ from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.component import Component, title
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network, Optimizer, Tokenizer
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Floats, Request, Turn
@@ -102,6 +103,10 @@ class Backend(Component, ABC):
     @abstractmethod
     def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
         """`network.forward` without gradients."""
+
+    def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
+        """`score` of each micro-batch."""
+        return [self.score(network, batch) for batch in polling(batches)]
 
     @abstractmethod
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:

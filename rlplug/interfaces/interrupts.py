@@ -80,6 +80,12 @@ def poll() -> None:
             raise Interrupted(watch.received)
 
 
+def polling(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        poll()
+        yield item
+
+
 def in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
     """`function` of each item, all at once. A signal ends the run without waiting for them, as for a hung server."""
     futures = [in_background(partial(function, item)) for item in items]

@@ -10,7 +10,6 @@ import numpy as np
 
 from rlplug.interfaces.arrays import ArrayNamespace, Padding
 from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.interrupts import poll
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Array, Floats, PerTurn, Turn
 
@@ -21,7 +20,7 @@ class Compute(Protocol):
     @property
     def xp(self) -> ArrayNamespace: ...
 
-    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]: ...
+    def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]: ...
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer: ...
 
@@ -31,11 +30,7 @@ def accumulate(
 ) -> tuple[Counter[str], float]:
     """The sums of the micro-batches' scalars, and the norm of the gradient that `optimizer` then holds."""
     while True:
-        sums: Counter[str] = Counter()
-        for batch in batches:
-            poll()
-            sums.update(optimizer.accumulate(batch, objective(batch)))
-        norm = optimizer.gradient_norm()
+        sums, norm = optimizer.accumulate_all(batches, objective)
         if math.isfinite(norm) or not math.isfinite(sums["loss"]) or not optimizer.lower_loss_scale():
             return sums, norm
         optimizer.clear()
@@ -60,10 +55,10 @@ class Learner:
     def outputs(self, network: Network, turns: Sequence[Turn]) -> dict[str, dict[Turn, Floats]]:
         """Each output of `network` for each turn, without gradients."""
         outputs: dict[str, dict[Turn, Floats]] = {}
-        for batch in network.split(turns, self._max_tokens):
-            poll()
+        batches = network.split(turns, self._max_tokens)
+        for batch, scores in zip(batches, self._backend.score_each(network, batches), strict=True):
             cuts = np.cumsum([len(turn.ids) for turn in batch])[:-1]
-            for name, flat in self._backend.score(network, batch).items():
+            for name, flat in scores.items():
                 outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
         return outputs
 

@@ -1,12 +1,14 @@
 """What a model and a back end give the core to compute with: tokenizers, networks and optimisers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rlplug.interfaces.bounds import option
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.types import Array, Floats, Prompt, Request, Sampling, Stop, Turn
 
 Objective: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -67,9 +69,24 @@ class Network(ABC):
         A policy gives "logprobs" and "entropy". A critic gives "values", each of the state before its token.
         """
 
+    def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, Array]]:
+        """`forward` of each micro-batch, which may share work with its neighbours.
+
+        Finish a micro-batch's backward pass before taking the next. The gradient is whole once this is exhausted.
+        """
+        return map(self.forward, batches)
+
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         """A reply to each request. They share their sampling settings."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
+
+    def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
+        """`sample`, of at most `batch_size` at a time. It may keep its KV cache for later turns."""
+        starts = range(0, len(requests), batch_size)
+        return [turn for start in starts for turn in self.sample(requests[start : start + batch_size])]
+
+    def drop_kv_cache(self) -> None:  # noqa: B027
+        """Frees what `sample_queue` has kept. The core calls it before and after each rollout."""
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         """Micro-batches within the budget, in any order. A turn that exceeds it goes alone."""
@@ -102,6 +119,15 @@ class Optimizer(ABC):
 
     @abstractmethod
     def gradient_norm(self) -> float: ...
+
+    def accumulate_all(
+        self, batches: Sequence[Sequence[Turn]], objective: Callable[[Sequence[Turn]], Objective]
+    ) -> tuple[Counter[str], float]:
+        """Adds each micro-batch's gradient. Returns the sums of their scalars, and `gradient_norm`."""
+        sums: Counter[str] = Counter()
+        for batch in polling(batches):
+            sums.update(self.accumulate(batch, objective(batch)))
+        return sums, self.gradient_norm()
 
     def lower_loss_scale(self) -> bool:
         """After a non-finite gradient: whether float16 may have overflowed, so that another try can succeed."""

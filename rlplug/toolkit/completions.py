@@ -25,20 +25,35 @@ class Completions:
 
     def uniforms(self) -> Floats:
         """The next number in [0, 1) of each unfinished completion."""
-        return np.array([self._streams[row].random(dtype=np.float32) for row in self.alive], np.float32)
+        return np.asarray(self.next_uniforms(self.alive, 1)[0])
+
+    def next_uniforms(self, indices: Sequence[int], count: int) -> Floats:
+        """The next numbers of some of them, [count, completions]."""
+        rows = [self._streams[index].random(count, np.float32) for index in indices]
+        return np.array(rows, np.float32).reshape(len(indices), count).T.copy()
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list[int]:
         """Adds a token to each unfinished completion. Returns the places, among those, of the ones that go on."""
+        before = self.alive
+        self.add(before, [[token] for token in tokens], [[logprob] for logprob in logprobs])
+        return [place for place, index in enumerate(before) if index not in self._stops]
+
+    def add(self, indices: Sequence[int], tokens: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]]) -> None:
+        """Adds several tokens to each of some completions. Those after a completion's stop are dropped."""
         if not several_processes():  # Those must finish a call together.
             poll()
-        for row, token, logprob in zip(self.alive, tokens, logprobs, strict=True):
-            self._ids[row].append(token)
-            self._logprobs[row].append(logprob)
-            if stop := self._tokenizer.stop_reason(self._ids[row], self.sampling):
-                self._stops[row] = stop
-        kept = [place for place, row in enumerate(self.alive) if row not in self._stops]
-        self.alive = [self.alive[place] for place in kept]
-        return kept
+        for index, own_tokens, own_logprobs in zip(indices, tokens, logprobs, strict=True):
+            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
+                self._ids[index].append(token)
+                self._logprobs[index].append(logprob)
+                if stop := self._tokenizer.stop_reason(self._ids[index], self.sampling):
+                    self._stops[index] = stop
+                    break
+        self.alive = [index for index in self.alive if index not in self._stops]
+
+    def ids(self, index: int) -> list[int]:
+        """A completion's tokens so far."""
+        return self._ids[index]
 
     def choose(self, logprobs: Floats) -> list[int]:
         """Draws each unfinished completion's next token from its row of `logprobs`, and returns what `extend` does.

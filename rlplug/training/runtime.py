@@ -206,8 +206,10 @@ class LiveRuntime:
 
     def _rollout(self, generator: Generator, rewards: Mapping[str, Reward], tasks: Sequence[Task]) -> list[Group]:
         spent = self._state.tokens
+        self._drop_kv_caches()  # What an earlier phase left would round otherwise than a resumed run does.
         with blame(generator):
             groups = generator.generate(tasks, self)
+        self._drop_kv_caches()
         whole = [group for group in groups if group.turns and all(t.stop is not Stop.FAILED for t in group.turns)]
         if len(whole) < len(groups):
             self.count("groups/dropped", len(groups) - len(whole))
@@ -232,6 +234,10 @@ class LiveRuntime:
         for turn in () if self.evaluating else turns:
             self.config.shaping.apply(turn)
         return whole
+
+    def _drop_kv_caches(self) -> None:
+        for policy in () if self.config.sampler.own_weights else self._state.policies.values():
+            policy.network.drop_kv_cache()
 
     def _is_made_by_hand(self, turn: Turn) -> bool:
         """Whether its version is 0 only by default. A generator may also have kept a turn from the first step."""

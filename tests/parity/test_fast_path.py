@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from rlplug import Group, Request, Sampling
-from rlplug.backends.prefix_tree import Tree, pack
-from rlplug.backends.torch import decoding
+from rlplug.backends.prefix_tree import Tree, kept, pack
 from rlplug.backends.torch.kernels.head import Head
 
 SMALL_CHUNKS = "backend.head_chunk_mb=0.004"
@@ -39,7 +38,7 @@ def test_values_and_gradients_equal_the_plain_path(start, model, architecture):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_samples_equal_the_plain_path_and_the_trainer(start, model, architecture, monkeypatch):
     """At a temperature of 0.6, which the trainer must not leave out of its scores."""
-    monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
+    monkeypatch.setattr(kept, "PREFILL_TOKENS", 30)
     options = f"model.name={model(architecture)}"
     fast, plain = start(options), start(options, "backend.fast=false")
     requests = [Request(TASK, turn.prompt_ids, Sampling(12, 0.6)) for turn in turns_of(forest())]

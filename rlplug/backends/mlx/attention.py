@@ -29,12 +29,17 @@ class TokenRope(nn.Module):
 
 
 class Layout:
-    """A tree as the rows that a model reads. To attention layers it is the cache, though it keeps no state."""
+    """A tree's nodes, or some of them, as the rows that a model reads.
+
+    To attention layers it is the cache, though it keeps no state. With only some nodes, `Continued` is.
+    """
 
     def __init__(self, tree: Tree, runs: list[Ints]) -> None:
         self.tree, self.nodes = tree, stacked(runs)
-        self.slots = np.concatenate([row * self.nodes.shape[1] + np.arange(len(run)) for row, run in enumerate(runs)])
+        slots = np.concatenate([row * self.nodes.shape[1] + np.arange(len(run)) for row, run in enumerate(runs)])
+        self.slots = np.zeros(len(tree.tokens), np.int64)
         """Where each node is among the rows' tokens."""
+        self.slots[np.concatenate(runs)], self._real = slots, mx.array(slots)
         self.offset = mx.array(tree.positions[self.nodes], mx.int32)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> Any:
@@ -43,16 +48,24 @@ class Layout:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         raise NotImplementedError
 
+    def by_node(self, x: mx.array) -> mx.array:
+        """From the rows' [rows, heads, tokens, size] to [nodes, heads, size]."""
+        return x.transpose(0, 2, 1, 3).flatten(0, 1)[self._real]
+
+    def seen(self, x: mx.array) -> mx.array:
+        """From [nodes, heads, size] of the whole tree, the keys or values that attention takes."""
+        raise NotImplementedError
+
 
 class Blocks(Layout):
     """Each of the tree's blocks is a row, whose keys are gathered from its ancestors and itself."""
 
-    def __init__(self, tree: Tree, size: int) -> None:
-        runs, keys = zip(*tree.blocks(size), strict=True)
+    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None) -> None:
+        runs, keys = zip(*tree.blocks(size, nodes), strict=True)
         super().__init__(tree, list(runs))
         self._keys = stacked(list(keys))
         self._is_real = np.arange(self._keys.shape[1]) < np.array([len(row) for row in keys])[:, None]
-        self._gathered = mx.array(self.slots[self._keys])
+        self._gathered, self._key_nodes = mx.array(self.slots[self._keys]), mx.array(self._keys)
         self.masks: dict[int | None, mx.array] = {}
         """By window."""
 
@@ -63,10 +76,32 @@ class Blocks(Layout):
         return self.masks[window_size]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        return gather(keys, self._gathered), gather(values, self._gathered)
+        return _gather(keys, self._gathered), _gather(values, self._gathered)
+
+    def seen(self, x: mx.array) -> mx.array:
+        return x[self._key_nodes].transpose(0, 2, 1, 3)
 
 
-def gather(x: mx.array, slots: mx.array) -> mx.array:
+class Continued:
+    """One layer's cache, for a tree of which some nodes were read earlier."""
+
+    def __init__(self, layout: Layout, carried: list[mx.array], order: mx.array | None = None) -> None:
+        """`order` puts the earlier nodes and the new ones, end to end, in the tree's order."""
+        self._layout, self._order = layout, order
+        self.offset, self.make_mask = layout.offset, layout.make_mask
+        self.carried = carried
+        """The earlier nodes' keys and values, if there are any."""
+        self.stores: list[mx.array] = []
+        """The new nodes'."""
+
+    def update_and_fetch(self, *new: mx.array) -> list[mx.array]:
+        whole = self.stores = [self._layout.by_node(x) for x in new]
+        if self.carried:
+            whole = [mx.concatenate(list(parts)) for parts in zip(self.carried, whole, strict=True)]
+        return [self._layout.seen(x if self._order is None else x[self._order]) for x in whole]
+
+
+def _gather(x: mx.array, slots: mx.array) -> mx.array:
     """From [rows, heads, tokens, size], the tokens at `slots` [other rows, other tokens], in the same layout."""
     return x.transpose(0, 2, 1, 3).flatten(0, 1)[slots].transpose(0, 2, 1, 3)
 

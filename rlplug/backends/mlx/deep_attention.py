@@ -26,16 +26,19 @@ PAIRS = {"cpu": 2**21, "gpu": 2**23}
 class OneRow(Layout):
     """The tree's nodes in order."""
 
-    def __init__(self, tree: Tree, size: int) -> None:
-        super().__init__(tree, [np.arange(len(tree.tokens))])
-        self.runs = tree.runs(size)
-        self.table = mx.array(np.stack([self.slots, tree.ends, tree.positions]), mx.int32)
+    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None) -> None:
+        self.runs = tree.runs(size, nodes)
+        super().__init__(tree, [np.concatenate(self.runs)])
+        self.table = mx.array(np.stack([np.arange(len(tree.tokens)), tree.ends, tree.positions]), mx.int32)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> "DeferredMask":
         return DeferredMask(self, window_size)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         return keys, values
+
+    def seen(self, x: mx.array) -> mx.array:
+        return x.swapaxes(0, 1)[None]
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,10 @@ class _Run:
     def __init__(self, mask: DeferredMask, run: Ints, keys: mx.array, values: mx.array) -> None:
         seen = mask.layout.tree.keys(run, mask.window)
         ranges = np.split(seen, np.flatnonzero(np.diff(seen) != 1) + 1)
-        self.nodes, self._ranges = _as_slice(run), [_as_slice(nodes) for nodes in ranges]
+        self.nodes, self._ranges = _as_slice(mask.layout.slots[run]), [_as_slice(nodes) for nodes in ranges]
         (table,) = mx.depends([mask.layout.table], [mx.stop_gradient(keys)])  # Or all the masks would be made at once.
-        self._queries, self._keys = table[:, self.nodes, None], self._seen(table, 1)
-        self.offset, self.stores = table[2:, self.nodes], (self._seen(keys, 2), self._seen(values, 2))
+        self._queries, self._keys = table[:, mx.array(run)][..., None], self._seen(table, 1)
+        self.offset, self.stores = self._queries[2:, :, 0], (self._seen(keys, 2), self._seen(values, 2))
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
         (queries, _, query_positions), (keys, key_ends, key_positions) = self._queries, self._keys

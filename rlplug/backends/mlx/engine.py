@@ -18,6 +18,7 @@ from rlplug.backends.mlx.optimizer import MLXOptimizer
 from rlplug.backends.rounding import DTYPES
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network
 from rlplug.interfaces.types import Floats, Turn
 
@@ -62,10 +63,12 @@ class MLXEngine:
         loaded, source = load_model(model, self.options, self.dtype)
         return (CriticNetwork if critic else PolicyNetwork)(loaded, source, model.text, self.options, self.dtype)
 
-    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
-        outputs = network.forward(turns)
-        mx.eval(outputs)  # Together, so that neither keeps the graph alive for the other.
-        return {name: np.array(values) for name, values in outputs.items()}
+    def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
+        scores = []
+        for outputs in polling(network.forward_each(batches)):
+            mx.eval(outputs)  # Together, so that neither keeps the graph alive for the other.
+            scores.append({name: np.array(values) for name, values in outputs.items()})
+        return scores
 
     def optimizer(self, network: Network, settings: AdamW) -> MLXOptimizer:
         return MLXOptimizer(network, settings, LossScale(self.precision == "fp16"))

@@ -9,7 +9,6 @@ from mlx import nn
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from rlplug.backends.mlx.modules import extend
-from rlplug.backends.prefix_tree import Ints
 from rlplug.backends.routing import expert_codes
 
 Choices = list[tuple[int, mx.array]]
@@ -58,25 +57,24 @@ class RouteLog:
         return [(layer.count, indices) for layer, indices in chosen if indices is not None]
 
 
-def routes_of(choices: Choices) -> Ints:
+def routes_of(choices: Choices) -> mx.array:
     """The route of each token of a pass, row after row."""
-    mx.eval([indices for _, indices in choices])
-    codes = [expert_codes(layer, count)[np.array(indices)].sum(-1) for layer, (count, indices) in enumerate(choices)]
-    return np.sum([code.ravel() for code in codes], 0)
+    codes = [mx.array(expert_codes(layer, count))[chosen].sum(-1) for layer, (count, chosen) in enumerate(choices)]
+    return mx.stack([code.flatten() for code in codes]).sum(0)
 
 
 class SampledRoutes:
-    """Of completions as they grow."""
+    """Of completions as they grow on the plain path."""
 
     def __init__(self, log: RouteLog, count: int) -> None:
         self._log = log
         self.routes: list[list[int]] = [[] for _ in range(count)]
 
-    def note(self, completions: Sequence[int], rows: Sequence[int] | None = None) -> None:
+    def note(self, completions: Sequence[int], rows: Sequence[int]) -> None:
         """After a pass in which each of `completions` read one token, in its row of the batch."""
         if choices := self._log.take():
-            routes = routes_of(choices)
-            for completion, route in zip(completions, routes if rows is None else routes[list(rows)], strict=True):
+            routes = np.array(routes_of(choices))
+            for completion, route in zip(completions, routes[list(rows)], strict=True):
                 self.routes[completion].append(int(route))
 
 

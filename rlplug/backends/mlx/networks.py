@@ -1,8 +1,10 @@
 """An mlx-lm model as a policy or a critic, on the fast path where that is exact."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +13,21 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map
 
-from rlplug.backends import prefix_tree
+from rlplug.backends import prefix_tree, scheduler
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
-from rlplug.backends.mlx import decoding, export, lora, plain, probe
+from rlplug.backends.mlx import export, lora, plain, probe
 from rlplug.backends.mlx.arrays import is_float
+from rlplug.backends.mlx.decoding.decoder import Decoder
 from rlplug.backends.mlx.experts import Choices, RouteLog, SampledRoutes, routes_of
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.modules import body_of, embedding_of, extended, holding, set_training
 from rlplug.backends.mlx.rounding import WorkingCopy
 from rlplug.backends.mlx.source import Source
-from rlplug.backends.mlx.trees import TreeReader
+from rlplug.backends.mlx.trees import Stores, TreeReader
+from rlplug.backends.mlx.trunks import NO_TRUNKS, Trunks
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
@@ -51,7 +55,7 @@ class Transformer(LanguageNetwork):
         if obstacle := probe.obstacle_in_config(self.model, self.source.config):
             return obstacle, False
         self.reader = TreeReader(self.model)
-        trial = probe.Probe(self.model, self.reader)
+        trial = probe.Probe(self.model, self.reader, self.head)
         in_training = trial.training()
         if in_decoding := trial.decoding():
             return in_training or in_decoding, False
@@ -84,15 +88,45 @@ class Transformer(LanguageNetwork):
                 stack.enter_context(extended(layer, _Recomputed))
             yield
 
-    def states(self, turns: Sequence[Turn]) -> tuple[mx.array, prefix_tree.Ints]:
+    @abstractmethod
+    def outputs(self, turns: Sequence[Turn], trunks: Trunks) -> dict[str, mx.array]:
+        """`forward`, of turns that all begin with `trunks`."""
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
+        return self.outputs(turns, NO_TRUNKS)
+
+    def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, mx.array]]:
+        """For scoring. In training, the optimiser walks the trunks."""
+        trunks = NO_TRUNKS
+        for turns, walk in zip(batches, self.walks(batches), strict=True):
+            for end in walk.new:
+                trunks = self.with_trunk(turns[0].prompt_ids[:end], trunks)
+            yield self.outputs(turns, trunks)
+            trunks = trunks.first(walk.stay)
+
+    def with_trunk(self, tokens: list[int], before: Trunks) -> Trunks:
+        mx.eval(stores := self.read_trunk(tokens, before))
+        return Trunks([*before.tokens, tokens], [*before.stores, stores])
+
+    def read_trunk(self, tokens: list[int], before: Trunks) -> Stores:
+        layout = self.reader.layout(prefix_tree.Tree.of([tokens]), np.arange(before.end, len(tokens)))
+        with self.computing(self.options.gradient_checkpointing):
+            self.reader.hidden_states(layout, caches := self.reader.caches(layout, before.stores))
+        return [cache.stores for cache in caches]
+
+    def states(self, turns: Sequence[Turn], trunks: Trunks) -> tuple[mx.array, prefix_tree.Ints]:
         """The hidden state of every token of a pass, and which of them predicts each sampled token."""
         if not self.shares_prefixes:
             return plain.forward(body_of(self.model), turns)
-        layout = self.reader.layout(prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns]))
-        return self.reader.hidden_states(layout), layout.slots[prefix_tree.predictors(turns, layout.tree.paths)]
+        tree = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
+        layout = self.reader.layout(tree, np.arange(trunks.end, len(tree.tokens)))
+        caches = self.reader.caches(layout, trunks.stores) if trunks.end else None
+        return self.reader.hidden_states(layout, caches), layout.slots[prefix_tree.predictors(turns, tree.paths)]
 
 
 class PolicyNetwork(Transformer):
+    _fast_sampler: Decoder | None
+
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
         export.warn_if_not_exportable(model, self.source)
@@ -107,18 +141,18 @@ class PolicyNetwork(Transformer):
             with super().computing(recompute):
                 yield
             for turns, slots, choices in () if was_computing else self._routed:
-                self.routes.compare(turns, routes_of(choices)[slots])
+                self.routes.compare(turns, np.array(routes_of(choices))[slots])
         finally:
             self._is_computing = was_computing
             if not was_computing:
                 self._routed = []
 
-    def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
+    def outputs(self, turns: Sequence[Turn], trunks: Trunks) -> dict[str, mx.array]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = mx.array(prefix_tree.targets(turns))
         with self.computing(self.options.gradient_checkpointing):
             if self.head:
-                hidden, slots = self.states(turns)
+                hidden, slots = self.states(turns, trunks)
                 chunk_bytes = self.options.head_chunk_bytes(mx.default_device() == mx.cpu)
                 logprobs, entropy = self.head.score(*_distinct(hidden, slots), targets, temperature, chunk_bytes)
             else:
@@ -128,22 +162,52 @@ class PolicyNetwork(Transformer):
                 self._routed.append((turns, slots, choices))
         return {"logprobs": logprobs, "entropy": entropy}
 
+    def read_trunk(self, tokens: list[int], before: Trunks) -> Stores:
+        stores = super().read_trunk(tokens, before)
+        self._route_log.take()  # Left there, its graph would keep the trunk's activations.
+        return stores
+
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        sampled = SampledRoutes(self._route_log, len(requests))
+        if self.shares_prompts:
+            return super().sample(requests)
+        with self._sampling():
+            turns = plain.sample(
+                self.model, requests, self.tokenizer, taken := SampledRoutes(self._route_log, len(requests))
+            )
+        if self._route_log:
+            self.routes.sampled(turns, taken.routes)
+        return turns
+
+    def decode(self, requests: Sequence[Request], completions: Completions, batch_size: int) -> list[list[int]] | None:
+        interval = self.options.sync_interval(mx.default_device() == mx.cpu)
+        with self._sampling():
+            decoder = self._fast_sampler = self._fast_sampler or self._new_decoder()
+            schedule = scheduler.Schedule(batch_size, interval, merges=interval == 1 and not decoder.compiled)
+            with decoder.decoding(completions.sampling, self.tokenizer.end_ids):
+                routes = scheduler.decode(decoder, requests, completions, schedule)
+        return routes if self._route_log else None
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
         set_training(self.model, False)
         try:
             with self.computing():
-                if self.head and self.shares_prompts:
-                    completions = Completions(requests, self.tokenizer)
-                    decoding.decode(self.reader, self.head, requests, completions, sampled)
-                    turns = completions.turns()
-                else:
-                    turns = plain.sample(self.model, requests, self.tokenizer, sampled)
+                yield
         finally:
             set_training(self.model, True)
-        if self._route_log:
-            self.routes.sampled(turns, sampled.routes)
-        return turns
+
+    def _new_decoder(self) -> Decoder:
+        assert self.head is not None
+        on_cpu = mx.default_device() == mx.cpu
+        memory = None if on_cpu else int(mx.device_info().get("max_recommended_working_set_size", 0))
+        build = partial(
+            Decoder, self.model, self.reader, self.head, self._route_log, self.options.kept_kv_bytes(memory)
+        )
+        wanted = not on_cpu if self.options.compile is None else self.options.compile
+        if wanted and (obstacle := probe.compiled_decoding(build, self.dtype)):
+            logger.warning("Decoding runs without mx.compile: %s.", obstacle)
+            wanted = False
+        return build(wanted)
 
 
 class CriticNetwork(Transformer):
@@ -155,9 +219,9 @@ class CriticNetwork(Transformer):
         self.module.model = body
         self.module.value_head = nn.Linear(body(mx.array([[0]]), cache=None).shape[-1], 1).apply(mx.zeros_like)
 
-    def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
+    def outputs(self, turns: Sequence[Turn], trunks: Trunks) -> dict[str, mx.array]:
         with self.computing(self.options.gradient_checkpointing):
-            hidden, rows = _distinct(*self.states(turns))
+            hidden, rows = _distinct(*self.states(turns, trunks))
         return {"values": self.module.value_head(hidden.astype(mx.float32))[rows, 0]}
 
 
@@ -174,11 +238,18 @@ class _Recomputed(nn.Module):
         call = super().__call__
         floats = [value for _, value in tree_flatten([args, kwargs]) if is_float(value)]
         others = tree_map(lambda value: ... if is_float(value) else value, [args, kwargs])
+        # What goes from a trunk to later passes enters and leaves a block through its cache.
+        caches = [x for _, x in tree_flatten([args, kwargs]) if hasattr(x, "carried")]
 
-        def run(weights: Any, floats: list[mx.array]) -> Any:
+        def run(weights: Any, floats: list[mx.array], carried: Stores) -> Any:
             remaining = iter(floats)
             args, kwargs = tree_map(lambda value: next(remaining) if value is ... else value, others)
+            for cache, own in zip(caches, carried, strict=True):
+                cache.carried = own
             with holding(self, weights):
-                return call(*args, **kwargs)
+                return call(*args, **kwargs), [cache.stores for cache in caches]
 
-        return mx.checkpoint(run)(self.trainable_parameters(), floats)
+        output, stores = mx.checkpoint(run)(self.trainable_parameters(), floats, [cache.carried for cache in caches])
+        for cache, own in zip(caches, stores, strict=True):
+            cache.stores = own
+        return output

@@ -1,6 +1,7 @@
 """Gradients, the optimiser's step and its files on MLX."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,10 @@ from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.mlx.arrays import Arrays, flat, read
 from rlplug.backends.mlx.networks import Transformer
+from rlplug.backends.mlx.trunks import TrainedTrunks, Trunks
 from rlplug.backends.mlx.update_rules import RuleOptimizer
 from rlplug.backends.update_rules import rule_of, taken_by
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
 
@@ -42,16 +45,39 @@ class MLXOptimizer(Optimizer):
         self._rule = RuleOptimizer(self._chosen, settings) if self._chosen else None
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
-        def loss(weights: Any) -> tuple[mx.array, Arrays]:
+        return self._differentiate(lambda _: objective(self._network.forward(turns)), self.loss_scale.factor, [])[0]
+
+    def accumulate_all(
+        self, batches: Sequence[Sequence[Turn]], objective: Callable[[Sequence[Turn]], Objective]
+    ) -> tuple[Counter[str], float]:
+        if not isinstance(network := self._network, Transformer):
+            return super().accumulate_all(batches, objective)
+        network.drop_kv_cache()
+        sums: Counter[str] = Counter()
+        path = TrainedTrunks(network.model, self._differentiate)
+        for turns, walk in zip(polling(batches), network.walks(batches), strict=True):
+            for end in walk.new:
+                path.push(network.with_trunk(turns[0].prompt_ids[:end], path.trunks))
+            sums.update(path.train(partial(_scalars, objective(turns), network, turns), self.loss_scale.factor))
+            while len(path.trunks.tokens) > walk.stay:
+                path.pop(network.read_trunk)
+        return sums, self.gradient_norm()
+
+    def _differentiate(
+        self, function: Callable[[Any], Arrays], factor: float, inputs: Any
+    ) -> tuple[dict[str, float], Any]:
+        """Adds the gradient of the function's "loss", times `factor`. Returns its scalars, and the inputs' gradient."""
+
+        def loss(weights: Any, inputs: Any) -> tuple[mx.array, Arrays]:
             self._module.update(weights)
-            scalars = objective(self._network.forward(turns))
-            return scalars["loss"] * self.loss_scale.factor, scalars
+            scalars = function(inputs)
+            return scalars["loss"] * factor, scalars
 
         # The gradient is taken at the working copy, which so need not be made again for each micro-batch.
         with self._network.computing() if isinstance(self._network, Transformer) else nullcontext():
             weights = self._module.trainable_parameters()
             try:
-                (_, scalars), gradients = mx.value_and_grad(loss)(weights)
+                (_, scalars), (gradients, of_inputs) = mx.value_and_grad(loss, (0, 1))(weights, inputs)
             finally:
                 self._module.update(weights)
         gradients = {name: gradient.astype(mx.float32) for name, gradient in flat(gradients).items()}
@@ -59,8 +85,8 @@ class MLXOptimizer(Optimizer):
             {name: self._gradients[name] + g for name, g in gradients.items()} if self._gradients else gradients
         )
         del gradients  # So that each can be freed once it is added.
-        mx.eval(self._gradients, scalars)
-        return {name: float(value) for name, value in scalars.items()}
+        mx.eval(self._gradients, scalars, of_inputs)
+        return {name: float(value) for name, value in scalars.items()}, of_inputs
 
     def gradient_norm(self) -> float:
         # Rows first: a float32 sum over a whole embedding loses digits.
@@ -115,3 +141,7 @@ class MLXOptimizer(Optimizer):
             self._rule.load_state(optimizer_state.unpack(metadata, self._moments.pop))
         self._steps = int(metadata["steps"])
         self.loss_scale.restore(metadata)
+
+
+def _scalars(objective: Objective, network: Transformer, turns: Sequence[Turn], trunks: Trunks) -> Arrays:
+    return objective(network.outputs(turns, trunks))

@@ -45,7 +45,7 @@ def sample(model: Any, requests: Sequence[Request], tokenizer: ChatTokenizer, ro
         while rows := completions.alive:
             alive, logits = mx.array(rows), model(tokens, cache=cache)[:, -1]
             tokens = mx.zeros((len(places), 1), mx.int32)
-            tokens[alive, 0] = choose(logits[alive], completions)[0]
+            tokens[alive, 0] = choose(logits[alive], completions)
             if has_read_prompts:
                 routes.note([places[row] for row in rows], rows)
             has_read_prompts = True

@@ -11,12 +11,15 @@ from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prom
 
 from rlplug.backends.mlx.attention import Blocks, Layout, stacked
 from rlplug.backends.mlx.corrections import ScaledByPosition
-from rlplug.backends.mlx.decoding import Decoder
+from rlplug.backends.mlx.decoding.decoder import Decoder
 from rlplug.backends.mlx.deep_attention import OneRow
+from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.modules import embedding_of, extended, holding, set_training
 from rlplug.backends.mlx.trees import TreeReader
 from rlplug.backends.prefix_tree import SHORTEST_TRUNK, Tree
+from rlplug.backends.scheduler import Prompt, Row, Trunk
 from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.types import Floats, Sampling
 
 TOLERANCE = 1e-3
 """Of a hidden state's error, relative to its norm. The probe computes in float32, whatever the run's precision."""
@@ -47,8 +50,8 @@ def obstacle_in_config(model: Any, config: dict[str, Any]) -> str | None:
 class Probe:
     """Each check returns why the model fails it, or None."""
 
-    def __init__(self, model: Any, reader: TreeReader) -> None:
-        self._model, self._reader, self._embedding = model, reader, embedding_of(reader.body)
+    def __init__(self, model: Any, reader: TreeReader, head: Head) -> None:
+        self._model, self._reader, self._head, self._embedding = model, reader, head, embedding_of(reader.body)
         trunk = [3 + 5 * place % 13 for place in range(SHORTEST_TRUNK)]
         self._sequences = [[*trunk, 4, 5, 6], [*trunk, 7, 8, 9, 10], [11, 12, 13]]
         self._tree = Tree.of(self._sequences)
@@ -70,10 +73,19 @@ class Probe:
 
     def decoding(self) -> str | None:
         def decode() -> tuple[mx.array, mx.array]:
-            decoder = Decoder(self._reader, [each[:-2] for each in self._sequences], room=2)
-            decoder.read(mx.array([each[-2] for each in self._sequences]), [0, 1, 2])
-            decoder.read(mx.array([each[-1] for each in self._sequences]), [1, 2])
-            return decoder.hidden, mx.stack([rows[-1] for rows in self._expected[1:]])
+            """Two rows that share a trunk, of which one then leaves, and a later turn that goes on from the first."""
+            decoder, trunk = (
+                Decoder(self._model, self._reader, self._head, None, 0, False),
+                Trunk(self._sequences[0][:9]),
+            )
+            trunks = trunk, trunk, Trunk([])
+            prompts = [Prompt(each[:-2], own) for each, own in zip(self._sequences, trunks, strict=True)]
+            with decoder.decoding(Sampling(), frozenset()):
+                decoder.pool.prefill([prompt.tokens for prompt in prompts])
+                later = decoder.pool.prefill(self._sequences[:1])
+                decoder.hidden([Row(prompts[n], [n], self._sequences[n][-2:-1], None) for n in range(3)], width=2)
+                last = decoder.hidden([Row(prompts[n], [n], self._sequences[n][-2:], n) for n in (1, 2)], width=2)
+            return mx.concatenate([later, last]), mx.stack([rows[-1] for rows in self._expected])
 
         set_training(self._model, False)
         try:
@@ -93,6 +105,27 @@ class Probe:
         except Exception as failure:  # An architecture's own code may raise anything on a cache that it does not know.
             return f"{self._model.model_type} cannot read {subject} ({first_line(failure)})"
         return None if error <= TOLERANCE else f"on {subject}, it is {error:.1%} off its own forward pass"
+
+
+def compiled_decoding(build: Callable[[bool], Decoder], dtype: mx.Dtype) -> str | None:
+    """Why the compiled step cannot be trusted, or None. The likeliest token's log-prob survives a near tie."""
+
+    def logprobs(decoder: Decoder) -> Floats:
+        trunk, drawn = Trunk(list(range(5, 14))), []
+        prompts = [Prompt(trunk.tokens, trunk), Prompt([*trunk.tokens, 14, 15], trunk), Prompt([16], Trunk([16]))]
+        with decoder.decoding(Sampling(8, temperature=0), frozenset()):
+            decoder.pool.prefill([prompt.tokens for prompt in prompts])
+            for count in range(1, 5):
+                ids = list(range(17, 17 + count))
+                rows = [Row(prompt, [n], ids, n if count > 1 else None) for n, prompt in enumerate(prompts)]
+                drawn.append(decoder.advance(rows, np.zeros((1, len(rows)), np.float32)).logprobs)
+        return np.concatenate(drawn)
+
+    try:
+        error = float(np.abs(logprobs(build(True)) - logprobs(build(False))).mean())
+    except Exception as failure:  # An architecture's own code may read a value on the host, which tracing refuses.
+        return f"{first_line(failure):.200}"
+    return None if error <= (TOLERANCE if dtype == mx.float32 else 0.1) else f"with it log-probs are off by {error:.2g}"
 
 
 def check_trainable(model: Any) -> None:

@@ -4,20 +4,26 @@ from typing import Any
 
 import mlx.core as mx
 
+from rlplug.interfaces.types import Sampling
 from rlplug.toolkit.completions import Completions
 
 
-def choose(logits: mx.array, completions: Completions) -> tuple[mx.array, list[int]]:
-    """Extends each unfinished reply. Returns the tokens, and the places of the completions that go on."""
-    sampling = completions.sampling
+def choose(logits: mx.array, completions: Completions) -> mx.array:
+    """Extends each unfinished completion, and returns its token."""
+    chosen: Any = draw(logits, mx.array(completions.uniforms()), completions.sampling)
+    mx.eval(chosen)
+    completions.extend(chosen[0].tolist(), chosen[1].tolist())
+    return chosen[0]
+
+
+def draw(logits: mx.array, uniforms: mx.array, sampling: Sampling) -> tuple[mx.array, mx.array]:
+    """A token for each row, and its log-prob."""
     probabilities = mx.softmax(logits.astype(mx.float32) / sampling.logprob_temperature, -1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdims=True)
     else:
-        tokens = _draw(probabilities, mx.array(completions.uniforms())[:, None], sampling.top_k, sampling.top_p)
-    chosen: Any = tokens[:, 0], mx.log(mx.take_along_axis(probabilities, tokens, -1)[:, 0])
-    mx.eval(chosen)
-    return chosen[0], completions.extend(chosen[0].tolist(), chosen[1].tolist())
+        tokens = _draw(probabilities, uniforms[:, None], sampling.top_k, sampling.top_p)
+    return tokens[:, 0].astype(mx.int32), mx.log(mx.take_along_axis(probabilities, tokens, -1)[:, 0])
 
 
 def _draw(probabilities: mx.array, uniforms: mx.array, top_k: int, top_p: float) -> mx.array:

@@ -1,18 +1,23 @@
 """A model's body, made to read prefix trees."""
 
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 from rlplug.backends.mlx import attention
-from rlplug.backends.mlx.attention import Blocks, Layout, TokenRope, device_kind
+from rlplug.backends.mlx.attention import Blocks, Continued, Layout, TokenRope, device_kind
 from rlplug.backends.mlx.deep_attention import PAIRS, InRuns, OneRow
 from rlplug.backends.mlx.modules import body_of, children, extend
 from rlplug.backends.mlx.recurrence import Forking, Plan, TreeState
-from rlplug.backends.prefix_tree import Tree, passes
+from rlplug.backends.prefix_tree import Ints, Tree, passes
+
+Stores: TypeAlias = list[list[mx.array]]
+"""For each of a model's caches, the keys and values of some tokens, or the recurrent state after them."""
 
 
 class TreeReader:
@@ -32,15 +37,28 @@ class TreeReader:
             elif {"mask", "cache"} <= set(names := list(inspect.signature(module).parameters)):
                 extend(module, InRuns, argument_names=names[1:])
 
-    def layout(self, tree: Tree) -> Layout:
+    def layout(self, tree: Tree, nodes: Ints | None = None) -> Layout:
         block = attention.BLOCK[device_kind()]
         if not (tree.is_deep and self.attends_in_runs):
-            return Blocks(tree, block)
-        return OneRow(tree, max(block, min(PAIRS[device_kind()] // int(tree.positions.max() + 1), 8 * block)))
+            return Blocks(tree, block, nodes)
+        return OneRow(tree, max(block, min(PAIRS[device_kind()] // int(tree.positions.max() + 1), 8 * block)), nodes)
 
     def hidden_states(self, layout: Layout, caches: list[Any] | None = None) -> mx.array:
         """By slot."""
         if caches is None:
-            plan = Plan(layout, passes(layout.tree)) if any(self.state_sizes) else None
-            caches = [TreeState(plan, size) if plan and size else layout for size in self.state_sizes]
+            caches = [
+                cache if size else layout for cache, size in zip(self.caches(layout, []), self.state_sizes, strict=True)
+            ]
         return self.body(mx.array(layout.tree.tokens[layout.nodes]), cache=caches).flatten(0, 1)
+
+    def caches(self, layout: Layout, trunks: Sequence[Stores]) -> list[Any]:
+        """For a tree that begins with these trunks, whose nodes `layout` leaves out."""
+        forks = passes(layout.tree, int(layout.nodes[0, 0])) if any(self.state_sizes) else []
+        starts = [np.zeros(len(each.rows), np.int64) if trunks else None for each in forks]
+        plan, caches = Plan(layout, forks, starts) if forks else None, list[Any]()
+        for size, *earlier in zip(self.state_sizes, *trunks, strict=True):
+            if plan and size:
+                caches.append(TreeState(plan, size, earlier[-1] if earlier else []))
+            else:
+                caches.append(Continued(layout, [mx.concatenate(list(parts)) for parts in zip(*earlier, strict=True)]))
+        return caches

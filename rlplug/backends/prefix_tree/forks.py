@@ -21,12 +21,13 @@ class Pass:
     """Nodes, [rows, tokens]. A short row repeats its last node, which spoils only its own final state."""
 
 
-def passes(tree: Tree) -> list[Pass]:
-    """Each node is in at least one, and follows its ancestors there."""
+def passes(tree: Tree, known: int = 0) -> list[Pass]:
+    """Each node is in at least one, after its ancestors, except the `known` ones that begin every path."""
     to_leaves = {path[-1]: path for path in tree.paths if tree.ends[path[-1]] == path[-1] + 1}
     trunks: list[Pass] = []
     leaves: dict[int | None, list[Ints]] = defaultdict(list)
-    pending: list[tuple[list[Ints], int, int | None]] = [([to_leaves[leaf] for leaf in sorted(to_leaves)], 0, None)]
+    roots = [to_leaves[leaf][known:] for leaf in sorted(to_leaves)]
+    pending: list[tuple[list[Ints], int, int | None]] = [(roots, 0, None)]
     while pending:
         paths, start, parent = pending.pop()
         if len(paths) == 1:

@@ -24,21 +24,24 @@ def targets(turns: Sequence[Turn]) -> Ints:
     return np.array([token for turn in turns for token in turn.ids])
 
 
-def pack(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
+def pack(sequences: Sequence[list[int]], max_tokens: int, slack: int = 0) -> list[list[int]]:
     """The sequences' indices, in as few batches as keep each tree within the budget.
 
-    They are filled evenly, since the fullest one sets the peak of memory.
+    A tree may always be `slack` tokens larger than its longest sequence. The batches are filled evenly, since the
+    fullest one sets the peak of memory.
     """
     order = list(depth_first(sequences))
 
     def fill(budget: int) -> list[list[int]]:
         batches: list[list[int]] = []
-        size = 0
+        size = longest = 0
         for index, shared in order:
-            size += len(sequences[index]) - shared
-            if not batches or size > budget:
+            length = len(sequences[index])
+            size, longest = size + length - shared, max(longest, length)
+            # Only what shares a prefix gains by going over the budget.
+            if not batches or size > max(budget, longest + min(slack, shared)):
                 batches.append([])
-                size = len(sequences[index])
+                size = longest = length
             batches[-1].append(index)
         return batches
 
@@ -55,4 +58,6 @@ def by_temperature(turns: Sequence[Turn]) -> list[list[Turn]]:
 
 
 def pack_turns(turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
-    return [[turns[index] for index in batch] for batch in pack([inputs(turn) for turn in turns], max_tokens)]
+    """A prompt that nearly fills the budget, or exceeds it, still has room for several of its completions."""
+    batches = pack([inputs(turn) for turn in turns], max_tokens, slack=max_tokens // 4)
+    return [[turns[index] for index in batch] for batch in batches]

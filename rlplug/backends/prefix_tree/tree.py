@@ -39,20 +39,20 @@ class Tree:
     def is_deep(self) -> bool:
         return bool(self.positions.mean() > DEEP)
 
-    def runs(self, size: int) -> list[Ints]:
-        """The nodes in order, in nearly equal parts of at most `size`."""
-        return np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // size))
+    def runs(self, size: int, nodes: Ints | None = None) -> list[Ints]:
+        """All the nodes or some, in order, in nearly equal parts of at most `size`."""
+        nodes = np.arange(len(self.tokens)) if nodes is None else nodes
+        return np.array_split(nodes, -(-len(nodes) // size))
 
     def keys(self, run: Ints, window: int | None = None) -> Ints:
-        """The only nodes that a run of queries can see: its first node's ancestors, and itself."""
-        ancestors = np.flatnonzero(self.ends[: run[0]] > run[0])
-        if window is not None:
-            ancestors = ancestors[self.positions[ancestors] > self.positions[run].min() - window]
-        return np.concatenate([ancestors, run])
+        """The only nodes that a run of queries can see: their ancestors, and themselves."""
+        earlier = np.arange(run[-1] + 1)
+        keys = np.flatnonzero(run[np.searchsorted(run, earlier)] < self.ends[earlier])
+        return keys if window is None else keys[self.positions[keys] > self.positions[run].min() - window]
 
-    def blocks(self, size: int) -> list[tuple[Ints, Ints]]:
+    def blocks(self, size: int, nodes: Ints | None = None) -> list[tuple[Ints, Ints]]:
         """Each run with its keys. In a deep tree those grow with the square of the depth."""
-        return [(run, self.keys(run)) for run in self.runs(size)]
+        return [(run, self.keys(run)) for run in self.runs(size, nodes)]
 
     def mask(self, queries: Ints, keys: Ints, window: int | None = None) -> NDArray[np.bool_]:
         """Whether each query sees each key."""
@@ -65,6 +65,11 @@ def depth_first(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     previous = np.empty(0, np.int64)
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         current = np.array(sequences[index])
-        length = min(len(previous), len(current))
-        yield index, int(np.argmax(np.append(previous[:length] != current[:length], True)))
+        yield index, common_length(previous, current)
         previous = current
+
+
+def common_length(first: Ints | Sequence[int], second: Ints | Sequence[int]) -> int:
+    """Of the prefix that they share."""
+    length = min(len(first), len(second))
+    return int(np.argmax(np.append(np.not_equal(first[:length], second[:length]), True)))

@@ -15,8 +15,10 @@ from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.rounding import DTYPES
 from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
+from rlplug.backends.torch.transfers import upload
 from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network, Optimizer
 from rlplug.interfaces.types import Floats, Turn
 
@@ -27,7 +29,7 @@ class TorchNamespace(ArrayNamespace):
         self.device = device
 
     def asarray(self, values: NDArray[Any]) -> torch.Tensor:
-        return torch.tensor(values.astype(np.float32) if values.dtype.kind == "f" else values, device=self.device)
+        return upload(np.array(values, np.float32 if values.dtype.kind == "f" else None, order="C"), self.device)
 
     def stop_gradient(self, x: torch.Tensor) -> torch.Tensor:
         return x.detach()
@@ -58,9 +60,10 @@ class TorchEngine:
         kind = CriticNetwork if critic else PolicyNetwork
         return kind(model, self.options, device, self.dtype, to_shard)
 
-    def score(self, network: Network, turns: Sequence[Turn]) -> dict[str, Floats]:
+    def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
         with torch.no_grad():
-            return {name: values.cpu().numpy() for name, values in network.forward(turns).items()}
+            outputs = list(polling(network.forward_each(batches)))
+        return [{name: values.cpu().numpy() for name, values in each.items()} for each in outputs]
 
     def optimizer(self, network: Network, settings: AdamW) -> Optimizer:
         return TorchOptimizer(network, settings, LossScale(self.precision == "fp16"))

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlplug.backends.prefix_tree import Ints
 from rlplug.backends.routing import expert_codes
 from rlplug.backends.torch.kernels.grouped import grouped_linear
 
@@ -125,7 +124,7 @@ class Experts(nn.Module):
 
 
 @contextmanager
-def recording_routes(layers: Sequence[Any]) -> Iterator[Callable[[], Ints]]:
+def recording_routes(layers: Sequence[Any]) -> Iterator[Callable[[], Tensor]]:
     """Gives a function that returns each token's route in the last forward pass. See `backends/routing.py`."""
     codes: dict[int, Tensor] = {}
 
@@ -136,9 +135,10 @@ def recording_routes(layers: Sequence[Any]) -> Iterator[Callable[[], Ints]]:
     with ExitStack() as hooks:
         for layer, module in enumerate(layers):
             hooks.enter_context(module.register_forward_pre_hook(partial(note, layer), with_kwargs=True))
-        yield lambda: torch.stack(list(codes.values())).sum(0).cpu().numpy()
+        yield lambda: torch.stack(list(codes.values())).sum(0)
 
 
 @cache
+@torch.inference_mode(False)
 def _codes(layer: int, experts: int, device: torch.device) -> Tensor:
     return torch.as_tensor(expert_codes(layer, experts), device=device)

@@ -1,7 +1,9 @@
 """A transformers model as a policy or a critic, on the fast path where that is exact."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlplug.backends import prefix_tree
+from rlplug.backends import prefix_tree, scheduler
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.unused_weights import add_unused_weights
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
-from rlplug.backends.torch import decoding, lora, plain
+from rlplug.backends.torch import lora, plain
+from rlplug.backends.torch.decoding.decoder import Decoder, Mode
+from rlplug.backends.torch.decoding.trial import decoding_mode
 from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
 from rlplug.backends.torch.experts import fused_experts, recording_routes
 from rlplug.backends.torch.kernels import attention, recomputation, recurrence
-from rlplug.backends.torch.kernels.head import Head
+from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation, shrink_frozen
 from rlplug.backends.torch.probe import Verdict, probe
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.towers import decoder_of, towers_of
+from rlplug.backends.torch.transfers import upload
 from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
@@ -40,7 +45,10 @@ class Transformer(LanguageNetwork):
             nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
         self.module = self.model = model
         self.decoder, self._experts = decoder_of(model), list(fused_experts(model).values())
-        verdict = probe(model, recurrence.follow_layouts(self.decoder), dtype) if options.fast else Verdict()
+        mixers = recurrence.follow_layouts(self.decoder) if options.fast else []
+        verdict = probe(model, mixers, dtype) if options.fast else Verdict()
+        self._recurrent, self._sharded = bool(mixers), to_shard
+        self._routed: list[tuple[Sequence[Turn], Tensor]] = []
         self.head = verdict.head
         self.choose_path(options.fast, verdict.obstacle, verdict.only_in_training)
         if self.shares_prefixes:  # For good, since activation checkpointing comes back to it in the backward pass.
@@ -89,20 +97,66 @@ class Transformer(LanguageNetwork):
             absent = [name for name in towers_of(self._base_folder) if getattr(model.base_model, name, None) is None]
             add_unused_weights(self._base_folder, folder, [*absent, "mtp"])  # mtp predicts tokens further ahead.
 
-    def hidden(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
+    @abstractmethod
+    def outputs(self, turns: Sequence[Turn], trunks: Sequence[Trunk]) -> dict[str, Tensor]:
+        """`forward`, of turns that all begin with `trunks`."""
+
+    def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
+        (outputs,) = self.forward_each([turns])
+        return outputs
+
+    def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, Tensor]]:
+        if torch.is_grad_enabled():
+            self.drop_kv_cache()
+        trunks: list[Trunk] = []
+        self._routed = []
+        for turns, walk in zip(batches, self.walks(batches), strict=True):
+            for end in walk.new:
+                trunks.append(self._read_trunk(turns[0].prompt_ids[:end], trunks))
+            yield self.outputs(turns, trunks)
+            while len(trunks) > walk.stay:
+                trunks.pop().backward()
+        self._compare_routes()
+
+    def hidden(self, turns: Sequence[Turn], trunks: Sequence[Trunk]) -> tuple[Tensor, Tensor]:
         """The distinct states that predict sampled tokens, and which of them predicts each."""
         with self.autocast(), recording_routes(self._experts) as routes:
             if self.shares_prefixes:
-                packed = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
-                layout = attention.TreeLayout(packed, self.model.device, self.dtype)
-                hidden = attention.hidden_states(self.model, packed.tokens, packed.positions, layout)
-                nodes = prefix_tree.predictors(turns, packed.paths)
+                tree = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
+                hidden = self._read(tree, trunks)
+                nodes = prefix_tree.predictors(turns, tree.paths) - (len(tree.tokens) - len(hidden))
             else:
                 hidden, nodes = plain.forward(self.decoder, turns, "last_hidden_state")
         if self._experts and self.shares_prompts:
-            self.routes.compare(turns, routes()[nodes])
+            self._routed.append((turns, routes()[self.tensor(nodes)]))
         distinct, rows = np.unique(nodes, return_inverse=True)
         return hidden.index_select(0, self.tensor(distinct)), self.tensor(rows)
+
+    @property
+    def compiles(self) -> bool:
+        return self.model.device.type == "cuda" if self.options.compile is None else self.options.compile
+
+    @property
+    def _flex(self) -> bool:
+        """FlexAttention has a backward pass only on CUDA."""
+        return self.compiles and self.model.device.type == "cuda"
+
+    def _read(self, tree: prefix_tree.Tree, trunks: Sequence[Trunk], into: Trunk | None = None) -> Tensor:
+        """The hidden states of the nodes after the trunks."""
+        layout = AfterTrunks(tree, trunks, self.model.device, self.dtype, self._flex, into)
+        return attention.hidden_states(self.model, tree.tokens[layout.known :], tree.positions[layout.known :], layout)
+
+    def _read_trunk(self, tokens: list[int], before: Sequence[Trunk]) -> Trunk:
+        with self.rounded_weights(), self.autocast():
+            self._read(prefix_tree.Tree.of([tokens]), before, trunk := Trunk(len(tokens)))
+        return trunk
+
+    def _compare_routes(self) -> None:
+        """After the last micro-batch, so that the host waits once."""
+        if routed := self._routed:
+            routes = torch.cat([own for _, own in routed]).cpu().numpy()
+            self.routes.compare([turn for turns, _ in routed for turn in turns], routes)
+        self._routed = []
 
     @contextmanager
     def rounded_weights(self) -> Iterator[None]:
@@ -112,19 +166,23 @@ class Transformer(LanguageNetwork):
 
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
-        return torch.autocast(self.model.device.type, self.dtype if half else None, enabled=half)
+        # A CUDA graph would go on reading a cached cast, after the weights have changed and the cast is freed.
+        cache = torch.is_grad_enabled() or not self.compiles or self._sharded
+        return torch.autocast(self.model.device.type, self.dtype if half else None, half, cache)
 
     def tensor(self, values: prefix_tree.Ints) -> Tensor:
-        return torch.as_tensor(values, device=self.model.device)
+        return upload(values, self.model.device)
 
 
 class PolicyNetwork(Transformer):
-    def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
+    _fast_sampler: Decoder | None
+
+    def outputs(self, turns: Sequence[Turn], trunks: Sequence[Trunk]) -> dict[str, Tensor]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = self.tensor(prefix_tree.targets(turns))
         with self.rounded_weights():
             if self.head:
-                hidden, rows = self.hidden(turns)
+                hidden, rows = self.hidden(turns, trunks)
                 chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)
                 logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
             else:
@@ -134,26 +192,33 @@ class PolicyNetwork(Transformer):
         return {"logprobs": logprobs, "entropy": entropy}
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        if self.shares_prompts:
+            return super().sample(requests)
         completions = Completions(requests, self.tokenizer)
         with torch.no_grad(), self.rounded_weights(), self.autocast():
-            if self.head and self.shares_prompts:
-                return self._decode(self.head, requests, completions)
             plain.decode(self.model, requests, completions)
         return completions.turns()
 
-    def _decode(self, head: Head, requests: Sequence[Request], completions: Completions) -> list[Turn]:
-        taken: list[list[int]] = [[] for _ in requests]
+    def decode(self, requests: Sequence[Request], completions: Completions, batch_size: int) -> list[list[int]] | None:
+        interval = self.options.sync_interval(self.model.device.type == "cpu")
+        with torch.no_grad(), self.rounded_weights(), self.autocast():
+            decoder = self._fast_sampler = self._fast_sampler or self._new_decoder()
+            schedule = scheduler.Schedule(batch_size, interval, merges=interval == 1 and not decoder.mode.static)
+            with decoder.decoding(completions.sampling, self.tokenizer.end_ids, min(batch_size, len(requests))):
+                routes = scheduler.decode(decoder, requests, completions, schedule)
+        if self._sharded:  # Gathered weights have no version that tells of an update.
+            decoder.drop()
+        return routes if self._experts else None
 
-        def note_routes(rows: prefix_tree.Ints) -> None:
-            for index, route in zip(completions.alive, routes()[rows], strict=True) if self._experts else ():
-                taken[index].append(route)
-
-        with attention.tree_attention(self.model), recording_routes(self._experts) as routes:
-            decoding.decode(self.model, head, requests, completions, self.dtype, note_routes)
-        turns = completions.turns()
-        if self._experts:
-            self.routes.sampled(turns, taken)
-        return turns
+    def _new_decoder(self) -> Decoder:
+        assert self.head is not None
+        device = self.model.device
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        build = partial(Decoder, self.model, self.head, self.dtype, self._recurrent, self.options.kept_kv_bytes(memory))
+        if not self.compiles or self._sharded:  # Gathered weights have new addresses each time, and FSDP's hooks.
+            return build(Mode(flex=self._flex))
+        wanted = Mode(static=True, compiled=True, captured=device.type == "cuda", flex=self._flex)
+        return build(decoding_mode(build, wanted, self.dtype))
 
 
 class CriticNetwork(Transformer):
@@ -165,9 +230,9 @@ class CriticNetwork(Transformer):
             torch.nn.init.zeros_(weight)
         self.module = torch.nn.ModuleDict({model.base_model_prefix: model.base_model, "value_head": head})
 
-    def forward(self, turns: Sequence[Turn]) -> dict[str, Tensor]:
+    def outputs(self, turns: Sequence[Turn], trunks: Sequence[Trunk]) -> dict[str, Tensor]:
         with self.rounded_weights():
-            hidden, rows = self.hidden(turns)
+            hidden, rows = self.hidden(turns, trunks)
         return {"values": self.module.value_head(hidden.float())[rows, 0]}
 
 

@@ -1,7 +1,8 @@
 """Gradients, the optimiser's step and its files on torch."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
 from rlplug.backends.torch.update_rules import RuleOptimizer
 from rlplug.backends.update_rules import rule_of, taken_by
+from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.types import Floats, Turn
 
@@ -40,18 +42,40 @@ class TorchOptimizer(Optimizer):
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
         with torch.enable_grad():
-            scalars = objective(self._network.forward(turns))
-            (scalars["loss"] * self.loss_scale.factor).backward()
+            scalars = self._backward(objective(self._network.forward(turns)))
         return {name: value.item() for name, value in scalars.items()}
 
+    def accumulate_all(
+        self, batches: Sequence[Sequence[Turn]], objective: Callable[[Sequence[Turn]], Objective]
+    ) -> tuple[Counter[str], float]:
+        """The host waits for the device once, at the end."""
+        scalars: list[tuple[str, torch.Tensor]] = []
+        with torch.enable_grad():
+            for batch, outputs in zip(polling(batches), self._network.forward_each(batches), strict=True):
+                scalars += self._backward(objective(batch)(outputs)).items()
+        rows = self._row_norms()
+        read = torch.cat([*(value.to(rows).view(1) for _, value in scalars), rows]).cpu()
+        sums: Counter[str] = Counter()
+        for (name, _), value in zip(scalars, read.numpy(), strict=False):
+            sums.update({name: float(value)})
+        return sums, self._norm_of(read[len(scalars) :])
+
     def gradient_norm(self) -> float:
-        # A float32 norm over a whole embedding loses digits on a CPU; norms of rows do not.
-        gradients = list(self.accumulated().values())
-        rows = torch.cat([torch.linalg.vector_norm(local(gradient), dim=-1).flatten() for gradient in gradients])
-        squares = rows.cpu().double().square().sum()
-        if is_shard(gradients[0]):
-            torch.distributed.all_reduce(squares := squares.to(rows.device))
-        return float(squares.sqrt()) / self.loss_scale.factor
+        return self._norm_of(self._row_norms().cpu())
+
+    def _backward(self, scalars: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        torch.autograd.backward(scalars["loss"] * self.loss_scale.factor)
+        return {name: value.detach() for name, value in scalars.items()}
+
+    def _row_norms(self) -> torch.Tensor:
+        """A float32 norm over a whole embedding loses digits on a CPU; norms of rows do not."""
+        return torch.cat([torch.linalg.vector_norm(local(x), dim=-1).flatten() for x in self.accumulated().values()])
+
+    def _norm_of(self, row_norms: torch.Tensor) -> float:
+        squares = row_norms.double().square().sum()
+        if is_shard(weight := next(iter(self.accumulated().values()))):
+            torch.distributed.all_reduce(squares := squares.to(weight.device))
+        return float(squares.sqrt().numpy(force=True)) / self.loss_scale.factor
 
     def lower_loss_scale(self) -> bool:
         return self.loss_scale.lower()

@@ -43,7 +43,7 @@ def decode(model: Any, requests: Sequence[Request], completions: Completions) ->
     def force(ids: Tensor, logits: Tensor) -> Tensor:
         alive, forced = completions.alive, torch.full_like(logits, -1.0)
         if alive:
-            forced[alive, choose(logits[alive].float(), completions)[0]] = 0.0
+            forced[alive, choose(logits[alive].float(), completions)] = 0.0
         return forced
 
     def done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:

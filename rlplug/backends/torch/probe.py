@@ -14,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from rlplug.backends.prefix_tree import SHORTEST_TRUNK, Tree
+from rlplug.backends.scheduler import Prompt, Row, Trunk
 from rlplug.backends.torch import plain
-from rlplug.backends.torch.decoding import BranchCache, PromptCache
+from rlplug.backends.torch.decoding.decoder import Decoder, Mode
 from rlplug.backends.torch.kernels.attention import TreeLayout, hidden_states, tree_attention
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.kernels.recurrence import Mixer
 from rlplug.backends.torch.towers import decoder_of
 from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.types import Sampling
 
 Check: TypeAlias = Callable[[], tuple[Tensor, Tensor]]
 """Gives the fast path's result and the model's own."""
@@ -71,7 +73,8 @@ class _Probe:
         if (head := Head.of(self.model)) is None:
             return Verdict(obstacle="its head cannot be chunked")
         with tree_attention(self.model):
-            if obstacle := _beyond_a_probe(decoder_of(self.model).config) or self._failure(self._decoding):
+            decoding = partial(self._decoding, head, bool(mixers))
+            if obstacle := _beyond_a_probe(decoder_of(self.model).config) or self._failure(decoding):
                 return Verdict(head, obstacle)
             checks: list[Check] = [self._tree, *(partial(self._gradient, mixer) for mixer in mixers[:1])]
             return Verdict(head, next(filter(None, map(self._failure, checks)), None), only_in_training=True)
@@ -89,17 +92,20 @@ class _Probe:
         """A token that sees a sibling, or has a wrong position, is off by far more."""
         return 1e-3 if self.dtype == torch.float32 else 0.1
 
-    def _decoding(self) -> tuple[Tensor, Tensor]:
-        """Two prompts, of which one then branches."""
-        prompts = PromptCache([self.rows[0][: SHORTEST_TRUNK + 1], self.rows[3][:1]], self.model.device, self.dtype)
-        prompts.fill(self.model)
-        _check_windows(prompts.windows, decoder_of(self.model).config)
-        cache, ours, theirs = BranchCache(prompts), [], []
-        for step, parents in enumerate([[0, 0, 1], [0, 1, 2]]):
-            cache.advance(np.array(parents), 3)
-            nodes = [(0, SHORTEST_TRUNK + 1 + step), (1, SHORTEST_TRUNK + 1 + step), (3, 1 + step)]
-            ours.append(hidden_states(self.model, [self.rows[row][at] for row, at in nodes], cache.positions(), cache))
-            theirs += [self.expected[row][at] for row, at in nodes]
+    def _decoding(self, head: Head, recurrent: bool) -> tuple[Tensor, Tensor]:
+        """Two prompts, of which one then branches, and a later turn that goes on from the first."""
+        decoder, rows = Decoder(self.model, head, self.dtype, recurrent, 0, Mode()), self.rows
+        with decoder.decoding(Sampling(), frozenset(), 3, packs=False):
+            prompts = [Prompt(rows[0][: SHORTEST_TRUNK + 1], Trunk(rows[0][:9])), Prompt(rows[3][:1], Trunk([]))]
+            decoder.pool.prefill([prompt.tokens for prompt in prompts])
+            _check_windows(decoder.pool.windows, decoder_of(self.model).config)
+            ours, theirs = [decoder.pool.prefill(rows[:1])], [self.expected[0][-1]]
+            for count, sources in ((1, [None] * 3), (2, range(3))):
+                batch = []
+                for row, prompt, source in zip((0, 1, 3), (prompts[0], *prompts), sources, strict=True):
+                    batch.append(Row(prompt, [row], rows[row][len(prompt.tokens) :][:count], source))
+                    theirs.append(self.expected[row][len(prompt.tokens) + count - 1])
+                ours.append(decoder.prepare(batch, 2).hidden())
         return torch.cat(ours), torch.stack(theirs)
 
     def _tree(self) -> tuple[Tensor, Tensor]:

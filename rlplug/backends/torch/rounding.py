@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlplug.backends.rounding import DROPPED, Rounding, noise_terms
 from rlplug.backends.torch.distributed.sharding import first_row, local
+from rlplug.backends.torch.transfers import upload
 
 CHUNK = {"cpu": 2**18, "other": 2**25}
 """Weights rounded at a time. A CPU is fastest within its cache, and a GPU with few kernel launches."""
@@ -22,7 +23,7 @@ def rounded(name: str, weight: Tensor, dtype: torch.dtype, rounding: Rounding, o
         return out.copy_(values.to(dtype))
     source, target = torch.atleast_1d(values), torch.atleast_1d(out)
     shape, start = weight.shape or (1,), first_row(weight)
-    terms = [torch.as_tensor(term, device=values.device) for term in noise_terms(name, shape)]
+    terms = [upload(term, values.device) for term in noise_terms(name, shape)]
     step = max(CHUNK["cpu" if values.is_cpu else "other"] // source[0].numel(), 1)
     for row in range(0, len(source), step):
         end = min(row + step, len(source))

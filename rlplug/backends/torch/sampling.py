@@ -6,21 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlplug.backends.torch.transfers import upload
 from rlplug.interfaces.types import Sampling
 from rlplug.toolkit.completions import Completions
 
 
-def choose(logits: Tensor, completions: Completions) -> tuple[Tensor, list[int]]:
-    """Extends each unfinished reply. Returns the tokens, and the places of the completions that go on."""
-    sampling = completions.sampling
+def choose(logits: Tensor, completions: Completions) -> Tensor:
+    """Extends each unfinished completion, and returns its token."""
+    tokens, logprobs = draw(logits, upload(completions.uniforms(), logits.device), completions.sampling)
+    completions.extend(tokens.tolist(), logprobs.tolist())
+    return tokens
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-prob."""
     probabilities = (logits if sampling.logprob_temperature == 1 else logits / sampling.temperature).softmax(-1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
+    elif not sampling.top_k and sampling.top_p == 1:
+        tokens = _draw(probabilities, uniforms[:, None])
     else:
-        uniforms = torch.as_tensor(completions.uniforms(), device=logits.device)[:, None]
-        whole = not sampling.top_k and sampling.top_p == 1
-        tokens = _draw(probabilities, uniforms) if whole else _draw_top(probabilities, uniforms, sampling)
-    return tokens[:, 0], completions.extend(tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist())
+        tokens = _draw_top(probabilities, uniforms[:, None], sampling)
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:

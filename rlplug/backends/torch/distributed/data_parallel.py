@@ -106,9 +106,14 @@ class DistributedNetwork(LanguageNetwork):
                     share[name] = part
         self.group.call("backward", optimizer, each=shares)
 
-    def sample(self, requests: Sequence[Request]) -> list[Turn]:
+    def drop_kv_cache(self) -> None:
+        if not self.group.broken:
+            self.group.call("drop_kv_cache", self.index)
+
+    def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
         parts = np.array_split(np.arange(len(requests)), self.group.size)  # Neighbours tend to share a prompt.
-        shares = self.group.call("sample", self.index, each=[[_bare(requests[i]) for i in part] for part in parts])
+        each = [[_bare(requests[index]) for index in part] for part in parts]
+        shares = self.group.call("sample", self.index, -(-batch_size // self.group.size), each=each)
         completions = zip(requests, (turn for share in shares for turn in share), strict=True)
         return [request.reply(turn.ids, turn.sampler_logprobs, turn.text, turn.stop) for request, turn in completions]
 

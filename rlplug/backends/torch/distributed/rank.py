@@ -51,13 +51,16 @@ class Rank:
         self.networks.append(self.networks[index].twin())
         return len(self.networks) - 1
 
-    def sample(self, index: int, requests: list[Request]) -> list[Turn]:
+    def sample(self, index: int, batch_size: int, requests: list[Request]) -> list[Turn]:
         def decode() -> list[Turn]:
             with self._sharded[index].gathered() if self._shard else nullcontext():
-                return self.networks[index].sample(requests) if requests else []
+                return self.networks[index].sample_queue(requests, batch_size) if requests else []
 
         with torch.no_grad():
             return self._with_weights(index, decode)
+
+    def drop_kv_cache(self, index: int) -> None:
+        self.networks[index].drop_kv_cache()
 
     def forward(self, index: int, training: bool, turns: list[Turn]) -> dict[str, Floats]:
         with torch.set_grad_enabled(training):

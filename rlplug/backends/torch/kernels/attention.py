@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from rlplug.backends.prefix_tree import Ints, Tree, passes
+from rlplug.backends.torch.kernels.flex import FlexTree
 from rlplug.backends.torch.kernels.recurrence import Forks, Mixer
+from rlplug.backends.torch.kernels.scoring import Scoring, additive
 from rlplug.backends.torch.towers import decoder_of
+from rlplug.backends.torch.transfers import upload
 
 NAME = "rlplug_tree"
 QUERIES = {"cpu": 128, "other": 1024}
@@ -26,36 +28,10 @@ SCORES = {"cpu": 2**24, "other": 2**28}
 """The most that exist at a time where attention is recomputed, over all heads."""
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """How a layer turns queries and keys into weights."""
-
-    scale: float
-    window: int | None = None
-    cap: float | None = None
-    """Scores become `cap * tanh(score / cap)`, as in Gemma 2."""
-    sinks: Tensor | None = None
-    """A logit for each head, [kv heads, group], that takes a share of the softmax and has no value, as in gpt-oss."""
-
-    @property
-    def is_plain(self) -> bool:
-        return self.cap is None and self.sinks is None
-
-    def weights(self, products: Tensor, mask: Tensor) -> Tensor:
-        """From float32 [..., kv heads, group, keys]."""
-        if self.cap is None:
-            scores = mask.add(products, alpha=self.scale)
-        else:
-            scores = mask.add((products * (self.scale / self.cap)).tanh(), alpha=self.cap)
-        if self.sinks is None:
-            return scores.softmax(-1)
-        return torch.cat([scores, self.sinks.float().expand(scores.shape[:-1])[..., None]], -1).softmax(-1)[..., :-1]
-
-
 class Layout(Protocol):
     """Which tokens of one packed row see which."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """From a query [kv heads, group, tokens, size], and a key and value [kv heads, tokens, size]."""
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -72,10 +48,10 @@ def tree_attention(model: Any) -> Iterator[None]:
         config._attn_implementation = own
 
 
-def hidden_states(model: Any, tokens: Any, positions: Any, layout: Layout) -> Tensor:
+def hidden_states(model: Any, tokens: Ints | Tensor, positions: Ints | Tensor, layout: Layout) -> Tensor:
     """The last hidden state of each token of one packed row."""
-    tokens, positions = (torch.as_tensor(row, device=model.device)[None] for row in (tokens, positions))
-    output = decoder_of(model)(input_ids=tokens, position_ids=positions, use_cache=False, rlplug_layout=layout)
+    ids, places = ((row if isinstance(row, Tensor) else upload(row, model.device))[None] for row in (tokens, positions))
+    output = decoder_of(model)(input_ids=ids, position_ids=places, use_cache=False, rlplug_layout=layout)
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
@@ -83,17 +59,24 @@ def hidden_states(model: Any, tokens: Any, positions: Any, layout: Layout) -> Te
 class TreeLayout:
     """Each run of queries attends to its ancestors and itself, so cost follows depth and not the tree's size."""
 
-    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, tree: Tree, device: torch.device, dtype: torch.dtype, nodes: Ints | None = None, flex: bool = False
+    ) -> None:
+        """Queries come for `nodes`, by default all. Keys and values always come for all."""
         self._tree, self._device, self._dtype = tree, device, dtype
+        self._nodes = np.arange(len(tree.tokens)) if nodes is None else nodes
+        self._flex = FlexTree(tree, self._nodes, device, dtype) if flex else None
         self._kind, self._is_deep = "cpu" if device.type == "cpu" else "other", tree.is_deep
         self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if self._flex and self._flex.can_attend(query, scoring):
+            return self._flex.attend(query, key, value, scoring)
         if scoring.is_plain and not self._is_deep:
             return self._keeping_masks(query, key, value, scoring)
         # Each run's keys, mask and scores are made again in the backward pass, so that only one run's exist at a time.
         pairs = query.shape[0] * query.shape[1] * int(self._tree.positions.max() + 1)
-        runs = self._tree.runs(min(max(SCORES[self._kind] // pairs, 16), QUERIES[self._kind]))
+        runs = self._tree.runs(min(max(SCORES[self._kind] // pairs, 16), QUERIES[self._kind]), self._nodes)
         shared = key.float(), value.float(), scoring  # The runs' gradients add up in float32.
         parts = zip(runs, query.split([len(run) for run in runs], 2), strict=True)
         return torch.cat([checkpoint(self._attend_run, *part, *shared, use_reentrant=False) for part in parts], 2)
@@ -108,8 +91,8 @@ class TreeLayout:
     @cached_property
     def _blocks(self) -> tuple[list[tuple[Ints, Ints]], Tensor]:
         """Each run with its keys, and all those keys on the device."""
-        blocks = self._tree.blocks(QUERIES[self._kind])
-        return blocks, torch.as_tensor(np.concatenate([keys for _, keys in blocks]), device=self._device)
+        blocks = self._tree.blocks(QUERIES[self._kind], self._nodes)
+        return blocks, upload(np.concatenate([keys for _, keys in blocks]), self._device)
 
     def _keeping_masks(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         # The heads that share a key go in as further queries, so that no key is repeated.
@@ -127,8 +110,8 @@ class TreeLayout:
     def _attend_run(self, run: Ints, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         keys, group = self._tree.keys(run, scoring.window), query.shape[1]
         # Without a window, the whole run sees the ancestors of its last node that come before it.
-        seen_by_all = 0 if scoring.window else int((self._tree.ends[keys[: -len(run)]] > run[-1]).sum())
-        seen, index = self._tree.mask(run, keys[seen_by_all:], scoring.window), torch.as_tensor(keys).to(self._device)
+        seen_by_all = 0 if scoring.window else int((self._tree.ends[keys[keys < run[0]]] > run[-1]).sum())
+        seen, index = self._tree.mask(run, keys[seen_by_all:], scoring.window), upload(keys, self._device)
         key, value = key.index_select(1, index), value.index_select(1, index).to(self._dtype)
         if scoring.is_plain:
             rows, mask = query.to(self._dtype).transpose(1, 2).flatten(1, 2), self._mask(seen, group, seen_by_all)
@@ -142,7 +125,7 @@ class TreeLayout:
     def _mask(self, seen: NDArray[np.bool_], group: int, seen_by_all: int = 0) -> Tensor:
         """Its rows start at multiples of 8, or CUDA's kernel would make and keep a copy in each layer."""
         width = seen_by_all + seen.shape[1]
-        mask = additive(torch.as_tensor(seen, device=self._device), self._dtype).repeat_interleave(group, 0)
+        mask = additive(upload(seen, self._device), self._dtype).repeat_interleave(group, 0)
         return F.pad(mask, (seen_by_all, -width % 8))[:, :width]
 
 
@@ -150,28 +133,6 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
     # These keep the scores in float32. It is not cuDNN's, which is compiled anew for each shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-
-
-def float32_scores(query: Tensor, keys: Tensor) -> Tensor:
-    """`query @ keys`, batched over two axes. In 16 bits, a score of 100, as Qwen2's biases give, is off by 0.25."""
-    with torch.autocast(query.device.type, enabled=False):
-        if query.dtype == torch.float32 or not _has_widening_bmm(query.device, query.dtype):
-            return query.float() @ keys.float()
-        return torch.bmm(query.flatten(0, 1), keys.flatten(0, 1), torch.float32).view(*query.shape[:-1], -1)
-
-
-@cache
-def _has_widening_bmm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a kernel gives float32 from 16-bit inputs, as CUDA's does. It saves a float32 copy of the KV cache."""
-    x = torch.arange(64, device=device).view(1, 8, 8).to(dtype)
-    try:
-        return torch.equal(torch.bmm(x, x, torch.float32), x.float() @ x.float())
-    except RuntimeError:  # There is none for this device.
-        return False
-
-
-def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(seen, 0.0, -torch.inf).to(dtype)
 
 
 def _attention(
@@ -192,7 +153,7 @@ def _attention(
     if size < key.shape[-1]:  # As in DeepSeek. Fused kernels and the KV cache want one size.
         value = F.pad(value, (0, key.shape[-1] - size))
     grouped = query.squeeze(0).unflatten(0, (heads, -1))
-    output = kwargs["rlplug_layout"].attend(module.layer_idx, grouped, key.squeeze(0), value.squeeze(0), scoring)
+    output = kwargs["rlplug_layout"].attend(module, grouped, key.squeeze(0), value.squeeze(0), scoring)
     return output[..., :size].permute(2, 0, 1, 3).contiguous().flatten(1, 2)[None], None
 
 

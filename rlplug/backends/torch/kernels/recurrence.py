@@ -4,9 +4,10 @@ Each runs its own forward pass, with transformers' cache to hold its state. A br
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlplug.backends.prefix_tree import Ints, Pass
+from rlplug.backends.prefix_tree import Pass
+from rlplug.backends.torch.transfers import upload
 
 State: TypeAlias = Any
 """One layer of transformers' cache, with a row for each sequence."""
@@ -79,23 +81,36 @@ def _mix(module: nn.Module, mixer: Mixer, /, hidden_states: Tensor, *args: Any, 
 class Forks:
     def __init__(self, passes: Sequence[Pass], device: torch.device) -> None:
         nodes = np.concatenate([each.rows.ravel() for each in passes])
-        self._passes, self._nodes = passes, torch.as_tensor(nodes, device=device)
-        self._first_uses = torch.as_tensor(np.unique(nodes, return_index=True)[1], device=device)
+        _, first_uses, places = np.unique(nodes, return_index=True, return_inverse=True)
+        self._passes, self._nodes, self._first_uses = passes, upload(places, device), upload(first_uses, device)
 
-    def mix(self, mixer: Mixer, hidden: Tensor) -> tuple[Tensor, list[State]]:
-        """The layer's output for each node, and each pass's final state."""
+    def mix(
+        self, mixer: Mixer, hidden: Tensor, starts: Iterable[State | None] = repeat(None)
+    ) -> tuple[Tensor, list[State]]:
+        """The output for each of their nodes, and each pass's final state. One without a parent takes its start."""
         inputs = hidden.index_select(0, self._nodes).split([each.rows.size for each in self._passes])
         outputs, states = [], list[State]()
-        for each, rows in zip(self._passes, inputs, strict=True):
-            start = None if each.parent is None else selected(states[each.parent], np.zeros(len(each.rows), np.int64))
+        for each, rows, start in zip(self._passes, inputs, starts, strict=False):
+            start = start if each.parent is None else states[each.parent]
+            start = None if start is None else _repeated(start, len(each.rows))
             output, state = mixer(rows.view(*each.rows.shape, -1), start)
             outputs.append(output.flatten(0, 1))
             states.append(state)
         return torch.cat(outputs).index_select(0, self._first_uses), states
 
 
-def selected(state: State, rows: Ints) -> State:
-    return _combined([state], lambda tensors: tensors[0].index_select(0, torch.as_tensor(rows).to(tensors[0].device)))
+def _repeated(state: State, rows: int) -> State:
+    return mapped(state, lambda tensor: tensor.repeat(rows, *[1] * (tensor.ndim - 1)))
+
+
+def mapped(state: State, function: Callable[[Tensor], Tensor]) -> State:
+    return _combined([state], lambda tensors: function(tensors[0]))
+
+
+def tensors_of(state: State) -> list[Tensor]:
+    """Those with a row for each sequence, always in the same order."""
+    values = (x for value in vars(state).values() for x in (value.values() if isinstance(value, dict) else [value]))
+    return [value for value in values if isinstance(value, Tensor) and value.ndim]
 
 
 def joined(states: Sequence[State]) -> State:
