@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import rlplug
 from rlplug import Group, Request, Sampling, Stop, Task
+from rlplug.backends.tensor_files import TensorFiles
 from rlplug.training.loop import score
 from rlplug.training.metrics import Metrics
 from rlplug.training.update import update
@@ -118,7 +118,12 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 
 def final_weights(result, learner="policies/default"):
-    return load_file(max(result.run_dir.glob("checkpoints/step-*")) / learner / "weights.safetensors")
+    return saved_weights(max(result.run_dir.glob("checkpoints/step-*")) / learner)
+
+
+def saved_weights(folder):
+    files = TensorFiles(folder, "weights", "numpy")
+    return {name: np.concatenate(parts) if len(parts := files.parts(name)) > 1 else parts[0] for name in files.shapes}
 
 
 def rollouts(result, step=None):

@@ -1,12 +1,13 @@
 """Runs that test_distributed.py takes in one process, and under torchrun: `on_processes.py FOLDER OVERRIDES...`."""
 
+import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from helpers import Echo, make_turn
-from safetensors.numpy import load_file, save_file
+from helpers import Echo, make_turn, saved_weights
+from safetensors.numpy import save_file
 
 import rlplug
 from rlplug.builtin.generators.sample import Sample
@@ -62,7 +63,8 @@ class Scores(rlplug.Tracker):
         optimizer, file = runtime.policy("default").optimizer, runtime.run_dir / "weights.safetensors"
         runtime.score([turn := make_turn(range(4, 40))])
         optimizer.save(runtime.run_dir)
-        save_file({name: x + np.float32(3e-5) for name, x in load_file(file).items()}, file)
+        save_file({name: x + np.float32(3e-5) for name, x in saved_weights(runtime.run_dir).items()}, file)
+        shutil.rmtree(runtime.run_dir / "weights", ignore_errors=True)
         optimizer.load_weights(runtime.run_dir)
         np.save(runtime.run_dir / "scores.npy", runtime.score([turn])["logprobs"][turn])
 

@@ -171,13 +171,18 @@ def _damage(checkpoint: Path, resuming: bool) -> str | None:
     """Evaluation and export need no moments, which users may delete to save space."""
     try:
         for name, expected in json.loads((checkpoint / CHECKSUMS).read_bytes()).items():
-            if (resuming or "optimizer" not in Path(name).name) and _checksum(checkpoint / name) != expected:
+            if (resuming or not _holds_moments(Path(name))) and _checksum(checkpoint / name) != expected:
                 return f"{name} is not as it was written"
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except ValueError:
         return f"{CHECKSUMS} is not JSON"
     return None
+
+
+def _holds_moments(file: Path) -> bool:
+    """`policies/NAME/optimizer.safetensors`, or a rank's file in the folder `optimizer` beside it."""
+    return "optimizer" in file.name or file.parts[2:3] == ("optimizer",)
 
 
 def _checksum(file: Path) -> int:

@@ -175,8 +175,9 @@ def test_batches_are_filled_evenly():
     assert [len(batch) for batch in pack([[n] * 10 for n in range(12)], 100)] == [6, 6]
 
 
-@given(sequences, st.integers(1, 20))
-def test_packing_keeps_each_sequence_once_and_within_the_budget(rows, budget):
-    batches = pack(rows, budget)
+@given(sequences, st.integers(1, 20), st.integers(0, 3))
+def test_packing_keeps_each_sequence_once_and_within_the_budget(rows, budget, slack):
+    batches = pack(rows, budget, slack)
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
-    assert all(len(batch) == 1 or len(Tree.of([rows[i] for i in batch]).tokens) <= budget for batch in batches)
+    for batch in ([rows[index] for index in batch] for batch in batches):
+        assert len(Tree.of(batch).tokens) <= max(budget, max(map(len, batch)) + slack)

@@ -65,7 +65,8 @@ def test_each_step_follows_the_formula(start, backend, tmp_path, name, more):
             formula = sgd if name == "sgd" else muon if "_proj" in key else adamw
             expected = formula(before[key], scale * gradients[key].astype(float), states.setdefault(key, {}))
             in_bfloat16 = formula is muon and backend == "backend=torch"
-            assert_close({key: weight - before[key]}, {key: expected}, 0.08 if in_bfloat16 else 1e-3)
+            # The iteration multiplies a small singular value, and so bfloat16's error in it, by up to 485.
+            assert_close({key: weight - before[key]}, {key: expected}, 0.15 if in_bfloat16 else 1e-3)
 
 
 @pytest.mark.parametrize("name", [quick_if(False, "sgd"), "muon"])  # The conformance kit resumes each too.

@@ -68,8 +68,8 @@ def long_prompts():
 
 
 def test_a_state_without_a_gradient_leaves_only_sampling_on_the_fast_path(start, hybrid, monkeypatch, caplog):
-    own = recurrence.selected
-    monkeypatch.setattr(recurrence, "selected", torch.no_grad()(own))
+    own = recurrence._repeated
+    monkeypatch.setattr(recurrence, "_repeated", torch.no_grad()(own))
     runtime = start(hybrid)
     network = runtime.policy("default").network
     assert network.shares_prompts and not network.shares_prefixes and "The training pass takes the plain" in caplog.text

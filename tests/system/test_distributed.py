@@ -13,8 +13,7 @@ import numpy as np
 import on_processes
 import pytest
 import torch
-from helpers import ROOT, Echo, assert_close, final_weights, forest, rollouts, timeless, turns_of
-from safetensors.numpy import load_file
+from helpers import ROOT, Echo, assert_close, final_weights, forest, rollouts, saved_weights, timeless, turns_of
 from transformers import AutoModelForCausalLM
 
 import rlplug
@@ -57,14 +56,16 @@ def runs(tmp_path_factory, toy):
 def changes(result, start):
     found = {}
     for folder in max(result.run_dir.glob("checkpoints/step-*")).glob("*/*"):
-        before = load_file(start.run_dir / "start-0" / folder.name / "weights.safetensors")
-        found[folder.name] = {name: x - before[name] for name, x in load_file(folder / "weights.safetensors").items()}
+        before = saved_weights(start.run_dir / "start-0" / folder.name)
+        found[folder.name] = {name: x - before[name] for name, x in saved_weights(folder).items()}
     return found
 
 
 def assert_same_training(result, expected):
     for learner, changed in changes(expected, expected).items():
-        assert_close(changes(result, expected)[learner], changed, 1e-4)
+        for name, change in changes(result, expected)[learner].items():
+            # A change may be only a few of float32's steps at its weight, so one step is allowed.
+            assert np.linalg.norm(change - changed[name]) <= 1e-4 * np.linalg.norm(changed[name]) + 2**-23, name
     for row, wanted in zip(timeless(result.metrics), timeless(expected.metrics), strict=True):
         assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5)
 
@@ -101,7 +102,14 @@ def test_two_processes_train_in_16_bits_as_one_does(runs, toy, scenario, precisi
     two = runs(name := f"{scenario}-{precision}-{shard}")
     one = on_processes.train(two.run_dir.parent, scenario, f"{name}-one", *toy, f"backend.precision={precision}")
     for learner, expected in changes(one, one).items():
-        assert_close(changes(two, one)[learner], expected, 0.1)
+        assert_close(as_one(changes(two, one)[learner]), as_one(expected), 0.1)
+    # Later updates start from weights that already differ.
+    ours, theirs = ({k: x for k, x in np.load(r.run_dir / "gradients.npz").items() if "/0/" in k} for r in (two, one))
+    assert_close(ours, theirs, 0.03)
+
+
+def as_one(arrays):
+    return {"all": np.concatenate([arrays[name].ravel() for name in sorted(arrays)])}
 
 
 def test_replicas_follow_muon_and_sharded_momentum_resumes(runs, toy):

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import tiny
 
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.torch import decoding, networks, working_copy
@@ -97,13 +98,14 @@ def test_a_check_that_raises_or_gives_nan_fails_and_the_others_still_run(monkeyp
     assert "ZeroDivisionError" in found["checks"][0]["error"]
 
 
-@pytest.mark.parametrize(("architecture", "path"), [("llama", "fast"), ("mamba", "plain")])
-def test_it_tells_a_models_path_gap_and_memory(model, backend, monkeypatch, capsys, architecture, path):
+@pytest.mark.parametrize(("rope", "path"), [("linear", "fast"), ("dynamic", "plain")])
+def test_it_tells_a_models_path_gap_and_memory(tmp_path, backend, monkeypatch, capsys, rope, path):
     monkeypatch.setattr(report, "CHECKS", {})
-    options = "doctor", backend, f"model.name={model(architecture)}"
+    folder = tiny.save_model(tmp_path, rope_parameters={"rope_type": rope, "factor": 2.0, "rope_theta": 1e4})
+    options = "doctor", backend, f"model.name={folder}"
     assert main([*options, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["path"] == path and ("mamba" in (found["why_plain"] or "")) == (path == "plain")
+    assert found["path"] == path and ("rotary" in (found["why_plain"] or "")) == (path == "plain")
     assert "gap" in found["checks"][0]["figures"][0]["what"] and found["model"]["memory_gb"]["total"] > 0
     assert main(options) == 0 and f"takes the {path} path" in capsys.readouterr().out
 

@@ -14,7 +14,7 @@ from mlx.utils import tree_unflatten
 from rlplug.backends import optimizer_state
 from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.loss_scale import LossScale
-from rlplug.backends.mlx.arrays import Arrays, flat, read
+from rlplug.backends.mlx.arrays import Arrays, flat, read_saved
 from rlplug.backends.mlx.networks import Transformer
 from rlplug.backends.mlx.trunks import TrainedTrunks, Trunks
 from rlplug.backends.mlx.update_rules import RuleOptimizer
@@ -131,12 +131,12 @@ class MLXOptimizer(Optimizer):
         mx.save_safetensors(str(folder / "optimizer.safetensors"), self._moments | arrays, metadata | layout)
 
     def load_weights(self, folder: Path) -> None:
-        saved, wanted = read(folder / "weights.safetensors")[0], flat(self._module.trainable_parameters())
+        saved, wanted = read_saved(folder, "weights")[0], flat(self._module.trainable_parameters())
         check_shapes(folder, *({name: x.shape for name, x in arrays.items()} for arrays in (saved, wanted)))
         self._module.update(tree_unflatten(list(saved.items())))
 
     def load_moments(self, folder: Path) -> None:
-        self._moments, metadata = read(folder / "optimizer.safetensors")
+        self._moments, metadata = read_saved(folder, "optimizer")
         if self._rule:
             self._rule.load_state(optimizer_state.unpack(metadata, self._moments.pop))
         self._steps = int(metadata["steps"])

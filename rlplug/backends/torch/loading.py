@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlplug.backends.lora import Shapes
 from rlplug.backends.rounding import Rounding
 from rlplug.backends.torch import lora
 from rlplug.backends.torch.experts import Experts, GroupedLinear, fused_experts, routers
+from rlplug.backends.torch.mapped_weights import leaving_matrices_mapped, matrix_holders, widen
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.towers import towers_of
 from rlplug.interfaces.errors import RlplugError, first_line
@@ -49,17 +51,22 @@ def from_folder(
     return model.eval()
 
 
-def load_model(spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(
+    spec: Pretrained, backend: Framework, device: torch.device, dtype: torch.dtype, to_shard: bool = False
+) -> Any:
+    """With `to_shard`, its matrices are not yet float32."""
     is_current = spec.layout_version > 1
     towers = towers_of(spec.folder) if is_current else []
     auto = transformers.AutoModelForImageTextToText if towers else transformers.AutoModelForCausalLM
     frozen_experts = is_current and bool(spec.has_adapter or spec.quantize) and _has_experts(spec.folder)
     options = _loading_options(spec, device, dtype, frozen_experts)
-    model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, towers, **options)
+    mapped = to_shard and is_current and not published_quantisation(spec.folder)
+    with leaving_matrices_mapped() if mapped else nullcontext():
+        model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, towers, **options)
     if frozen_experts:
         _take_over_experts(model, device if spec.quantize else None)
     if is_current:
-        _widen(model)
+        widen(model, but=matrix_holders(model) if to_shard else [])
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Fused attention has no cap.
     model.generation_config = transformers.GenerationConfig()  # Only the generator's options may shape sampling.
@@ -124,14 +131,6 @@ def _take_over_experts(model: Any, quantise_on: torch.device | None) -> None:
                 layer.quantise(quantise_on)
 
 
-def _widen(model: Any) -> None:
-    """All to float32 but the frozen experts' matrices. transformers dequantises to bfloat16 whatever it is asked."""
-    kept = {layer.weight for layer in model.modules() if isinstance(layer, GroupedLinear)}
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point() and tensor not in kept:
-            tensor.data = tensor.data.float()
-
-
 def _round_base(model: Any, dtype: torch.dtype, rounding: Rounding) -> None:
     """An adapter's base may be a float32 export, whose learning autocast would round away."""
     if dtype != torch.float32 and rounding == "unbiased":
@@ -140,9 +139,9 @@ def _round_base(model: Any, dtype: torch.dtype, rounding: Rounding) -> None:
                 rounded(name, weight, dtype, rounding, out=weight.detach())
 
 
-def shrink_frozen(model: Any, dtype: torch.dtype) -> None:
+def shrink_frozen(blocks: torch.nn.Module, dtype: torch.dtype) -> None:
     """Stores the blocks' frozen matrices as autocast would pass them on, which changes no result."""
-    for layer in model.base_model.modules():
+    for layer in blocks.modules():
         if type(layer) is torch.nn.Linear and not layer.weight.requires_grad:
             layer.to(dtype)
         elif isinstance(layer, GroupedLinear) and layer.weight.is_floating_point():

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from rlplug.backends.torch.experts import fused_experts, recording_routes
 from rlplug.backends.torch.kernels import attention, recomputation, recurrence
 from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation, shrink_frozen
+from rlplug.backends.torch.mapped_weights import widened_in_turn
 from rlplug.backends.torch.probe import Verdict, probe
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.towers import decoder_of, towers_of
@@ -39,14 +40,16 @@ class Transformer(LanguageNetwork):
         self, spec: Pretrained, options: Framework, device: torch.device, dtype: torch.dtype, to_shard: bool
     ) -> None:
         self.tokenizer, self.options, self.dtype, self._base_folder = spec.text, options, dtype, spec.folder
-        model = load_model(spec, options, device, dtype)
-        shrink_frozen(model, dtype)
+        model = load_model(spec, options, device, dtype, to_shard)
+        if not to_shard:
+            shrink_frozen(model.base_model, dtype)
         if model.device != device:
             nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
         self.module = self.model = model
         self.decoder, self._experts = decoder_of(model), list(fused_experts(model).values())
         mixers = recurrence.follow_layouts(self.decoder) if options.fast else []
-        verdict = probe(model, mixers, dtype) if options.fast else Verdict()
+        with widened_in_turn(model) if to_shard else nullcontext():
+            verdict = probe(model, mixers, dtype) if options.fast else Verdict()
         self._recurrent, self._sharded = bool(mixers), to_shard
         self._routed: list[tuple[Sequence[Turn], Tensor]] = []
         self.head = verdict.head
@@ -204,7 +207,8 @@ class PolicyNetwork(Transformer):
         with torch.no_grad(), self.rounded_weights(), self.autocast():
             decoder = self._fast_sampler = self._fast_sampler or self._new_decoder()
             schedule = scheduler.Schedule(batch_size, interval, merges=interval == 1 and not decoder.mode.static)
-            with decoder.decoding(completions.sampling, self.tokenizer.end_ids, min(batch_size, len(requests))):
+            rows, packs = min(batch_size, len(requests)), not self._sharded  # Packing copies all the weights.
+            with decoder.decoding(completions.sampling, self.tokenizer.end_ids, rows, packs):
                 routes = scheduler.decode(decoder, requests, completions, schedule)
         if self._sharded:  # Gathered weights have no version that tells of an update.
             decoder.drop()

@@ -3,16 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 from rlplug.backends import optimizer_state
 from rlplug.backends.hf.model_files import check_shapes
 from rlplug.backends.loss_scale import LossScale
-from rlplug.backends.torch.distributed.sharding import is_shard, local, placed_like, whole, writes
+from rlplug.backends.tensor_files import TensorFiles
+from rlplug.backends.torch.distributed import shard_files
+from rlplug.backends.torch.distributed.sharding import is_shard, local, whole
 from rlplug.backends.torch.update_rules import RuleOptimizer
 from rlplug.backends.update_rules import rule_of, taken_by
 from rlplug.interfaces.interrupts import polling
@@ -102,9 +103,10 @@ class TorchOptimizer(Optimizer):
             weight.grad = None
 
     def save(self, folder: Path) -> None:
-        self._write({name: whole(weight) for name, weight in self._weights.items()}, folder / "weights.safetensors")
+        sharded = is_shard(next(iter(self._weights.values())))
+        shard_files.write(dict(self._weights), folder, "weights", {}, sharded)
         moments = {
-            f"{name}.{suffix}": whole(state[moment])
+            f"{name}.{suffix}": state[moment]
             for name, weight in self._adamw_weights.items()
             if (state := self._adamw.state.get(weight))
             for moment, suffix in MOMENTS.items()
@@ -115,33 +117,36 @@ class TorchOptimizer(Optimizer):
         metadata = {"steps": str(self._steps), "behind": json.dumps(behind)} | self.loss_scale.metadata()
         if self._rule:
             tensors, layout = optimizer_state.pack(self._rule.state(), torch.Tensor)
-            moments |= {name: whole(tensor) for name, tensor in tensors.items()}
+            moments |= tensors
             metadata |= layout
-        self._write(moments, folder / "optimizer.safetensors", **metadata)
-
-    def _write(self, tensors: dict[str, torch.Tensor], file: Path, **metadata: str) -> None:
-        if writes(next(iter(self._weights.values()))):
-            save_file(tensors, file, metadata or None)
+        shard_files.write(moments, folder, "optimizer", metadata, sharded)
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
-        with safe_open(folder / "weights.safetensors", "pt") as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
-            check_shapes(folder, shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
-            for name, weight in self._weights.items():
-                weight.copy_(placed_like(weight, file.get_tensor(name)))
+        files = TensorFiles(folder, "weights", "pt")
+        check_shapes(folder, files.shapes, {name: tuple(weight.shape) for name, weight in self._weights.items()})
+        for name, weight in self._weights.items():
+            weight.copy_(shard_files.read(files, name, weight))
 
+    @torch.no_grad()
     def load_moments(self, folder: Path) -> None:
-        with safe_open(folder / "optimizer.safetensors", "pt") as file:
-            self._steps = int(file.metadata()["steps"])
-            self.loss_scale.restore(file.metadata())
-            behind = json.loads(file.metadata().get("behind", "{}"))
-            if self._rule:
-                self._rule.load_state(optimizer_state.unpack(file.metadata(), file.get_tensor))
-            for name, weight in self._adamw_weights.items():
-                if steps := behind.get(name, self._steps):
-                    state = {m: placed_like(weight, file.get_tensor(f"{name}.{s}")) for m, s in MOMENTS.items()}
-                    self._adamw.state[weight] = state | {"step": torch.tensor(float(steps), device=weight.device)}
+        files = TensorFiles(folder, "optimizer", "pt")
+        self._steps = int(files.metadata["steps"])
+        self.loss_scale.restore(files.metadata)
+        behind = json.loads(files.metadata.get("behind", "{}"))
+        if self._rule:
+            self._rule.load_state(optimizer_state.unpack(files.metadata, partial(self._read_state, files)))
+        for name, weight in self._adamw_weights.items():
+            if steps := behind.get(name, self._steps):
+                state = {m: shard_files.read(files, f"{name}.{s}", weight) for m, s in MOMENTS.items()}
+                self._adamw.state[weight] = state | {"step": torch.tensor(float(steps), device=weight.device)}
+
+    def _read_state(self, files: TensorFiles, name: str) -> torch.Tensor:
+        """State that has its weight's shape is sharded as the weight is."""
+        weight = self._weights.get(name.removeprefix(f"{optimizer_state.LAYOUT}.weights.").rpartition(".")[0])
+        return shard_files.read(
+            files, name, weight if weight is not None and weight.shape == files.shapes[name] else None
+        )
 
     def accumulated(self) -> dict[str, torch.Tensor]:
         """Zeros for weights that no turn reached, which torch would otherwise pass over, momentum and all."""

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlplug.backends.torch.distributed.sharding import placed_like
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.update_rules import UpdateRule
@@ -36,7 +35,7 @@ class RuleOptimizer:
     """The optimiser that a rule builds, over the weights that it takes."""
 
     def __init__(self, rule: UpdateRule, weights: Mapping[str, Tensor], settings: AdamW) -> None:
-        self._rule, self._weights = rule, weights
+        self._rule = rule
         with blame(rule):
             self._optimizer: torch.optim.Optimizer = rule.on_torch(weights, settings)
             groups = self._optimizer.param_groups
@@ -61,15 +60,7 @@ class RuleOptimizer:
         return {"weights": {self._names.get(key, key): x for key, x in saved["state"].items()}, "groups": groups}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        numbers, weights = {name: number for number, name in self._names.items()}, {}
-        for name, own in state["weights"].items():
-            if name in numbers:
-                own = {key: _placed(self._weights[name], value) for key, value in own.items()}
-            weights[numbers.get(name, name)] = own
+        numbers = {name: number for number, name in self._names.items()}
+        weights = {numbers.get(name, name): own for name, own in state["weights"].items()}
         groups = zip(self._optimizer.state_dict()["param_groups"], state["groups"], strict=True)
         self._optimizer.load_state_dict({"state": weights, "param_groups": [new | saved for new, saved in groups]})
-
-
-def _placed(weight: Tensor, value: Any) -> Any:
-    """State that has the weight's shape is sharded as the weight is."""
-    return placed_like(weight, value) if isinstance(value, Tensor) and value.shape == weight.shape else value

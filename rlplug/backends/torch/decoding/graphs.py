@@ -35,7 +35,7 @@ def _attention_layer(block: Any) -> int | None:
         return None
     if any(hasattr(part, "experts") or isinstance(part, torch.nn.Conv1d) for part in block.modules()):
         return None
-    return next((int(part.layer_idx) for part in block.children() if hasattr(part, "layer_idx")), None)
+    return next((vars(part)["layer_idx"] for part in block.children() if "layer_idx" in vars(part)), None)
 
 
 def _dispatch(block: Any, layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ class Captured:
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class KVPool:
     @property
     def nbytes(self) -> int:
         per_slot = sum(2 * held.shape[1] * held.shape[3] * held.itemsize for held in self.layers.values())
-        states = next(iter(self.kept.states.values()), {})
+        states: dict[int, State] = next(iter(self.kept.states.values()), {})
         per_prompt = sum(tensor.nbytes for state in states.values() for tensor in tensors_of(state))
         return per_slot * self.kept.size + per_prompt * len(self.kept.states)
 

@@ -178,7 +178,7 @@ class DistributedOptimizer(Optimizer):
             self._call("clear")
 
     def save(self, folder: Path) -> None:
-        self._call("save", folder)
+        self._call("save", folder.resolve())
 
     def load_weights(self, folder: Path) -> None:
         self._call("load_weights", folder.resolve())

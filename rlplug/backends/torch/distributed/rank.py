@@ -12,7 +12,8 @@ from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import Adapter
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.torch.distributed.rounded_shards import RoundedShards
-from rlplug.backends.torch.distributed.sharding import Sharded, is_shard
+from rlplug.backends.torch.distributed.sharded_model import Sharded
+from rlplug.backends.torch.distributed.sharding import is_shard
 from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.networks import Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
@@ -40,7 +41,7 @@ class Rank:
         self._engine.seed(seed)
         network = self._engine.load_transformer(model, critic, self._shard)
         if self._shard:
-            self._sharded[len(self.networks)] = Sharded(network.module, self._engine.device)
+            self._sharded[len(self.networks)] = Sharded(network, self._engine.device)
             shards = network.model.named_parameters()  # Not a critic's value head, which computes in float32.
             trained: dict[str, torch.Tensor] = {name: x for name, x in shards if x.requires_grad and is_shard(x)}
             self._rounded[len(self.networks)] = RoundedShards(trained, self._engine.dtype, network.options.rounding)

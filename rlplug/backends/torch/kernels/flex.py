@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from rlplug.backends.prefix_tree import Ints, Tree
 from rlplug.backends.torch.kernels.scoring import Scoring, additive
@@ -41,19 +41,17 @@ class FlexTree:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.window not in self._masks:
             self._masks[scoring.window] = block_mask(self._tree, self._nodes, scoring.window, self._device)
-        (heads, group, count, _), mask = query.shape, self._masks[scoring.window]
-        inputs = [
-            F.pad(x.to(self._dtype), (0, 0, 0, -x.shape[1] % BLOCK))[None] for x in (query.flatten(0, 1), key, value)
-        ]
+        (heads, group, count, _), mask, sinks = query.shape, self._masks[scoring.window], scoring.sinks
+        inputs = (F.pad(x.to(self._dtype), (0, 0, 0, -x.shape[1] % BLOCK)) for x in (query.flatten(0, 1), key, value))
         with torch.autocast(self._device.type, enabled=False):
             results = _kernel()(
-                *(x.contiguous() for x in inputs), mask, scoring.scale, scoring.cap, scoring.sinks is not None
+                *(x[None].contiguous() for x in inputs), mask, scoring.scale, scoring.cap, sinks is not None
             )
-        output, *totals = (x[0, :, :count].unflatten(0, (heads, group)) for x in results)
-        if scoring.sinks is None:
-            return output
-        # A sink's share of the softmax is taken from all the keys alike.
-        return (output * (totals[0] - scoring.sinks.float()[..., None]).sigmoid()[..., None]).to(self._dtype)
+        output: Tensor = results[0][0, :, :count].unflatten(0, (heads, group))
+        if sinks is not None:  # A sink's share of the softmax is taken from all the keys alike.
+            totals = results[1][0, :, :count].unflatten(0, (heads, group))
+            output = (output * (totals - sinks.float()[..., None]).sigmoid()[..., None]).to(self._dtype)
+        return output
 
 
 def block_mask(tree: Tree, nodes: Ints, window: int | None, device: torch.device) -> BlockMask:
@@ -83,13 +81,17 @@ def _listed(blocks: NDArray[np.bool_]) -> tuple[NDArray[np.int32], NDArray[np.in
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, cap: float | None, totals: bool
 ) -> Any:
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        assert cap is not None
-        return cap * torch.tanh(score / cap)
+    """The output, and with `totals` the log of each query's sum of weights."""
 
-    change = None if cap is None else lambda score, batch, head, query, key: capped(score)
-    result = flex_attention(query, key, value, change, mask, scale, enable_gqa=True, return_lse=totals)
-    return result if totals else (result,)
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score if cap is None else cap * torch.tanh(score / cap)
+
+    if not totals:
+        return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True), None
+    output, more = flex_attention(
+        query, key, value, capped, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    return output, more.lse
 
 
 @cache
@@ -115,16 +117,17 @@ def _works(
 
     def error(trunk: int, window: int | None) -> float:
         tree = Tree.of([[0] * trunk + [branch] * 70 for branch in (1, 2, 3)])
-        nodes, inputs = np.arange(5, len(tree.tokens)), [normal(heads, len(tree.tokens), size) for _ in range(2)]
-        inputs = [normal(heads, group, len(nodes), size), *inputs]
-        own = replace(scoring, window=window, sinks=normal(heads, group) if sinks else None)
-        mask = additive(upload(tree.mask(nodes, np.arange(len(tree.tokens)), window), device), torch.float32)
-        query, key, value = (x.float() for x in inputs)
-        weights = own.weights(torch.einsum("hgqd,hkd->qhgk", query, key), mask[:, None, None])
-        outputs = (
-            FlexTree(tree, nodes, device, dtype).attend(*inputs, own),
-            torch.einsum("qhgk,hkd->hgqd", weights, value),
+        nodes = np.arange(5, count := len(tree.tokens))
+        inputs = query, key, value = (
+            normal(heads, group, len(nodes), size),
+            normal(heads, count, size),
+            normal(heads, count, size),
         )
+        own = replace(scoring, window=window, sinks=normal(heads, group) if sinks else None)
+        mask = additive(upload(tree.mask(nodes, np.arange(count), window), device), torch.float32)
+        weights = own.weights(torch.einsum("hgqd,hkd->qhgk", query.float(), key.float()), mask[:, None, None])
+        dense = torch.einsum("qhgk,hkd->hgqd", weights, value.float())
+        outputs = FlexTree(tree, nodes, device, dtype).attend(query, key, value, own), dense
         cotangent = normal(*query.shape).detach()
         ours, theirs = ([x, *torch.autograd.grad(x, inputs, cotangent.to(x.dtype))] for x in outputs)
         errors = [(x.float() - y.float()).norm() / y.float().norm() for x, y in zip(ours, theirs, strict=True)]

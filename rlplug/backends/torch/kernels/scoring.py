@@ -41,7 +41,7 @@ def float32_scores(query: Tensor, keys: Tensor) -> Tensor:
         return torch.bmm(query.flatten(0, 1), keys.flatten(0, 1), torch.float32).view(*query.shape[:-1], -1)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _widens(device: torch.device, dtype: torch.dtype) -> bool:
     return _has_widening_bmm(device, dtype)
 

@@ -35,7 +35,8 @@ class Trunk:
 
     def backward(self) -> None:
         if reached := [(tensor, leaf.grad) for tensor, leaf in self._cuts if leaf.grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            tensors, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(tensors, gradients)
 
 
 class AfterTrunks:

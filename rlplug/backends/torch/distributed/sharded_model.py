@@ -1,0 +1,84 @@
+"""A network whose weights FSDP2 spreads over the ranks, and gathers one block at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlplug.backends.torch.experts import GroupedLinear, fused_experts
+from rlplug.backends.torch.loading import shrink_frozen
+from rlplug.backends.torch.mapped_weights import HALVES, widen
+from rlplug.backends.torch.networks import Transformer
+from rlplug.backends.torch.working_copy import MATMULS
+
+T = TypeVar("T")
+
+
+class Sharded(nn.Module):
+    """FSDP gathers a module's weights in its forward pass. This one's is any function that reads them."""
+
+    def __init__(self, network: Transformer, device: torch.device) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        super().__init__()
+        self.module, self._model, dtype = network.module, network.model, network.dtype
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        # The shards hold rounded values, so 16 bits lose nothing. `nearest` does not round norms or embeddings.
+        in_16_bits = dtype != torch.float32 and network.options.rounding == "unbiased"
+        policy = MixedPrecisionPolicy(dtype if in_16_bits else None, torch.float32, cast_forward_inputs=False)
+        if in_16_bits:
+            _compute_in_float32_outside_matmuls(network.model)
+        if (value_head := getattr(self.module, "value_head", None)) is not None:
+            fully_shard(value_head, mesh=mesh, reshard_after_forward=True)
+        self._blocks: list[Any] = [x for x in self.module.modules() if isinstance(x, GradientCheckpointingLayer)]
+        for block in self._blocks:  # Only one block is ever whole in float32.
+            widen(block)
+            shrink_frozen(block, dtype)
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        within = {module for block in self._blocks for module in block.modules()}
+        for weight in (x for module in self.modules() if module not in within for x in module.parameters(False)):
+            if weight.dtype in HALVES:
+                weight.data = weight.data.float()
+        fully_shard(self, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Within the forward pass, holds all blocks whole. Each process may then decode for as long as it needs."""
+        for block in self._blocks:
+            block.set_reshard_after_forward(False)
+            block.unshard()
+        embedding = self._model.get_input_embeddings()
+        vars(embedding)["weight"] = embedding.weight  # Widened once, and not for each token.
+        yield
+        del vars(embedding)["weight"]
+        for block in self._blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()
+
+
+def _compute_in_float32_outside_matmuls(model: nn.Module) -> None:
+    """As one process does, so that the residual stream and the norms stay float32."""
+    experts = set(fused_experts(model).values())
+    for module in model.modules():
+        multiplies = isinstance(module, (*MATMULS, GroupedLinear)) or module in experts
+        if not multiplies and list(module.parameters(recurse=False)):
+            own: type = type(module)
+            module.__class__ = _widening(own)
+
+
+@cache
+def _widening(cls: type[nn.Module]) -> type[nn.Module]:
+    def __getattr__(self: nn.Module, name: str) -> Any:
+        value = cls.__getattr__(self, name)
+        return value.float() if isinstance(value, nn.Parameter) and value.dtype in HALVES else value
+
+    return type(cls.__name__, (cls,), {"__getattr__": __getattr__})
