@@ -79,7 +79,7 @@ class Decoder:
             self._routes = routes if self._experts else None
             if self.mode.compiled:
                 stack.enter_context(compiled_blocks(decoder_of(self._model)))
-            elif packs and self._device.type == "cpu":
+            elif packs and self._device.type == "cpu" and not self.mode.static:
                 self._packed = self._packed or PackedWeights(self._model, batch_size, self._dtype)
                 stack.enter_context(self._packed.active())
             try:

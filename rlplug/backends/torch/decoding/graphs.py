@@ -1,15 +1,17 @@
 """A decode step as one graph: blocks that are compiled once for all layers, and the whole captured on CUDA."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlplug.backends.torch.decoding.step import Batch
+from rlplug.backends.torch.kernels.recomputation import set_aside
 
 COMPILER = "inductor"
 VARIANTS = 64
@@ -20,14 +22,10 @@ VARIANTS = 64
 def compiled_blocks(decoder: Any) -> Iterator[None]:
     """A block with experts or a recurrent layer runs as it is. Its hooks and its state go by the layer's number."""
     blocks = {block: layer for block in decoder.modules() if (layer := _attention_layer(block)) is not None}
-    earlier = {block: vars(block).get("forward") for block in blocks}
-    for block, layer in blocks.items():
-        vars(block)["forward"] = partial(_dispatch, block, layer, block.forward)
-    try:
+    with set_aside(part for block in blocks for part in block.modules()), ExitStack() as patches:
+        for block, layer in blocks.items():
+            patches.enter_context(patch.dict(vars(block), forward=partial(_dispatch, block, layer, block.forward)))
         yield
-    finally:
-        for block, forward in earlier.items():
-            vars(block).pop("forward") if forward is None else vars(block).update(forward=forward)
 
 
 def _attention_layer(block: Any) -> int | None:

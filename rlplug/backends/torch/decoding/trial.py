@@ -33,7 +33,7 @@ def decoding_mode(build: Callable[[Mode], Decoder], wanted: Mode, dtype: torch.d
             if part == "captured" and not torch.equal(drawn[:, 0], expected[1][:, 0]):
                 obstacle = "with them it draws other tokens"
         except Exception as failure:  # Whatever the compiler raises, the step does without it.
-            obstacle = f"{first_line(failure):.200}"
+            obstacle = f"{first_line(getattr(failure, 'inner_exception', failure)):.200}"
         if obstacle:
             logger.warning("Decoding runs without %s: %s.", words, obstacle)
         else:

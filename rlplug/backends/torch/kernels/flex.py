@@ -139,7 +139,7 @@ def _works(
             worst = np.max([error(150, None), error(400, 50)])
             obstacle = None if worst <= TOLERANCE[dtype] else f"it is off by {worst:.2g}"
         except Exception as failure:  # Whatever the compiler raises, the other kernel does without it.
-            obstacle = f"{first_line(failure):.200}"
+            obstacle = f"{first_line(getattr(failure, 'inner_exception', failure)):.200}"
     if obstacle:
         logger.warning("Tree attention runs without FlexAttention: %s.", obstacle)
     return obstacle is None

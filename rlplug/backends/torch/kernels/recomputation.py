@@ -1,8 +1,8 @@
 """Activation checkpointing: of whole layers, or only of the cheap steps between matmuls, which repeats no matmul."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -40,6 +40,21 @@ def recompute_cheap_ops(decoder: Any, dtype: torch.dtype, weights: Weights) -> N
                 norm.forward = partial(_recomputed, weights, partial(_cast_once, norm.forward, dtype))
         if _is_gated(block.mlp):
             block.mlp.forward = partial(_gated, weights, block.mlp)
+
+
+@contextmanager
+def set_aside(modules: Iterable[Any]) -> Iterator[None]:
+    """Gives these their own forward passes for a while. A compiler takes each wrapper for another function."""
+    wrappers = {
+        module: vars(module).pop("forward")
+        for module in modules
+        if getattr(vars(module).get("forward"), "func", None) in (_recomputed, _gated)
+    }
+    try:
+        yield
+    finally:
+        for module, forward in wrappers.items():
+            vars(module)["forward"] = forward
 
 
 @torch.no_grad()
