@@ -43,9 +43,10 @@ test-vllm: .venv/installed-dev $(if $(findstring .venv/vllm,$(VLLM_PYTHON)),.ven
 	.venv/vllm/bin/pip uninstall --yes torchvision torchaudio torchcodec  # They fail to import beside a CPU torch.
 	touch $@
 
-bench: .venv/installed-dev
-	$(INSTALL) --quiet mlx-lm-lora
-	$(BIN)/python experiments/speed/bench.py $(ARGS)
+# Without a network, set BENCH_PYTHON to an environment that has rlplug and torch. Then nothing is installed.
+bench: $(if $(BENCH_PYTHON),,.venv/installed-dev)
+	$(if $(BENCH_PYTHON),,$(if $(filter mlx,$(ARGS)),$(INSTALL) --quiet mlx-lm-lora))
+	$(or $(BENCH_PYTHON),$(BIN)/python) experiments/speed/bench.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

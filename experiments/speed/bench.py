@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from job import Job, Step
+from random_model import RANDOM
 from to_reward import time_to_reward
 from workloads import WORKLOADS
 
@@ -17,33 +20,28 @@ from rlplug.doctor import variants
 from rlplug.doctor.lab import SHAPE
 from rlplug.testing.tiny import save_model
 
-HEADER = f"{'':26}   step s sample s update s   tokens  peak GB"
+HEADER = f"{'':30}   step s sample s update s  start s   tokens  peak GB"
 
 
 def both(job: Job, options: argparse.Namespace) -> None:
     against_trl(job, options)
-    time_to_reward(job, options)
+    if job.model != RANDOM:  # A random model earns no reward.
+        time_to_reward(job, options)
 
 
 def against_trl(job: Job, options: argparse.Namespace) -> None:
+    trainer, label = ("trl", "TRL") if find_spec("trl") and not options.without_trl else ("generate", "generate")
     print(HEADER)
     for name in options.workloads:
         job = replace(job, workload=WORKLOADS[name])
-        peer = replace(job, trainer="trl", precision=options.trl_precision or job.precision)
+        peer = replace(job, trainer=trainer, precision=options.trl_precision or job.precision)
         rows = options.trl_rows or ([2, 4, 8] if job.device == "cpu" else [4, 8, 8 * job.workload.prompts])
-        # They take turns, and as often each, so that a machine whose speed drifts favours neither.
-        pairs = [
-            (
-                show(f"{name}: rlplug", job, options),
-                show(f"{name}: TRL, {n} at a time", replace(peer, micro_batch=n), options),
-            )
-            for n in rows
-        ]
-        ours, best = (min(runs, key=lambda step: step["step"]) for runs in zip(*pairs, strict=True))
+        peers = {f"{name}: {label}, {n} at a time": replace(peer, micro_batch=n) for n in dict.fromkeys(rows)}
+        ours = in_turns(f"{name}: rlplug", job, peers, options)
         limit = replace(job, trainer="products").measure(options.gsm8k)
         # Each distinct token passes once to be sampled, and once forward and twice backward to train.
         least = 4 * 2 * (limit["body"] * ours["nodes"] + limit["head"] * ours["tokens"]) / limit["flops"]
-        print(f"  {ratios(ours, best)}. At {limit['flops'] / 1e9:.0f} GFLOP/s the products alone take {least:.1f} s:")
+        print(f"  At {limit['flops'] / 1e9:.0f} GFLOP/s the matmuls alone take {least:.1f} s:")
         print(f"  {least / ours['step']:.0%} of rlplug's step. Its hooks, conversions and records: {rest(ours):.2%}.")
 
 
@@ -51,12 +49,36 @@ def on_mlx(job: Job, options: argparse.Namespace) -> None:
     print(HEADER)
     for name in options.workloads:
         small = replace(job, workload=WORKLOADS[f"{name} on MLX"], overrides=["backend=mlx", *job.overrides])
-        ours = show(f"{name}: rlplug", small, options)
-        plain = show(
-            f"{name}: its plain path", replace(small, overrides=[*small.overrides, "backend.fast=false"]), options
-        )
-        peer = show(f"{name}: mlx-lm-lora", replace(small, trainer="mlx_lm_lora"), options)
-        print(f"  Against the plain path: {ratios(ours, plain)}. Against mlx-lm-lora: {ratios(ours, peer)}.")
+        in_turns(f"{name}: rlplug", small, {f"{name}: mlx-lm-lora": replace(small, trainer="mlx_lm_lora")}, options)
+
+
+def episodes(job: Job, options: argparse.Namespace) -> None:
+    """Against another checkout of rlplug, or else against this one without its KV cache between turns."""
+    print(HEADER)
+    job = replace(job, trainer="agent", workload=WORKLOADS["agent"])
+    if options.checkout:
+        peers = {f"agent: {options.checkout.name}": replace(job, checkout=str(options.checkout.resolve()))}
+    else:
+        peers = {"agent: nothing kept": replace(job, overrides=[*job.overrides, "backend.kept_kv_mb=0"])}
+    in_turns("agent: rlplug", job, peers, options, phase="sample")
+
+
+def in_turns(label: str, job: Job, peers: dict[str, Job], options: argparse.Namespace, phase: str = "step") -> Step:
+    """They alternate, so that a machine whose speed drifts favours neither. The first round finds the best peer."""
+    pairs = []
+    for _ in range(options.rounds):
+        ours, theirs = show(label, job, options), {name: show(name, peer, options) for name, peer in peers.items()}
+        best = min(theirs, key=lambda name: theirs[name][phase])
+        peers = {best: peers[best]}
+        pairs.append((ours, theirs[best]))
+    speed = _spread([peer[phase] / ours[phase] for ours, peer in pairs], 1)
+    memory = _spread([ours["peak_gb"] / peer["peak_gb"] for ours, peer in pairs], 2)
+    print(f"  Its {phase} is {speed} times as fast, in {memory} of the memory.", flush=True)
+    return {name: median(ours[name] for ours, _ in pairs) for name in pairs[0][0]}
+
+
+def _spread(values: list[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def on_a_hybrid(job: Job, options: argparse.Namespace) -> None:
@@ -64,9 +86,9 @@ def on_a_hybrid(job: Job, options: argparse.Namespace) -> None:
     with TemporaryDirectory() as folder:
         model = variants.hybrid(save_model(Path(folder, "llama"), shape=SHAPE), Path(folder, "hybrid"))
         job = replace(job, model=str(model), workload=WORKLOADS["long in bytes"])
-        ours = show("rlplug", job, options)
-        plain = show("its plain path", replace(job, overrides=[*job.overrides, "backend.fast=false"]), options)
-    print(f"  Against the plain path: {ratios(ours, plain)}.")
+        in_turns(
+            "rlplug", job, {"its plain path": replace(job, overrides=[*job.overrides, "backend.fast=false"])}, options
+        )
 
 
 def scaling(job: Job, options: argparse.Namespace) -> None:
@@ -83,13 +105,9 @@ def scaling(job: Job, options: argparse.Namespace) -> None:
 
 def show(label: str, job: Job, options: argparse.Namespace) -> Step:
     step = job.measure(options.gsm8k)
-    seconds = "".join(f"{step[phase]:9.1f}" for phase in ("step", "sample", "update"))
-    print(f"{label:26}{seconds}{step['tokens']:9.0f}{step['peak_gb']:9.1f}", flush=True)
+    seconds = "".join(f"{step[phase]:9.2f}" for phase in ("step", "sample", "update", "start"))
+    print(f"{label:30}{seconds}{step['tokens']:9.0f}{step['peak_gb']:9.1f}", flush=True)
     return step
-
-
-def ratios(ours: Step, peer: Step) -> str:
-    return f"{peer['step'] / ours['step']:.1f} times as fast, in {ours['peak_gb'] / peer['peak_gb']:.2f} of the memory"
 
 
 def rest(step: Step) -> float:
@@ -109,12 +127,15 @@ def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
 
 def main() -> None:
     suites = {"both": both, "trl": against_trl, "reward": time_to_reward, "mlx": on_mlx, "scaling": scaling}
-    suites["hybrid"] = on_a_hybrid
+    suites |= {"hybrid": on_a_hybrid, "agent": episodes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl and then reward")
     parser.add_argument("--gsm8k", type=Path, help="its training file; by default the hub's")
     parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", help=f"by default {DEFAULT_MODEL}, and on CUDA {RANDOM}, which needs no network")
+    parser.add_argument("--rounds", type=int, default=3, help="how often rlplug and its peer alternate")
+    parser.add_argument("--without-trl", action="store_true", help="against generate and a padded training pass")
+    parser.add_argument("--checkout", type=Path, help="for agent: the folder of another commit to compare with")
     parser.add_argument("--steps", type=int, choices=range(2, 17), default=3, metavar="N", help="the first warms up")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
@@ -130,7 +151,8 @@ def main() -> None:
         visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.partition(":")[2]
         os.environ["CUDA_VISIBLE_DEVICES"], device = visible.split(",")[int(index)] if visible else index, "cuda"
     print(f"On {device}, in {precision}.", flush=True)
-    job = Job("rlplug", WORKLOADS["short"], options.model, options.steps, device, precision, overrides=options.set)
+    model = options.model or (RANDOM if device == "cuda" else DEFAULT_MODEL)
+    job = Job("rlplug", WORKLOADS["short"], model, options.steps, device, precision, overrides=options.set)
     suites[options.suite](job, options)
 
 

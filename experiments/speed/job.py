@@ -1,16 +1,19 @@
 """Times one trainer, in a process of its own so that its memory can be measured."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, field
+import time
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from workloads import Workload, write_tasks
+import random_model
+from workloads import Workload, read_gsm8k, write_tasks
 
 Step = dict[str, float]
 """The seconds of the "step", of which "sample" and "update", and the "tokens" that were sampled and trained."""
@@ -30,18 +33,30 @@ class Job:
     """TRL's."""
     overrides: list[str] = field(default_factory=list)
     """rlplug's."""
+    checkout: str | None = None
+    """A folder with another commit of rlplug."""
 
     def measure(self, gsm8k: Path | None) -> Step:
-        """The median of each figure, and "peak_gb"."""
+        """The median of each figure, "peak_gb", and "start": the seconds that the process took beyond steady steps."""
         with TemporaryDirectory() as name:
             folder = Path(name)
-            write_tasks(self.workload, gsm8k, folder / "tasks.jsonl")
-            (folder / "job.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
-            done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True)
+            is_random = self.model == random_model.RANDOM
+            write_tasks(
+                self.workload, random_model.problems() if is_random else read_gsm8k(gsm8k), folder / "tasks.jsonl"
+            )
+            job = replace(self, model=random_model.folder().name) if is_random else self
+            (folder / "job.json").write_text(json.dumps(asdict(job)), encoding="utf-8")
+            environment, start = (
+                os.environ | ({"PYTHONPATH": self.checkout} if self.checkout else {}),
+                time.perf_counter(),
+            )
+            done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True, env=environment)
+            seconds = time.perf_counter() - start
             if done.returncode:
                 raise SystemExit(f"{done.stderr[-3000:]}\n{self.trainer} ended with status {done.returncode}.")
             _, *steps = json.loads((folder / "steps.json").read_bytes())
-        return {name: median(step[name] for step in steps) for name in steps[0]}
+        figures = {name: median(step[name] for step in steps) for name in steps[0]}
+        return figures | {"start": seconds - self.steps * figures["step"]}
 
 
 def peak_gb(device: str) -> float:

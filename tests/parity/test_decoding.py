@@ -1,5 +1,6 @@
 """The decode batch: its slots, the host's looks, its graphs, and the KV cache that is kept between turns."""
 
+import sys
 from functools import cache
 from itertools import product
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from families import save_family
-from helpers import TASK, flat_scores, forest, quick_if, turns_of, update_with
+from helpers import ROOT, TASK, flat_scores, forest, quick_if, run, turns_of, update_with
 from hypothesis import given
 from hypothesis import strategies as st
 from watching import HostReads, Replayed, tokens_read
@@ -203,6 +204,11 @@ def test_a_graph_that_replays_wrongly_is_not_used(start, monkeypatch, caplog):
         monkeypatch.setattr(decoder, "Captured", graph)
         assert trial.decoding_mode(build, wanted, torch.float32) == expected
     assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_no_tensor_is_on_the_wrong_device(folder):
+    models = (folder(name).partition("=")[2] for name in ("gemma2", "qwen3_5_text"))
+    assert run(sys.executable, ROOT / "tests/on_a_fake_gpu.py", *models).split()[-1] in ("cuda", "privateuseone")
 
 
 def test_a_row_that_has_ended_stays_within_the_models_positions(start, folder, backend):
