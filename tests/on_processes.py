@@ -4,6 +4,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from helpers import Echo, make_turn, saved_weights
@@ -123,6 +124,8 @@ if __name__ == "__main__":
         scores_after_moving(folder, f"scores-{shard}", *toy, f"backend.shard={shard}")
     for last in ("+trainer.steps=2", "resume=true"):
         train(folder, "sgd", "sgd-resumed", *toy, "backend.shard=true", last)
+    with patch("rlplug.backends.torch.distributed.shard_files._all_see", return_value=False):
+        train(folder, "sgd", "unshared", *toy, "backend.shard=true")
     train(folder, "uneven_and_tied", "muon", *toy, MUON)
     for scenario, precision, shard in IN_16_BITS:
         options = f"backend.shard={shard}", f"backend.precision={precision}"

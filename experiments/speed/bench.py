@@ -36,7 +36,10 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
         job = replace(job, workload=WORKLOADS[name])
         peer = replace(job, trainer=trainer, precision=options.trl_precision or job.precision)
         rows = options.trl_rows or ([2, 4, 8] if job.device == "cpu" else [4, 8, 8 * job.workload.prompts])
-        peers = {f"{name}: {label}, {n} at a time": replace(peer, micro_batch=n) for n in dict.fromkeys(rows)}
+        peers = {
+            f"{name}: {label}, {n} at a time": replace(peer, micro_batch=n, steps=options.trl_steps or job.steps)
+            for n in dict.fromkeys(rows)
+        }
         ours = in_turns(f"{name}: rlplug", job, peers, options)
         limit = replace(job, trainer="products").measure(options.gsm8k)
         # Each distinct token passes once to be sampled, and once forward and twice backward to train.
@@ -141,6 +144,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--trl-precision", choices=["fp32", "bf16"], help="by default the same, which is its best")
     parser.add_argument("--trl-rows", nargs="+", type=int, help="micro-batches; the fastest counts")
+    parser.add_argument("--trl-steps", type=int, help="by default --steps; a single one counts without a warm-up")
     parser.add_argument("--learning-rates", nargs="+", type=float, default=[3e-5, 1e-4, 1e-5], help="for reward")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="for reward")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for rlplug")

@@ -26,7 +26,7 @@ class Job:
     workload: Workload
     model: str
     steps: int
-    """The first warms up, and is not counted."""
+    """The first of several warms up, and is not counted."""
     device: str
     precision: str
     micro_batch: int = 4
@@ -54,7 +54,7 @@ class Job:
             seconds = time.perf_counter() - start
             if done.returncode:
                 raise SystemExit(f"{done.stderr[-3000:]}\n{self.trainer} ended with status {done.returncode}.")
-            _, *steps = json.loads((folder / "steps.json").read_bytes())
+            steps = json.loads((folder / "steps.json").read_bytes())[self.steps > 1 :]
         figures = {name: median(step[name] for step in steps) for name in steps[0]}
         return figures | {"start": seconds - self.steps * figures["step"]}
 

@@ -156,8 +156,8 @@ class MLX(Framework):
 
     may_change = ("cache_limit_mb",)
 
-    cache_limit_mb: int = option(1024, at_least=0)
-    """Freed buffers that MLX may keep. Unbounded, each new sequence length adds to them."""
+    cache_limit_mb: int | None = option(None, at_least=0)
+    """Freed buffers that MLX may keep, to which each new length adds. By default 128 on a CPU, and else 1024."""
 
 
 def require(user: str, extra: str, *modules: str) -> None:

@@ -71,6 +71,10 @@ class LanguageNetwork(Network):
         """Runs a policy's fast sampler. Returns each completion's routes, if the model has experts."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
+    def refused_graphs(self) -> int | None:
+        """After sampling and training, how many parts of `backend.compile` failed their probes. None if it is off."""
+        return None
+
     def drop_kv_cache(self) -> None:
         if self._fast_sampler:
             self._fast_sampler.drop()

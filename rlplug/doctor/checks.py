@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from rlplug.api import export
+from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.rounding import DTYPES, rounded_values
 from rlplug.doctor import variants
 from rlplug.doctor.lab import TASK, TRUSTED, Lab, forest, gradients_of, logprobs_of, sampler_gap
@@ -66,6 +67,43 @@ def sampler(lab: Lab) -> list[Figure]:
         runtime.tokenizer.end_ids = frozenset()
         gaps.append(sampler_gap(runtime, [Request(TASK, prompts[0], Sampling(70), seed=n) for n in range(2)]))
     return [Figure("largest gap to the trainer", _largest(np.concatenate(gaps)), LOGPROB_LIMIT[lab.precision])]
+
+
+def later_turns(lab: Lab) -> list[Figure]:
+    """Slots that are refilled, several tokens between the host's looks, and the KV cache of earlier turns."""
+    prompts, gaps = [turn.prompt_ids for turn in forest()], []
+    with lab.loaded({"backend.sync_every": 4}) as runtime:
+        for depth in range(2):
+            requests = [Request(TASK, ids, Sampling(7), seed=99 * depth + n) for n, ids in enumerate(prompts)]
+            turns = runtime.policy(DEFAULT_POLICY).network.sample_queue(requests, 4)
+            gaps.append(np.concatenate([turn.sampler_logprobs for turn in turns]) - logprobs_of(runtime, turns))
+            prompts = [[*turn.prompt_ids, *turn.ids, 9] for turn in turns]
+    return [Figure("largest gap to the trainer", _largest(np.concatenate(gaps)), LOGPROB_LIMIT[lab.precision])]
+
+
+def graphs(lab: Lab) -> list[Figure]:
+    """Compiled blocks, CUDA graphs and FlexAttention, or `mx.compile`. A graph must follow the weights' update."""
+    requests = [Request(TASK, turn.prompt_ids, Sampling(6), seed=n) for n, turn in enumerate(forest())]
+    with lab.loaded({}) as runtime:
+        policy = runtime.policy(DEFAULT_POLICY)
+        assert isinstance(policy.network, LanguageNetwork)
+        policy.network.sample(requests)
+        if policy.network.refused_graphs() is None:
+            return []
+        gradients_of(runtime, forest())
+        policy.optimizer.step(1e-3, 1.0)
+        gap = _largest(sampler_gap(runtime, requests))
+        return [
+            Figure("parts refused; see the warnings", policy.network.refused_graphs() or 0, 0),
+            Figure("sampler's gap after an update", gap, LOGPROB_LIMIT[lab.precision]),
+        ]
+
+
+def long_prompt(lab: Lab) -> list[Figure]:
+    """A prompt that passes once for several micro-batches."""
+    with patch("rlplug.backends.prefix_tree.trunks.SHORTEST_SHARED", 4), lab.loaded({}) as runtime:
+        error = _worst_array(gradients_of(runtime, forest(), max_tokens=40), lab.measure(TRUSTED).gradients)
+    return [Figure("worst gradient's relative error", error, GRADIENT_LIMIT[lab.precision])]
 
 
 def rounding(lab: Lab) -> list[Figure]:
@@ -171,7 +209,9 @@ def _against_plain(lab: Lab, model: dict[str, str]) -> list[Figure]:
             runtime, [Request(TASK, turn.prompt_ids, Sampling(4), seed=n) for n, turn in enumerate(forest())]
         )
         gradient = _whole(gradients_of(runtime, forest()), expected.gradients)
+        shares = getattr(runtime.policy(DEFAULT_POLICY).network, "shares_prompts", False)
     return [
+        Figure("sampling on the fast path", shares, lab.backend["fast"], at_least=True),
         Figure("largest error of log-probs", error, limit),
         Figure("largest gap of the sampler", _largest(gap), limit),
         Figure("the gradient's relative error", gradient, GRADIENT_LIMIT[lab.precision]),
@@ -182,6 +222,9 @@ CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "logprobs": logprobs,
     "gradients": gradients,
     "sampler": sampler,
+    "later_turns": later_turns,
+    "graphs": graphs,
+    "long_prompt": long_prompt,
     "rounding": rounding,
     "learning": learning,
     "resume": resume,

@@ -108,7 +108,7 @@ def logprobs_of(runtime: LiveRuntime, turns: Sequence[Turn]) -> Floats:
     return np.concatenate([scores[turn] for turn in turns])
 
 
-def gradients_of(runtime: LiveRuntime, turns: Sequence[Turn]) -> dict[str, Floats]:
+def gradients_of(runtime: LiveRuntime, turns: Sequence[Turn], max_tokens: int = 160) -> dict[str, Floats]:
     """Accumulated over two or more micro-batches, and left in the optimiser."""
     policy, xp, tokens = runtime.policy(DEFAULT_POLICY), runtime.config.backend.xp, sum(len(t.ids) for t in turns)
 
@@ -120,7 +120,7 @@ def gradients_of(runtime: LiveRuntime, turns: Sequence[Turn]) -> dict[str, Float
 
         return loss
 
-    accumulate(policy.optimizer, policy.network.split(turns, 160), objective)
+    accumulate(policy.optimizer, policy.network.split(turns, max_tokens), objective)
     return policy.optimizer.gradients()
 
 

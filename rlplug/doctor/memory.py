@@ -95,6 +95,7 @@ def _activations(config: Mapping[str, Any], backend: Framework, work: Workload, 
 
 def _kv_cache(config: Mapping[str, Any], backend: Framework, work: Workload, size: int) -> float:
     layers, _, _, keys = _dimensions(config)
-    sharing = work.group_size if work.shares_prefixes and backend.framework == "torch" else 1
-    tokens = work.completions * (work.prompt_tokens / sharing + work.new_tokens)
-    return float(2 * layers * keys * size * tokens + 3 * 4 * work.completions * config["vocab_size"])
+    sharing = work.group_size if work.shares_prefixes else 1
+    cache = 2 * layers * keys * size * work.completions * (work.prompt_tokens / sharing + work.new_tokens)
+    kept = work.shares_prefixes * min(cache, backend.kept_kv_bytes(None))
+    return float(cache + kept + 3 * 4 * work.completions * config["vocab_size"])

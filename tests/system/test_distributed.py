@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,9 @@ import numpy as np
 import on_processes
 import pytest
 import torch
+from families import save_family
 from helpers import ROOT, Echo, assert_close, final_weights, forest, rollouts, saved_weights, timeless, turns_of
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 import rlplug
@@ -200,3 +203,38 @@ def test_what_cannot_run_under_torchrun_says_so(toy, monkeypatch, capsys, argume
 
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert main(["train", *toy, *arguments.split()]) == 1 and message in capsys.readouterr().err
+
+
+def test_each_rank_writes_its_own_rows_and_any_process_reads_them(runs, toy, tmp_path):
+    run = shutil.copytree(runs("refill-true").run_dir, tmp_path / "run")
+    policy = max(run.glob("checkpoints/step-*")) / "policies/default"
+    for kind in ("weights", "optimizer"):
+        sizes = [sum(file.stat().st_size for file in policy.glob(f"{kind}/shard-0000{rank}*")) for rank in (1, 2)]
+        assert (policy / f"{kind}.safetensors").stat().st_size < 1000 < sizes[0] == pytest.approx(sizes[1], rel=0.1)
+    shutil.rmtree(policy / "optimizer")  # As users do, to save space.
+    exported = rlplug.export(run, tmp_path / "out", "backend=mlx")
+    np.testing.assert_equal(load_file(exported / "model.safetensors"), saved_weights(policy))
+    min(policy.glob("weights/shard-00001*")).unlink()
+    with pytest.raises(rlplug.RlplugError, match="lacks rows"):
+        saved_weights(policy)
+    with pytest.raises(rlplug.RlplugError, match=r"shard-00001.* is missing"):
+        rlplug.export(policy.parents[1], tmp_path / "again")
+
+
+def test_without_a_shared_disk_the_first_rank_writes_everything(runs):
+    apart = runs("unshared")
+    assert not list(apart.run_dir.glob("checkpoints/*/*/*/weights/*"))
+    np.testing.assert_equal(final_weights(apart), final_weights(runs("sgd-true")))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "granitemoehybrid"])
+def test_a_model_to_be_sharded_leaves_its_matrices_in_16_bits_and_rounds_nothing(start, tmp_path, family):
+    folder = save_family(tmp_path / "float32", family, published=False)
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    config = start(f"model.name={folder}", "backend.device=cpu").config
+    whole, mapped = (config.backend.engine.load_transformer(config.model, False, shard) for shard in (False, True))
+    weights = list(mapped.model.parameters())
+    assert mapped.shares_prefixes and sum(x.nbytes for x in weights) < 2.1 * sum(x.numel() for x in weights)
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        ours, theirs = ({name: x.float() for name, x in tensors(network.model)} for network in (mapped, whole))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

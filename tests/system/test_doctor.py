@@ -3,16 +3,20 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
 
 from rlplug.backends.prefix_tree import Tree
-from rlplug.backends.torch import decoding, networks, working_copy
+from rlplug.backends.torch import networks, working_copy
+from rlplug.backends.torch.decoding import graphs, step
+from rlplug.backends.torch.decoding.slots import Slots
 from rlplug.backends.torch.kernels import grouped, recurrence
 from rlplug.backends.torch.kernels.attention import TreeLayout
 from rlplug.backends.torch.kernels.head import _Chunked
+from rlplug.backends.torch.kernels.trunks import Trunk
 from rlplug.backends.torch.lora import Adapted
 from rlplug.backends.torch.optimizer import TorchOptimizer
 from rlplug.cli import main
@@ -36,7 +40,8 @@ def test_it_passes_offline_and_without_the_optional_libraries(device, backend, o
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
     assert found["ok"] and found["path"] == "fast" and found["device"] and not any(tmp_path.iterdir())
-    assert {check["check"]: check["status"] for check in found["checks"]} == dict.fromkeys([*CHECKS, "path"], "ok")
+    expected = dict.fromkeys([*CHECKS, "path"], "ok") | ({"graphs": "skipped"} if device == "cpu" else {})
+    assert {check["check"]: check["status"] for check in found["checks"]} == expected
 
 
 def wrapped(owner, name, wrapper):
@@ -52,15 +57,22 @@ def sees_siblings(real, tree, queries, keys, window=None):
     return keys <= queries[:, None] if len(tree.tokens) > 60 else real(tree, queries, keys, window)
 
 
-def reversed_beyond_the_probe(real, forks, mixer, hidden):
-    return real(forks, mixer, hidden.flip(0) if len(hidden) > 60 else hidden)
+def reversed_beyond_the_probe(real, forks, mixer, hidden, *starts):
+    return real(forks, mixer, hidden.flip(0) if len(hidden) > 60 else hidden, *starts)
+
+
+def from_row_0(rows):
+    return [replace(row, source=0) for row in rows]
 
 
 FAULTS = {
     # A token sees its siblings. Here and below, the fault spares the few tokens of the probe at load.
     "logprobs": lambda: wrapped(Tree, "mask", sees_siblings),
     "gradients": lambda: wrapped(_Chunked, "backward", lambda real, ctx, d_logprobs, _: real(ctx, d_logprobs, None)),
-    "sampler": lambda: wrapped(decoding.BranchCache, "positions", lambda real, cache: real(cache).clamp(max=40)),
+    "sampler": lambda: wrapped(step, "hidden_states", lambda real, *x: real(*x[:2], x[2].clamp(max=40), x[3])),
+    "later_turns": lambda: wrapped(Slots, "keep", lambda real, slots, rows, pool: real(slots, from_row_0(rows), pool)),
+    "graphs": lambda: (graphs, "_compiled", lambda _: lambda block, hidden, *_, **__: hidden),
+    "long_prompt": lambda: (Trunk, "backward", lambda _: None),
     "rounding": lambda: wrapped(working_copy, "rounded", to_nearest),
     "learning": lambda: wrapped(TorchOptimizer, "step", lambda real, self, lr, scale: real(self, lr, -scale)),
     "resume": lambda: (TorchOptimizer, "load_moments", lambda *_: None),
@@ -81,9 +93,10 @@ def test_a_planted_fault_fails_its_check(check, device, monkeypatch, capsys):
     monkeypatch.setattr(grouped, "_has_kernel", lambda *_: True)
     monkeypatch.setattr(*FAULTS[check]())
     precision = "bf16" if check in ("rounding", "export", "experts") else "fp32"
-    assert main(["doctor", "backend=torch", f"backend.device={device}", f"backend.precision={precision}"]) == 1
+    options = f"backend.device={device}", f"backend.precision={precision}", f"backend.compile={check == 'graphs'}"
+    assert main(["doctor", "backend=torch", *options]) == 1
     shown = capsys.readouterr()
-    assert f"{check:11}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
+    assert f"{check:13}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
     assert f"Failed: {check}." in shown.err
 
 

@@ -48,7 +48,8 @@ class MLXEngine:
                 "Its gpu needs Apple silicon. For cuda or mps, set backend=torch."
             )
         mx.set_default_device(mx.Device(getattr(mx, self.device)))
-        mx.set_cache_limit(options.cache_limit_mb * 2**20)
+        default_cache = 128 if self.device == "cpu" else 1024
+        mx.set_cache_limit((default_cache if options.cache_limit_mb is None else options.cache_limit_mb) * 2**20)
         if self.device == "gpu" and (size := mx.device_info().get("max_recommended_working_set_size")):
             mx.set_wired_limit(size)  # Or macOS may page a large model's weights out between passes.
         best = "bf16" if self.device == "gpu" else "fp32"

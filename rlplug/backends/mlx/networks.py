@@ -187,6 +187,13 @@ class PolicyNetwork(Transformer):
                 routes = scheduler.decode(decoder, requests, completions, schedule)
         return routes if self._route_log else None
 
+    def refused_graphs(self) -> int | None:
+        return int(not self._fast_sampler.compiled) if self._compiles and self._fast_sampler else None
+
+    @property
+    def _compiles(self) -> bool:
+        return mx.default_device() != mx.cpu if self.options.compile is None else self.options.compile
+
     @contextmanager
     def _sampling(self) -> Iterator[None]:
         set_training(self.model, False)
@@ -203,11 +210,9 @@ class PolicyNetwork(Transformer):
         build = partial(
             Decoder, self.model, self.reader, self.head, self._route_log, self.options.kept_kv_bytes(memory)
         )
-        wanted = not on_cpu if self.options.compile is None else self.options.compile
-        if wanted and (obstacle := probe.compiled_decoding(build, self.dtype)):
+        if obstacle := self._compiles and probe.compiled_decoding(build, self.dtype):
             logger.warning("Decoding runs without mx.compile: %s.", obstacle)
-            wanted = False
-        return build(wanted)
+        return build(self._compiles and not obstacle)
 
 
 class CriticNetwork(Transformer):

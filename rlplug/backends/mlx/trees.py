@@ -18,6 +18,9 @@ from rlplug.backends.prefix_tree import Ints, Tree, passes
 
 Stores: TypeAlias = list[list[mx.array]]
 """For each of a model's caches, the keys and values of some tokens, or the recurrent state after them."""
+DEEP_ON_A_CPU = 192
+"""Blocks pad their keys to the deepest one's. A CPU pays so much for each score that recomputing them is quicker."""
+LONGEST_RUN = {"cpu": 64, "gpu": 1024}
 
 
 class TreeReader:
@@ -38,10 +41,12 @@ class TreeReader:
                 extend(module, InRuns, argument_names=names[1:])
 
     def layout(self, tree: Tree, nodes: Ints | None = None) -> Layout:
-        block = attention.BLOCK[device_kind()]
-        if not (tree.is_deep and self.attends_in_runs):
+        kind, block = device_kind(), attention.BLOCK[device_kind()]
+        in_runs = tree.is_deep or (kind == "cpu" and tree.positions.mean() > DEEP_ON_A_CPU)
+        if not (in_runs and self.attends_in_runs):
             return Blocks(tree, block, nodes)
-        return OneRow(tree, max(block, min(PAIRS[device_kind()] // int(tree.positions.max() + 1), 8 * block)), nodes)
+        fitting = PAIRS[kind] // int(tree.positions.max() + 1)
+        return OneRow(tree, max(block, min(fitting, LONGEST_RUN[kind])), nodes)
 
     def hidden_states(self, layout: Layout, caches: list[Any] | None = None) -> mx.array:
         """By slot."""

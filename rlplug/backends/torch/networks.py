@@ -22,7 +22,7 @@ from rlplug.backends.torch.decoding.decoder import Decoder, Mode
 from rlplug.backends.torch.decoding.trial import decoding_mode
 from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
 from rlplug.backends.torch.experts import fused_experts, recording_routes
-from rlplug.backends.torch.kernels import attention, recomputation, recurrence
+from rlplug.backends.torch.kernels import attention, flex, recomputation, recurrence
 from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation, shrink_frozen
 from rlplug.backends.torch.mapped_weights import widened_in_turn
@@ -213,6 +213,12 @@ class PolicyNetwork(Transformer):
         if self._sharded:  # Gathered weights have no version that tells of an update.
             decoder.drop()
         return routes if self._experts else None
+
+    def refused_graphs(self) -> int | None:
+        if not (self.compiles and self._fast_sampler):
+            return None
+        mode, on_cuda = self._fast_sampler.mode, self.model.device.type == "cuda"
+        return (not mode.compiled) + (on_cuda and not mode.captured) + (self._flex and bool(flex.refusals))
 
     def _new_decoder(self) -> Decoder:
         assert self.head is not None

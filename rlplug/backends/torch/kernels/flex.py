@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 BLOCK = 128
 """Queries and keys are padded to a multiple, so that one kernel serves every size."""
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-"""Of a relative error. One wrong key among a query's makes a far larger one."""
+"""Of a relative error. A wrong mask makes a far larger one."""
+refusals: list[str] = []
+"""Why the probe has refused a kernel in this process."""
 
 
 class FlexTree:
@@ -130,6 +132,9 @@ def _works(
         outputs = FlexTree(tree, nodes, device, dtype).attend(query, key, value, own), dense
         cotangent = normal(*query.shape).detach()
         ours, theirs = ([x, *torch.autograd.grad(x, inputs, cotangent.to(x.dtype))] for x in outputs)
+        with torch.no_grad():  # Scoring and prefill have a kernel of their own.
+            ours.append(FlexTree(tree, nodes, device, dtype).attend(query, key, value, own))
+        theirs.append(dense)
         errors = [(x.float() - y.float()).norm() / y.float().norm() for x, y in zip(ours, theirs, strict=True)]
         return float(torch.stack(errors).detach().max())
 
@@ -141,5 +146,6 @@ def _works(
         except Exception as failure:  # Whatever the compiler raises, the other kernel does without it.
             obstacle = f"{first_line(getattr(failure, 'inner_exception', failure)):.200}"
     if obstacle:
+        refusals.append(obstacle)
         logger.warning("Tree attention runs without FlexAttention: %s.", obstacle)
     return obstacle is None
