@@ -54,7 +54,8 @@ def move(network, device):
             setattr(module, name, torch.nn.Parameter(empty, weight.requires_grad))
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
-    vars(network.working_copy).update(_masters=dict(network.model.named_parameters()), _copies={}, _made_from={})
+    masters = {name: network.model.get_parameter(name) for name in network.working_copy._masters}
+    vars(network.working_copy).update(_masters=masters, _copies={}, _made_from={})
 
 
 def exercise(network, device):

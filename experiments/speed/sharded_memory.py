@@ -50,6 +50,8 @@ def peaks(model: Path, launcher: list[str]) -> list[float]:
 
 
 def main() -> None:
+    # glibc then returns each freed tensor to the system, so that the peak is of what is in use, as on CUDA.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
     with TemporaryDirectory() as folder:
         for name in SHAPES:  # In another process, since a child inherits its parent's peak.

@@ -1,5 +1,6 @@
 """Two real processes over gloo, on loopback."""
 
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections import defaultdict
 
 import numpy as np
@@ -238,3 +240,9 @@ def test_a_model_to_be_sharded_leaves_its_matrices_in_16_bits_and_rounds_nothing
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         ours, theirs = ({name: x.float() for name, x in tensors(network.model)} for network in (mapped, whole))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    replaced = [weakref.ref(weight) for weight in weights]
+    for module in mapped.model.modules():
+        module._parameters.clear()
+    del weights, ours
+    gc.collect()
+    assert not any(weight() is not None for weight in replaced), "only the modules may hold what FSDP replaces"

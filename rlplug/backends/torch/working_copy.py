@@ -46,13 +46,14 @@ class WorkingCopy:
                     if multiplies or isinstance(module, nn.Embedding):
                         self._in_16_bits.add(names[weight])
                     self._uses.append((module, attribute, names[weight]))
+        # Only these, or it would keep the whole weights that sharding replaces.
+        self._masters = {name: self._masters[name] for _, _, name in self._uses}
         self._copies: dict[str, Tensor] = {}
         self._made_from: dict[str, tuple[int, bool]] = {}
         self._active = False
 
     def refresh(self) -> None:
-        for name in dict.fromkeys(name for _, _, name in self._uses):
-            master = self._masters[name]
+        for name, master in self._masters.items():
             if self._made_from.get(name) != (state := (master._version, master.requires_grad)):
                 if name in self._copies:
                     out = self._copies[name].detach()
