@@ -28,6 +28,14 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda", "mps"], default="cpu", help="where the tests' runs compute")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    _, *slow = (ROOT / "tests/slow.txt").read_text().splitlines()
+    for item in items:
+        if any(part in item.name for part in slow):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     """The value of `backend.device`. Off the CPU it is auto, which is the GPU for each back end that can use it."""

@@ -37,8 +37,8 @@ class Stopwatch(rlplug.Tracker):
             setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, function: Any) -> Any:
-        def timed(*args: Any) -> Any:
-            start, result = time.perf_counter(), function(*args)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start, result = time.perf_counter(), function(*args, **kwargs)
             self._converting += time.perf_counter() - start
             return result
 

@@ -147,7 +147,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Writes `weights.safetensors` and `optimizer.safetensors`."""
+        """Writes `weights.safetensors` and `optimizer.safetensors`, and perhaps folders of shards beside them."""
 
     @abstractmethod
     def load_weights(self, folder: Path) -> None: ...

@@ -115,9 +115,9 @@ def test_the_count_of_host_reads_sees_each_kind():
 @pytest.mark.parametrize(
     ("options", "kinds"),
     [
-        ("", 1),
-        ("backend.precision=bf16 model.lora.rank=2 model.lora.layers=2", 2),
-        quick_if(False, "backend.precision=bf16 backend.gradient_checkpointing=true", 1),
+        ("backend.precision=bf16", 1),
+        quick_if(False, "model.lora.rank=2 model.lora.layers=2", 2),
+        quick_if(False, "backend.gradient_checkpointing=true", 1),
     ],
 )
 def test_one_graph_serves_every_layer_bucket_and_update(start, model, traced, options, kinds):
@@ -127,7 +127,7 @@ def test_one_graph_serves_every_layer_bucket_and_update(start, model, traced, op
     for count, new_tokens in ((28, 20), (3, 5), (11, 90)):
         turns = network_of(runtime).sample(requests(new_tokens)[:count])
         gaps = np.concatenate([turn.sampler_logprobs for turn in turns]) - flat_scores(runtime, turns)
-        assert np.abs(gaps).max() < (0.15 if options else 1e-4)
+        assert np.abs(gaps).max() < (0.15 if "bf16" in options else 1e-4)
         assert network_of(runtime)._fast_sampler.mode.compiled and len(traced) == kinds
         update_with(runtime, forest(), apply=True)
 

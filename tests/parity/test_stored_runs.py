@@ -1,6 +1,6 @@
 """Runs as a release stored them. Never write them again: every later version must open them as they are.
 
-Each `stored/format-N` holds a tiny model, its rows, and two runs of two steps. `expected.json` has what that version
+Each `stored/format-N` holds a tiny model, its rows, and runs of two steps. `expected.json` has what that version
 measured when it took each a step further.
 """
 
@@ -65,6 +65,12 @@ def test_it_compares_also_with_a_new_run():
     rlplug.train(*command.split(), "seed=1", "run_dir=new")
     summary = rlplug.compare("torch-ppo", "mlx-lora", "new", html="page.html")
     assert sorted(len(method["finals"]) for method in summary["methods"]) == [1, 2] and not summary["left_out"]
+
+
+def test_a_checkpoint_of_three_sharded_ranks_resumes_in_one_process(stored):
+    if "torch-sharded" not in stored:
+        pytest.skip("this format has no shards")
+    test_it_resumes(stored, "torch-sharded")
 
 
 def test_it_exports(tmp_path):
