@@ -11,6 +11,7 @@ from rlplug.interfaces.bounds import option
 from rlplug.interfaces.component import Component
 from rlplug.interfaces.compute import Backend, Model, Sampler
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.frozen import FrozenModel, Scores, TopK
 from rlplug.interfaces.hookspecs import hookimpl
 from rlplug.interfaces.learners import Critic, Policy
 from rlplug.interfaces.loss_terms import KL
@@ -26,8 +27,10 @@ from rlplug.interfaces.methods import (
     Tracker,
 )
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer, Tokenizer
+from rlplug.interfaces.queries import Distributions, Query
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.settings import Config
+from rlplug.interfaces.teachers import Teacher
 from rlplug.interfaces.types import (
     Array,
     Floats,
@@ -58,7 +61,9 @@ __all__ = [
     "Component",
     "Config",
     "Critic",
+    "Distributions",
     "Floats",
+    "FrozenModel",
     "Generator",
     "Group",
     "Loss",
@@ -73,6 +78,7 @@ __all__ = [
     "Policy",
     "Prepared",
     "Prompt",
+    "Query",
     "Request",
     "Result",
     "Reward",
@@ -80,12 +86,15 @@ __all__ = [
     "Runtime",
     "Sampler",
     "Sampling",
+    "Scores",
     "Selector",
     "Split",
     "Stop",
     "Task",
     "TaskSource",
+    "Teacher",
     "Tokenizer",
+    "TopK",
     "Tracker",
     "Turn",
     "UpdateRule",

@@ -25,6 +25,9 @@ SCENARIOS = {
     "roles": "algorithm=magrpo generator.policy=per_role model.lora.rank=2 backend.fast=false",
     "second_optimiser": REPLAY,
     "sgd": f"{REPLAY} trainer.optimizer=sgd trainer.optimizer.momentum=0.9 trainer.lr=0.1",
+    "pairs": f"{REPLAY} loss=dpo trainer.max_tokens=24",
+    "teacher": f"{REPLAY} loss=gkd teacher=self teacher.hint=1 trainer.max_tokens=24",
+    "top_k": f"{REPLAY} loss=gkd loss.top_k=3 teacher=self teacher.hint=1 model.lora.rank=2",
 }
 MUON = "+trainer.optimizer=muon"
 IN_16_BITS = [("controller", "bf16", "true"), ("critic", "fp16", "true"), ("uneven_and_tied", "fp16", "false")]

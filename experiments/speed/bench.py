@@ -25,6 +25,8 @@ HEADER = f"{'':30}   step s sample s update s  start s   tokens  peak GB"
 
 def both(job: Job, options: argparse.Namespace) -> None:
     against_trl(job, options)
+    if find_spec("trl") and not options.without_trl:
+        on_given_text(job, options)
     if job.model != RANDOM:  # A random model earns no reward.
         time_to_reward(job, options)
 
@@ -46,6 +48,15 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
         least = 4 * 2 * (limit["body"] * ours["nodes"] + limit["head"] * ours["tokens"]) / limit["flops"]
         print(f"  At {limit['flops'] / 1e9:.0f} GFLOP/s the matmuls alone take {least:.1f} s:")
         print(f"  {least / ours['step']:.0%} of rlplug's step. Its hooks, conversions and records: {rest(ours):.2%}.")
+
+
+def on_given_text(job: Job, options: argparse.Namespace) -> None:
+    print(HEADER)
+    for name in ("sft", "dpo") if options.suite == "both" else [options.suite]:
+        ours = replace(job, trainer="given", workload=WORKLOADS[name])
+        sizes = [n for n in options.trl_rows or (1, 2, 4, 8) if n <= ours.workload.prompts]
+        peers = {f"{name}: TRL, {n} at a time": replace(ours, trainer="trl_given", micro_batch=n) for n in sizes}
+        in_turns(f"{name}: rlplug", ours, peers, options)
 
 
 def on_mlx(job: Job, options: argparse.Namespace) -> None:
@@ -130,9 +141,9 @@ def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
 
 def main() -> None:
     suites = {"both": both, "trl": against_trl, "reward": time_to_reward, "mlx": on_mlx, "scaling": scaling}
-    suites |= {"hybrid": on_a_hybrid, "agent": episodes}
+    suites |= {"hybrid": on_a_hybrid, "agent": episodes, "sft": on_given_text, "dpo": on_given_text}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl and then reward")
+    parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl, sft, dpo and reward")
     parser.add_argument("--gsm8k", type=Path, help="its training file; by default the hub's")
     parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
     parser.add_argument("--model", help=f"by default {DEFAULT_MODEL}, and on CUDA {RANDOM}, which needs no network")

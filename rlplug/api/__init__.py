@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlplug.api.reuse import as_given
-from rlplug.interfaces.errors import RlplugError
-from rlplug.interfaces.settings import TRAINING_ONLY, Config
+from rlplug.interfaces.settings import Config, training_only
 from rlplug.runs.result import Result
 
 if TYPE_CHECKING:
@@ -46,6 +45,7 @@ def configure(*overrides: str | Mapping[Any, Any], **settings: Any) -> Config:
 def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) -> dict[str, float]:
     """The `eval/` metrics of a run's last checkpoint, of the checkpoint that `run` names, or else of `model.name`."""
     from rlplug.api.from_checkpoint import evaluate_checkpoint
+    from rlplug.api.lineage import materialise_runs
     from rlplug.config.compose import compose, compose_saved
     from rlplug.config.stored import stored_layer
     from rlplug.training.checkpoints import locate
@@ -56,7 +56,8 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
     folder, checkpoint = locate(run) if run is not None else (None, None)
     if folder:
         stored = stored_layer(folder)
-        saved = {key: value for key, value in stored.value.items() if key not in TRAINING_ONLY}
+        unused = training_only(stored.value["eval"].get("loss", False))
+        saved = {key: value for key, value in stored.value.items() if key not in unused}
         # A reward may read the trainer's settings, as one does that follows a schedule.
         saved["trainer"] = {key: value for key, value in stored.value["trainer"].items() if key != "optimizer"}
         config = compose_saved(_given(overrides, settings), replace(stored, value=saved))
@@ -64,6 +65,7 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
         config = compose(_given(overrides, settings))
     with as_given(config, undo=False):
         config.check(training=False)
+        materialise_runs(config, training=False)
         return evaluate_checkpoint(config, checkpoint)
 
 
@@ -76,29 +78,9 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
 ) -> Path:
     """Writes a run's policy as a Hugging Face folder: merged weights, or a PEFT adapter."""
-    from rlplug.api.from_checkpoint import export_checkpoint
-    from rlplug.config.compose import compose_saved
-    from rlplug.config.stored import stored_layer
-    from rlplug.training.checkpoints import locate
+    from rlplug.api.exporting import export_run
 
-    folder, checkpoint = locate(run)
-    stored = stored_layer(folder)
-    saved = {key: stored.value[key] for key in ("model", "backend")}
-    saved["backend"].setdefault("rounding", _rounding_of_older_run(folder.info(), saved["model"], dtype))
-    # A merge needs no accelerator, low precision or probe of the fast path. Its rounding holds on either back end.
-    plain = {"backend": {"device": "cpu", "precision": "fp32", "fast": False}}
-    given = _given([f"backend.rounding={saved['backend']['rounding']}", *overrides], plain)
-    config = compose_saved(given, replace(stored, value=saved))
-    if config.backend.framework != saved["backend"]["type"] and saved["model"].get("quantize") and not adapter:
-        raise RlplugError("Each back end quantises in its own way. Merge on the run's own, or export with --adapter.")
-    return export_checkpoint(config, checkpoint, Path(out).expanduser(), adapter, policy, dtype)
-
-
-def _rounding_of_older_run(info: Mapping[str, Any], model: Mapping[str, Any], dtype: str) -> str:
-    """Full weights that trained in bfloat16 were evaluated at their nearest values. Any others lose less unbiased."""
-    has_adapter = model.get("adapter") or model.get("lora", {}).get("rank")
-    was_evaluated = info["hardware"].get("precision") == "bf16" and dtype == "bfloat16" and not has_adapter
-    return "nearest" if was_evaluated else "unbiased"
+    return export_run(run, Path(out).expanduser(), overrides, adapter, policy, dtype)
 
 
 def _given(arguments: Sequence[str | Mapping[Any, Any]], settings: Mapping[str, Any]) -> "Given":

@@ -58,7 +58,7 @@ def assemble(config: Config, run_dir: Path, training: bool = True, dry: bool = F
         for name in config.generator.policies():
             state.policies[name] = _policy(config, state, training)
         runtime = LiveRuntime(config, run_dir, tokenizer, data.train, state)
-        for part in parts:
+        for part in sorted(parts, key=lambda part: part.kind != "teacher"):  # Others ask for those in their setup.
             with blame(part):
                 part.setup(runtime)
         yield Assembly(runtime, state, data, hooks, Overlap(runtime, state))
@@ -70,7 +70,7 @@ def _policy(config: Config, state: RunState, training: bool) -> Policy:
         backend.seed(derive(config.seed, "weights"))
         first = next(iter(state.policies.values()), None)
         network = model.load(backend) if first is None else model.load_another(backend, first.network)
-        if training and config.needs().ref_logprobs:
+        if (training or config.eval.loss) and config.needs().ref_logprobs:
             backend.seed(derive(config.seed, "weights"))
             reference = model.load_reference(backend, network)
     policy = GuardedPolicy(

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from rlplug.api.assembly import assemble
+from rlplug.api.lineage import materialise_runs
 from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.methods import Generator, TaskSource
@@ -32,6 +33,7 @@ def dry_run(config: Config) -> None:
 
 
 def _show(config: Config) -> None:
+    materialise_runs(config)
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False, dry=True) as parts:
         runtime, tokenizer = parts.runtime, parts.runtime.tokenizer
         show_notes(parts.data.notes)
@@ -41,7 +43,9 @@ def _show(config: Config) -> None:
         groups = runtime.rollout(runtime.draw(min(ROWS, len(runtime.tasks))))[:ROWS]
         for group in groups:
             show_prompt(group.turns[0], "task", tokenizer)
-            show_episode(group.episodes()[0], config.reward, tokenizer)
+            show_episode(group.episodes()[0], runtime.rewards_of(group.task), tokenizer)
+            if not group.turns[0].sampled:
+                continue
             returns = ", ".join("none" if np.isnan(value) else f"{value:.4g}" for value in group.returns())
             say(f"  the whole group: {returns}")
     say(f"{_summary(groups)} This was a dry run, so nothing was trained or written.", "bold")
@@ -67,6 +71,10 @@ def _lengths(tasks: Sequence[Task], source: TaskSource, generator: Generator, to
 def _summary(groups: Sequence[Group]) -> str:
     if not (measured := rollout_statistics(groups)):
         return "The generator gave no whole group."
+    if "reward/unscored" not in measured:
+        return (
+            f"Given completions: {measured['length/mean']:.0f} tokens each on average, and the loss is on those alone."
+        )
     shares = f"{measured['length/truncated']:.0%} truncated, {measured['reward/unscored']:.0%} unscored"
     if "reward/mean" not in measured:
         return f"Completions: {shares}."

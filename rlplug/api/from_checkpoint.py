@@ -1,4 +1,4 @@
-"""What can be done with a checkpoint: evaluate it, or export it."""
+"""Evaluates a checkpoint, once it is known to fit the model."""
 
 import logging
 from collections.abc import Mapping
@@ -9,11 +9,9 @@ from rlplug.api.assembly import assemble
 from rlplug.api.environment import warn_of_upgrades
 from rlplug.api.provenance import check_trained_model
 from rlplug.api.resource_errors import explain_resource_errors
-from rlplug.interfaces.component import Component, blame
+from rlplug.interfaces.component import Component
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.settings import Config
-from rlplug.runs.run_dirs import is_used
 from rlplug.training.checkpoints import run_of, step_of
 from rlplug.training.data import Data
 from rlplug.training.evaluation import evaluate
@@ -27,7 +25,7 @@ logger = logging.getLogger(__name__)
 def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, float]:
     """With the run's own config, this repeats the evaluation at the checkpoint's step. It writes nothing."""
     if checkpoint is not None:
-        _check_sources(checkpoint, config.parts(training=False), config.accept_changes)
+        check_sources(checkpoint, config.parts(training=False), config.accept_changes)
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False) as parts:
         if not parts.data.evaluation:
             raise RlplugError("The task holds nothing out. Name what to evaluate on with eval.tasks.")
@@ -43,34 +41,13 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
             _warn_of_other_tasks(checkpoint, parts.data)
             parts.state.step = step_of(checkpoint)
             for name, policy in parts.state.policies.items():
-                policy.optimizer.load_weights(_policy_folder(checkpoint, name))
+                policy.optimizer.load_weights(policy_folder(checkpoint, name))
         sampled = evaluate(parts.data.evaluation, parts.runtime, parts.state, parts.hooks)
-        show_samples(next(iter(sampled.values())))
+        show_samples(next(iter(sampled.values()), []))
         return {"step": parts.state.step} | dict(sorted(parts.state.metrics.take().items()))
 
 
-@explain_resource_errors()
-def export_checkpoint(
-    config: Config, checkpoint: Path, out: Path, adapter: bool, policy: str | None, dtype: str
-) -> Path:
-    if out.exists() and (out.is_file() or is_used(out)):
-        raise RlplugError(f"{out} is not an empty folder. Choose another place.")
-    weights = _policy_folder(checkpoint, policy)
-    _check_sources(checkpoint, {"model": config.model}, config.accept_changes)
-    with blame(config.model):
-        network = config.model.load(config.backend)
-        config.backend.optimizer(network, AdamW()).load_weights(weights)
-        out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        # On the disk of `out`, which may be a mount point.
-        with TemporaryDirectory(dir=out if out.exists() else out.resolve().parent, prefix=".export-") as scratch:
-            config.model.export(network, Path(scratch), adapter, dtype)
-            out.mkdir(exist_ok=True)
-            for file in Path(scratch).iterdir():
-                file.rename(out / file.name)
-    return out
-
-
-def _check_sources(checkpoint: Path, components: Mapping[str, Component], accept_changes: bool) -> None:
+def check_sources(checkpoint: Path, components: Mapping[str, Component], accept_changes: bool) -> None:
     folder = run_of(checkpoint)
     check_trained_model(components, folder.info()["sources"], folder.path, accept_changes)
     warn_of_upgrades(folder.info(), components.values())
@@ -87,7 +64,7 @@ def _warn_of_other_tasks(checkpoint: Path, data: Data) -> None:
         )
 
 
-def _policy_folder(checkpoint: Path, name: str | None) -> Path:
+def policy_folder(checkpoint: Path, name: str | None) -> Path:
     folders = {folder.name: folder for folder in sorted(checkpoint.glob("policies/*"))}
     if name is None and len(folders) > 1:
         raise RlplugError(f"The run has the policies {', '.join(folders)}. Choose one with --policy.")

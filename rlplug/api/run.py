@@ -9,6 +9,7 @@ from typing import Any
 from rlplug.api import provenance
 from rlplug.api.assembly import Assembly, assemble
 from rlplug.api.environment import environment, warn_of_upgrades
+from rlplug.api.lineage import lineage, materialise_runs
 from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.api.resuming import check_unchanged
 from rlplug.api.steps import take_steps
@@ -36,6 +37,7 @@ def run(config: Config, wait: bool = False) -> Result:
 
 def _lead(config: Config, wait: bool) -> Result:
     given = config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
+    materialise_runs(config)
     described = describe(config) | {"resume": False, "accept_changes": False}
     if config.resume and not wait and not given.exists():
         near = "".join(f" Did you mean {path}?" for path in nearest_paths(given)[:1])
@@ -85,6 +87,7 @@ def _start(config: Config, folder: RunFolder, described: Mapping[str, Any], earl
             logger.warning("The task holds nothing out, so there is no evaluation. Set eval.tasks to have one.")
         info = {"status": "running", **environment(config.backend.hardware()), "data": data}
         info |= {"may_change": config.may_change(), "sources": sources, "accepted_changes": accepted}
+        info["lineage"] = earlier.get("lineage", {}) if earlier else lineage(config)
         folder.begin(info, described, parts.state.step if earlier else -1, reported=unreported is None)
         show_notes(parts.data.notes)
         parts.state.preview = Preview(parts.runtime.tokenizer)

@@ -12,11 +12,12 @@ from rlplug.runs.curves import draw_curves
 from rlplug.runs.folder import RunFolder
 from rlplug.training import loop
 from rlplug.training.checkpoints import Unreported
+from rlplug.training.data import reward_labels
 from rlplug.training.diagnosis import Diagnosis
 from rlplug.training.evaluation import evaluate
 from rlplug.training.progress import Display, show_samples
 from rlplug.training.saving import Saver
-from rlplug.training.statistics import advantage_statistics, rollout_statistics
+from rlplug.training.statistics import advantage_statistics, rollout_statistics, source_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +27,13 @@ def take_steps(parts: Assembly, folder: RunFolder, unreported: Unreported | None
     state, config, trainer = parts.state, parts.runtime.config, parts.runtime.config.trainer
     saver = Saver(folder, config.parts(), state, trainer.keep_checkpoints)
     diagnosis = Diagnosis(
-        rewards=list(config.reward),
-        compares_episodes=config.needs().group_size > 1,
+        rewards=reward_labels(config, parts.runtime.tasks),
+        compares_episodes=config.needs().group_size > 1 and not config.needs().tied_groups,
         reads_text=parts.runtime.tokenizer is not None,
         max_logprob_gap=trainer.max_logprob_gap,
     )
     diagnosis.recall(folder.metrics())
-    display = Display(state.step, trainer.steps, trainer.token_budget, config.eval.tasks)
+    display = Display(state.step, trainer.steps, trainer.token_budget, parts.data.evaluation)
 
     def finish(step: Unreported) -> None:
         saver.mark(step, parts.overlap.states_before)
@@ -42,6 +43,8 @@ def take_steps(parts: Assembly, folder: RunFolder, unreported: Unreported | None
         if _due(parts, trainer.checkpoint_every):
             saver.save()
         diagnosis.observe(row)
+        if state.step == 1:
+            _warn_of_idle_teachers(parts)
 
     with watching(saver.can_stop), display:
         try:
@@ -73,7 +76,7 @@ def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
         # Rewards are those of all that was generated: a selector's choice would flatter or hide them.
         measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
     measured |= {"groups/selected": len(groups), "lr": config.trainer.lr * config.trainer.lr_factor(state.step)}
-    measured["tokens/total"] = state.tokens
+    measured |= source_statistics(state.generated) | {"tokens/total": state.tokens}
     for name, value in measured.items():
         metrics.mean(name, value)
     return groups
@@ -103,6 +106,15 @@ def _report(
         draw_curves(folder.metrics(), folder.path / "curves.png")
     parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
     return row
+
+
+def _warn_of_idle_teachers(parts: Assembly) -> None:
+    config = parts.runtime.config
+    for name in [*["teacher"] * (config.teacher is not None), *config.teachers]:
+        if name not in parts.state.teachers:
+            logger.warning(
+                "No component has asked for the teacher '%s'. To learn from it, set algorithm=distill.", name
+            )
 
 
 def _due(parts: Assembly, every: int) -> bool:

@@ -32,6 +32,7 @@ class LanguageNetwork(Network):
     why_plain: str | None = None
     _fast_sampler: Any = None
     """A policy's decoder, made at the first use."""
+    _frozen_head: Any = None
 
     def choose_path(self, fast: bool, obstacle: str | None, only_in_training: bool = False) -> None:
         self.shares_prefixes = fast and obstacle is None
@@ -70,6 +71,10 @@ class LanguageNetwork(Network):
     def decode(self, requests: Sequence[Request], completions: Completions, batch_size: int) -> list[list[int]] | None:
         """Runs a policy's fast sampler. Returns each completion's routes, if the model has experts."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
+
+    def frozen_head(self) -> Any:
+        """What turns the "states" that it gave last into logits."""
+        return self._frozen_head
 
     def refused_graphs(self) -> int | None:
         """After sampling and training, how many parts of `backend.compile` failed their probes. None if it is off."""
@@ -130,3 +135,6 @@ class Snapshot(Network):
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         return self._network.split(turns, max_tokens)
+
+    def frozen_head(self) -> Any:
+        return self._network.frozen_head()

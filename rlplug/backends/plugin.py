@@ -3,10 +3,12 @@
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX, Torch
 from rlplug.backends.reward_model import RewardModel
+from rlplug.backends.teachers import LocalTeacher, SelfTeacher
 from rlplug.backends.update_rules import SGD, Muon
 from rlplug.interfaces.compute import Backend, Model
 from rlplug.interfaces.hookspecs import hookimpl
 from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.teachers import Teacher
 from rlplug.interfaces.update_rules import OnlyAdamW, UpdateRule
 
 
@@ -18,6 +20,11 @@ def rlplug_backends() -> dict[str, type[Backend]]:
 @hookimpl
 def rlplug_models() -> dict[str, type[Model]]:
     return {"causal_lm": CausalLM}
+
+
+@hookimpl
+def rlplug_teachers() -> dict[str, type[Teacher]]:
+    return {"local": LocalTeacher, "self": SelfTeacher}
 
 
 @hookimpl

@@ -6,23 +6,30 @@ from pathlib import Path
 import rlplug
 from rlplug import hookimpl
 from rlplug.builtin.advantages.blend import Blend
+from rlplug.builtin.advantages.distill import Distill
 from rlplug.builtin.advantages.entropy_weighted import EntropyWeighted
 from rlplug.builtin.advantages.gae import GAE
 from rlplug.builtin.advantages.gdpo import GDPO
 from rlplug.builtin.advantages.grpo import GRPO, DrGRPO
 from rlplug.builtin.advantages.kl_shaped import KLShaped
 from rlplug.builtin.advantages.maxrl import MaxRL
+from rlplug.builtin.advantages.none import NoAdvantage
 from rlplug.builtin.advantages.reinforce import Reinforce, ReinforcePlusPlus
 from rlplug.builtin.advantages.remax import ReMax
 from rlplug.builtin.advantages.rloo import RLOO
 from rlplug.builtin.advantages.scaled import Scaled
+from rlplug.builtin.generators.given import Given, Pairs
 from rlplug.builtin.generators.replay import Replay
 from rlplug.builtin.generators.sample import Sample
 from rlplug.builtin.losses.cispo import CISPO
 from rlplug.builtin.losses.clipped import Clipped
+from rlplug.builtin.losses.dpo import DPO
+from rlplug.builtin.losses.gkd import GKD
 from rlplug.builtin.losses.gspo import GSPO
+from rlplug.builtin.losses.importance import ImportanceSampling
 from rlplug.builtin.losses.reinforce import PolicyGradient
 from rlplug.builtin.losses.sapo import SAPO
+from rlplug.builtin.losses.sft import SFT
 from rlplug.builtin.rewards.exact import Exact
 from rlplug.builtin.rewards.format import Format
 from rlplug.builtin.rewards.keyword import Keyword
@@ -38,6 +45,7 @@ from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
 from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
+from rlplug.builtin.tasks.mix import Mix
 from rlplug.builtin.tasks.rows import Rows
 from rlplug.builtin.trackers.none import NoTracker
 from rlplug.builtin.trackers.wandb import WandB
@@ -45,7 +53,7 @@ from rlplug.builtin.trackers.wandb import WandB
 
 @hookimpl
 def rlplug_generators() -> dict[str, type[rlplug.Generator]]:
-    return {"sample": Sample, "replay": Replay}
+    return {"sample": Sample, "replay": Replay, "given": Given, "pairs": Pairs}
 
 
 @hookimpl
@@ -78,12 +86,24 @@ def rlplug_advantages() -> dict[str, type[rlplug.Advantage]]:
         "kl_shaped": KLShaped,
         "scaled": Scaled,
         "blend": Blend,
+        "distill": Distill,
+        "none": NoAdvantage,
     }
 
 
 @hookimpl
 def rlplug_losses() -> dict[str, type[rlplug.Loss]]:
-    return {"clipped": Clipped, "gspo": GSPO, "cispo": CISPO, "sapo": SAPO, "reinforce": PolicyGradient}
+    return {
+        "clipped": Clipped,
+        "gspo": GSPO,
+        "cispo": CISPO,
+        "sapo": SAPO,
+        "reinforce": PolicyGradient,
+        "importance_sampling": ImportanceSampling,
+        "sft": SFT,
+        "dpo": DPO,
+        "gkd": GKD,
+    }
 
 
 @hookimpl
@@ -93,7 +113,7 @@ def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
 
 @hookimpl
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
-    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows}
+    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows, "mix": Mix}
 
 
 @hookimpl

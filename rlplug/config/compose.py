@@ -72,7 +72,8 @@ def _merged(layers: Sequence[Layer], resolver: Resolver) -> tuple[Config, Merger
     while True:
         # The draft tells which components make suggestions. What is only evaluated on has no say in training.
         draft = Merger(resolver).section(Config, [base, *layers], "")
-        parts = [part for key, part in components(draft).items() if not key.startswith("eval.")]
+        silent = ("eval.", *(f"{key}." for key, part in components(draft).items() if part.speaks_for_parts))
+        parts = [part for key, part in components(draft).items() if not key.startswith(silent)]
         merger = Merger(resolver)
         config: Config = merger.section(Config, [base, *(Layer(x.suggests, strict=False) for x in parts), *layers], "")
         if not resolver.pending:

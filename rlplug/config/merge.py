@@ -17,7 +17,7 @@ from rlplug.config.registry import registry
 from rlplug.config.values import Opaque, convert, describe, is_location, option_types, sections_in
 from rlplug.interfaces.component import Component, options_of, stored_defaults
 from rlplug.interfaces.errors import RlplugError, unknown
-from rlplug.interfaces.hookspecs import KEYS
+from rlplug.interfaces.hookspecs import KEYS, UNNAMED
 from rlplug.interfaces.keys import TYPE, join
 
 
@@ -160,6 +160,8 @@ class Merger:
             if not any(layer.command_line for layer in layers):
                 return made
         layers = [x if isinstance(x.value, Mapping) else replace(x, value={TYPE: x.value}) for x in layers]
+        if kind in UNNAMED and not any(TYPE in layer.value for layer in layers):
+            layers = [Layer({TYPE: UNNAMED[kind]}), *layers]
         if not (naming := [layer for layer in layers if TYPE in layer.value]):
             raise RlplugError(f"{key} names no {kind}. Choose one with {key}=NAME.")
         if isinstance(name := naming[-1].value[TYPE], Component):

@@ -14,8 +14,9 @@ from rlplug.api import export
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.rounding import DTYPES, rounded_values
 from rlplug.doctor import variants
-from rlplug.doctor.lab import TASK, TRUSTED, Lab, forest, gradients_of, logprobs_of, sampler_gap
+from rlplug.doctor.lab import SHAPE, TASK, TRUSTED, Lab, forest, gradients_of, logprobs_of, sampler_gap
 from rlplug.interfaces.methods import Reward
+from rlplug.interfaces.queries import Query, with_query
 from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Request, Sampling, Turn
 from rlplug.testing.tiny import Shape, save_model
 from rlplug.training.checkpoints import checkpoints
@@ -201,6 +202,18 @@ def deep_tree(lab: Lab) -> list[Figure]:
     return [Figure("worst gradient's relative error", error, GRADIENT_LIMIT[lab.precision])]
 
 
+def teacher(lab: Lab) -> list[Figure]:
+    """A frozen model in 16 bits, and the divergence from its whole distributions, in chunks."""
+    other = save_model(lab.folder / "teacher", shape=replace(SHAPE, width=64, heads=1))
+    found = []
+    for changes in ({}, TRUSTED | {"backend.head_chunk_mb": 1000}):
+        with lab.loaded({"teacher.name": str(other)} | changes) as runtime:
+            scores = runtime.teacher().score(forest(), distributions=True)
+            turns = [with_query(turn, Query(target=x.distributions, beta=0.5)) for turn, x in scores.items()]
+            found.append(gradients_of(runtime, turns, output="divergence"))
+    return [Figure("the gradient's relative error", _whole(*found), GRADIENT_LIMIT[lab.precision])]
+
+
 def _against_plain(lab: Lab, model: dict[str, str]) -> list[Figure]:
     expected, limit = lab.measure(model | TRUSTED), LOGPROB_LIMIT[lab.precision]
     with lab.loaded(model) as runtime:
@@ -233,6 +246,7 @@ CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "experts": experts,
     "hybrid": hybrid,
     "deep_tree": deep_tree,
+    "teacher": teacher,
 }
 
 

@@ -108,7 +108,9 @@ def logprobs_of(runtime: LiveRuntime, turns: Sequence[Turn]) -> Floats:
     return np.concatenate([scores[turn] for turn in turns])
 
 
-def gradients_of(runtime: LiveRuntime, turns: Sequence[Turn], max_tokens: int = 160) -> dict[str, Floats]:
+def gradients_of(
+    runtime: LiveRuntime, turns: Sequence[Turn], max_tokens: int = 160, output: str = "logprobs"
+) -> dict[str, Floats]:
     """Accumulated over two or more micro-batches, and left in the optimiser."""
     policy, xp, tokens = runtime.policy(DEFAULT_POLICY), runtime.config.backend.xp, sum(len(t.ids) for t in turns)
 
@@ -116,7 +118,10 @@ def gradients_of(runtime: LiveRuntime, turns: Sequence[Turn], max_tokens: int = 
         advantages = xp.asarray(np.sin(np.concatenate([turn.ids for turn in batch])))
 
         def loss(outputs: Mapping[str, Array]) -> dict[str, Array]:
-            return {"loss": xp.sum(advantages * outputs["logprobs"] + 0.1 * outputs["entropy"]) / tokens}
+            return {
+                "loss": xp.sum(advantages * outputs[output] + 0.1 * (output == "logprobs") * outputs["entropy"])
+                / tokens
+            }
 
         return loss
 

@@ -53,6 +53,9 @@ class ArrayNamespace(ABC):
     def softplus(self, x: Array) -> Array:
         return self._library.logaddexp(x, self._library.zeros_like(x))
 
+    def logaddexp(self, x: Array, y: Array) -> Array:
+        return self._library.logaddexp(x, y)
+
     # At a tie torch splits the gradient and MLX gives it to the second argument. Here it goes to the first.
     # `y != y` lets a NaN in either argument through.
     def minimum(self, x: Array | float, y: Array | float) -> Array:
@@ -78,15 +81,16 @@ class Padding:
         self.tokens = int(lengths.sum())
 
     def constant(self, rows: Iterable[float | Floats]) -> Array:
-        """From a number or a vector for each turn."""
-        padded = np.zeros(self._real.shape, np.float32)
+        """From a number for each turn, or an array whose first axis is its tokens."""
+        rows = list(rows)
+        padded = np.zeros(self._real.shape + np.shape(rows[0])[1:], np.float32)
         for row, real, values in zip(padded, self._real, rows, strict=True):
             row[real] = values
         return self._xp.asarray(padded)
 
     def padded(self, flat: Array) -> Array:
         """From the back end's array of all turns' tokens end to end, keeping its gradient."""
-        return self._xp.where(self.real, flat[self._index], 0.0)
+        return self._xp.where(self.real if flat.ndim == 1 else self.real[..., None], flat[self._index], 0.0)
 
     def total(self, padded: Array) -> Array:
         return self._xp.sum(self._xp.where(self.real, padded, 0.0))

@@ -12,6 +12,7 @@ from rlplug.interfaces.component import Component
 from rlplug.interfaces.compute import Backend, Model, Sampler
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.runtime import Runtime
+from rlplug.interfaces.teachers import Teacher
 from rlplug.interfaces.types import Group
 from rlplug.interfaces.update_rules import UpdateRule
 
@@ -26,6 +27,7 @@ KINDS: dict[str, tuple[type[Component], str]] = {
     "selector": (Selector, "rlplug_selectors"),
     "task": (TaskSource, "rlplug_tasks"),
     "model": (Model, "rlplug_models"),
+    "teacher": (Teacher, "rlplug_teachers"),
     "sampler": (Sampler, "rlplug_samplers"),
     "backend": (Backend, "rlplug_backends"),
     "tracker": (Tracker, "rlplug_trackers"),
@@ -35,6 +37,8 @@ KEYS = {kind: kind for kind in KINDS} | {"optimizer": "trainer.optimizer"}
 """Where the config holds each kind."""
 GROUPS = tuple(kind for kind, key in KEYS.items() if key == kind)
 """The kinds that are Hydra config groups. A group named `optimizer` is a user's own."""
+UNNAMED = {"teacher": "local"}
+"""The component that an optional section has if it is given options and no name."""
 PRESET_KINDS = ("algorithm", "experiment")
 
 
@@ -71,6 +75,11 @@ def rlplug_tasks() -> Mapping[str, type[TaskSource]]:
 @hookspec
 def rlplug_models() -> Mapping[str, type[Model]]:
     """Kinds of model by name."""
+
+
+@hookspec
+def rlplug_teachers() -> Mapping[str, type[Teacher]]:
+    """Kinds of teacher by name."""
 
 
 @hookspec

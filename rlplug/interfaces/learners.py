@@ -11,6 +11,7 @@ import numpy as np
 from rlplug.interfaces.arrays import ArrayNamespace, Padding
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
+from rlplug.interfaces.queries import Query, with_queries
 from rlplug.interfaces.types import Array, Floats, PerTurn, Turn
 
 
@@ -34,6 +35,11 @@ def accumulate(
         if math.isfinite(norm) or not math.isfinite(sums["loss"]) or not optimizer.lower_loss_scale():
             return sums, norm
         optimizer.clear()
+
+
+def check_answered(query: Query, outputs: Mapping[str, object]) -> None:
+    for name in (name for name in query.outputs if name not in outputs):
+        raise RlplugError(f"A component asks for '{name}', which this model does not give. Use model=causal_lm.")
 
 
 @dataclass
@@ -62,12 +68,31 @@ class Learner:
                 outputs.setdefault(name, {}).update(zip(batch, np.split(flat, cuts), strict=True))
         return outputs
 
+    def query(
+        self, network: Network, turns: Sequence[Turn], queries: Mapping[Turn, Query] | None
+    ) -> dict[str, dict[Turn, Floats]]:
+        """`outputs`, with those that `queries` ask for."""
+        copies = with_queries(turns, queries)
+        outputs = self.outputs(network, list(copies.values()))
+        if turns and queries:
+            check_answered(queries[turns[0]], outputs)
+        return {name: {turn: values[copy] for turn, copy in copies.items()} for name, values in outputs.items()}
+
     def update(
-        self, turns: Sequence[Turn], objective: Callable[[Sequence[Turn]], Objective], source: str
+        self,
+        turns: Sequence[Turn],
+        objective: Callable[[Sequence[Turn]], Objective],
+        source: str,
+        together: Sequence[Sequence[Turn]] | None = None,
     ) -> dict[str, float]:
-        """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`."""
+        """One optimiser step on the sum of the micro-batches' objectives. Returns their sums, and `grad_norm`.
+
+        `together` divides the turns into parts that no micro-batch may split.
+        """
+        network, budget = self.network, self._max_tokens
         try:
-            sums, norm = accumulate(self.optimizer, self.network.split(turns, self._max_tokens), objective)
+            batches = network.split(turns, budget) if together is None else network.split_groups(together, budget)
+            sums, norm = accumulate(self.optimizer, batches, objective)
             limit = self._settings.max_grad_norm
             if not (math.isfinite(sums["loss"]) and math.isfinite(norm)):
                 raise RlplugError(

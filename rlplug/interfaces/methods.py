@@ -16,6 +16,7 @@ from rlplug.interfaces.component import Component
 from rlplug.interfaces.loss_terms import KLTerm, Mismatch
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.runtime import Runtime
+from rlplug.interfaces.seeding import epoch_order
 from rlplug.interfaces.types import (
     DEFAULT_POLICY,
     Floats,
@@ -52,6 +53,11 @@ class Generator(Component, ABC):
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, tuple(self.stop))
+
+    @property
+    def reserved_tokens(self) -> int:
+        """What a model's context must hold beyond `prompt_length`."""
+        return self.max_new_tokens
 
     def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
         """The tokens that a task needs before a reply. Overlong tasks are dropped by this, before `setup`."""
@@ -111,6 +117,11 @@ class Advantage(Component):
 
     kind = "advantage"
 
+    @property
+    def uses_rewards(self) -> bool:
+        """If not, rewards are only measured, and a run does without those that its tasks have no answers for."""
+        return True
+
     def compare(self, returns: Floats) -> Floats:
         """The advantages of one group's scored episodes, from their returns."""
         raise NotImplementedError(f"{type(self).__name__} must define compare or estimate.")
@@ -134,6 +145,8 @@ class Loss(Component, ABC):
     kind = "loss"
     vanishes: ClassVar[bool] = False
     """Whether zero advantages give zero terms and gradients, so that such turns may skip the training pass."""
+    whole_groups: ClassVar[bool] = False
+    """Whether a micro-batch holds whole groups, so that `compute` may couple their rows. They then set the memory."""
 
     aggregation: Aggregation = "token_mean"
     mask_truncated: bool = False
@@ -144,7 +157,7 @@ class Loss(Component, ABC):
 
     @abstractmethod
     def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
-        """A pure function. Each row may depend only on itself, since micro-batches split groups."""
+        """A pure function. Each row may depend only on itself, or under `whole_groups` on its group."""
 
     def prepare(self, groups: Sequence[Group], runtime: Runtime) -> Prepared:
         """For a loss that couples turns: sees the whole groups of one update, just before it."""
@@ -177,6 +190,8 @@ class Split:
     """Lines on how the data was read, such as the columns used and unused. A run shows them when it starts."""
     shuffled: bool = False
     """Whether `held_out` is in random order, so that `eval.limit` may take its first tasks and need not draw any."""
+    by_source: bool = False
+    """Whether the held-out tasks of each `Task.source` are an evaluation set of that name."""
 
 
 @dataclass(kw_only=True)
@@ -193,6 +208,8 @@ class TaskSource(Component, ABC):
     max_prompt_tokens: int | None = option(None, at_least=1)
     """Longer prompts are dropped and counted. By default, whatever leaves room for the reply."""
     chat_template_kwargs: dict[str, object] = field(default_factory=dict)
+    reward: dict[str, Reward] = field(default_factory=dict)
+    """For its own tasks, in place of the run's."""
 
     @abstractmethod
     def load(self) -> Split:
@@ -201,6 +218,27 @@ class TaskSource(Component, ABC):
     def load_for_evaluation(self) -> Sequence[Task]:
         """What it supplies when it is one of `eval.tasks`."""
         return self.load().held_out
+
+    def held_out_sets(self) -> list[str]:
+        """Under `Split.by_source`, the names of its evaluation sets."""
+        return []
+
+    def origin_of(self, task: Task) -> TaskSource:
+        """The source whose rewards and limits hold for a task: this one, or one that it draws from."""
+        return self
+
+    def rewards_of(self, task: Task) -> Mapping[str, Reward]:
+        """Empty where the run's own apply."""
+        own = (source.reward for source in (self.origin_of(task), self))
+        # A plugin's source may have an option of that name, with a meaning of its own.
+        return next(
+            (x for x in own if x and isinstance(x, dict) and all(isinstance(y, Reward) for y in x.values())), {}
+        )
+
+    def draw_at(self, tasks: Sequence[Task], positions: range) -> list[Task]:
+        """The run's draws at these positions, counted from 0. They depend on nothing else, so a run resumes exactly."""
+        places = (divmod(position, len(tasks)) for position in positions)
+        return [tasks[int(epoch_order(self.seed, e, len(tasks))[i]) if self.shuffle else i] for e, i in places]
 
 
 @dataclass(kw_only=True)

@@ -53,6 +53,12 @@ class Tokenizer(ABC):
         """The ids that close the sampled `reply` to `history`, add `messages` and open the next reply."""
         raise NotImplementedError(f"{type(self).__name__} cannot continue a conversation.")
 
+    def encode_given(
+        self, prompt: Prompt, completion: Prompt, **template_options: Any
+    ) -> list[tuple[list[int], list[int]]]:
+        """For each of the assistant's turns in `completion`: the ids before it, and its own through its end token."""
+        raise NotImplementedError(f"{type(self).__name__} cannot encode given completions.")
+
 
 class Network(ABC):
     """A loaded model, written in one back end's framework."""
@@ -67,6 +73,7 @@ class Network(ABC):
         """Float32 vectors over the turns' sampled tokens, end to end.
 
         A policy gives "logprobs" and "entropy". A critic gives "values", each of the state before its token.
+        A language model also answers the `query` of `Queried` turns.
         """
 
     def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, Array]]:
@@ -97,6 +104,15 @@ class Network(ABC):
                 batches.append([])
                 longest = len(turn.prompt_ids) + len(turn.ids)
             batches[-1].append(turn)
+        return batches
+
+    def split_groups(self, groups: Sequence[Sequence[Turn]], max_tokens: int) -> list[list[Turn]]:
+        """Like `split`, but each of `groups` stays whole. One that exceeds the budget goes alone."""
+        batches: list[list[Turn]] = []
+        for group in sorted(groups, key=lambda group: group[0].prompt_ids):  # So that neighbours share the most.
+            if not batches or len(self.split([*batches[-1], *group], max_tokens)) > 1:
+                batches.append([])
+            batches[-1] += group
         return batches
 
 

@@ -1,13 +1,15 @@
 """What components can ask of a run in progress. `training/runtime.py` implements it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from rlplug.interfaces.frozen import FrozenModel
 from rlplug.interfaces.learners import Critic, Policy
 from rlplug.interfaces.networks import AdamW, Tokenizer
+from rlplug.interfaces.queries import Query
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Task, Turn
 
 
@@ -58,8 +60,16 @@ class Runtime(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         """A turn for each request, in order."""
 
-    def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
-        """The "logprobs" and "entropy" of any turns' `ids`, under their policies as they are now."""
+    def rewards_of(self, task: Task) -> Mapping[str, Any]:
+        """The `Reward` components that score a task in the present phase, by label."""
+
+    def score(
+        self, turns: Sequence[Turn], reference: bool = False, queries: Mapping[Turn, Query] | None = None
+    ) -> dict[str, dict[Turn, Floats]]:
+        """The "logprobs" and "entropy" of any turns' `ids` under their policies now, and what `queries` ask for."""
+
+    def teacher(self, name: str = "teacher") -> FrozenModel:
+        """The config's `teacher`, or one of its `teachers`. It loads at the first call, so make one in `setup`."""
 
     def policy(self, name: str) -> Policy:
         """One of those that the generator names."""

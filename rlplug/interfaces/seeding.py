@@ -12,6 +12,6 @@ def derive(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)
 def epoch_order(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
     return np.random.default_rng(derive(seed, "order", epoch)).permutation(size)

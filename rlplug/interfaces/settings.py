@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -13,13 +14,22 @@ from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.shaping import Shaping
-from rlplug.interfaces.types import Needs
+from rlplug.interfaces.teachers import Teacher
+from rlplug.interfaces.types import Needs, Task
 from rlplug.interfaces.update_rules import OnlyAdamW, UpdateRule
 
 logger = logging.getLogger(__name__)
-TRAINING_ONLY = ("advantage", "loss", "selector", "tracker", "trainer")
+TRAINING_ONLY = ("advantage", "loss", "selector", "tracker", "trainer", "teacher", "teachers")
+OF_THE_LOSS = ("advantage", "loss", "teacher", "teachers")
+"""Those of them that an evaluation has under `eval.loss`."""
+TEACHER = "teacher"
 HELD_OUT = "held_out"
 """The name of the evaluation set that the training task supplies."""
+
+
+def training_only(with_loss: bool) -> list[str]:
+    """The top-level keys that an evaluation does without."""
+    return [key for key in TRAINING_ONLY if not (with_loss and key in OF_THE_LOSS)]
 
 
 @dataclass(kw_only=True)
@@ -96,6 +106,8 @@ class Eval:
     """Whether named sets take the training task's system prompt and template, where they are given none."""
     sets: dict[str, EvalSet] = field(default_factory=dict)
     """Exceptions for single sets, by their names."""
+    loss: bool = False
+    """Also measures the training loss on each set. A set without rewards is then not sampled."""
 
     def of(self, name: str) -> "Eval":
         """The options that hold for one set."""
@@ -125,11 +137,33 @@ class Config:
     eval: Eval = field(default_factory=Eval)
     accept_changes: bool = False
     """Resumes, evaluates or exports a run although its model, code or tasks have changed. It is never stored."""
+    teacher: Teacher | None = None
+    teachers: dict[str, Teacher] = field(default_factory=dict)
+    """Further frozen models, by the names that components ask for."""
 
     def parts(self, training: bool = True) -> dict[str, Component]:
         """The components by key, nested ones too. Evaluation alone leaves out those that only train."""
-        skipped = () if training else TRAINING_ONLY
+        skipped = () if training else training_only(self.eval.loss)
         return {key: part for key, part in components(self).items() if key.partition(".")[0] not in skipped}
+
+    def teacher_named(self, name: str) -> Teacher:
+        if name == TEACHER and self.teacher is not None:
+            return self.teacher
+        if name in self.teachers:
+            return self.teachers[name]
+        if name == TEACHER:
+            raise RlplugError("This method needs a teacher. Set teacher.name to a model or a run, or teacher=self.")
+        raise RlplugError(f"There is no teacher '{name}'. Add teachers.{name}=local teachers.{name}.name=MODEL.")
+
+    def rewards_of(self, task: Task, evaluating: str | None = None) -> Mapping[str, Reward]:
+        """Those that score a task: in training, or in the evaluation set of that name."""
+        if evaluating is None:
+            return self.task.rewards_of(task) or self.reward
+        for_the_set = self.eval.sets.get(evaluating, EvalSet()).reward
+        if evaluating in self.eval.tasks:
+            own = self.eval.tasks[evaluating].rewards_of(task)
+            return for_the_set or own or self.eval.reward or self.rewards_of(replace(task, source=None))
+        return for_the_set or self.eval.reward or self.rewards_of(task)
 
     def may_change(self) -> list[str]:
         """The keys that a resumed run may change: how long it runs, on what resources, and how it is reported."""
@@ -150,6 +184,7 @@ class Config:
             answers=any(needs.answers for needs in each),
             group_size=max(needs.group_size for needs in each),
             backend=next((needs.backend for needs in each if needs.backend), None),
+            tied_groups=any(needs.tied_groups for needs in each),
         )
 
     def check(self, training: bool = True) -> None:
@@ -172,8 +207,11 @@ class Config:
         for name, source in self.eval.tasks.items():
             if source.chat_template_kwargs not in ({}, self.task.chat_template_kwargs):
                 raise RlplugError(f"task.chat_template_kwargs serves all sets. Remove that of eval.tasks.{name}.")
-        for name in (name for name in self.eval.sets if name not in (self.eval.tasks or [HELD_OUT])):
-            mistake = unknown("evaluation set in eval.sets:", name, self.eval.tasks or [HELD_OUT])
+        if self.eval.loss and self.loss.vanishes:
+            raise RlplugError(f"The {title(self.loss)} is 0 without advantages, so set eval.loss=false.")
+        sets = list(self.eval.tasks) or self.task.held_out_sets() or [HELD_OUT]
+        for name in (name for name in self.eval.sets if name not in sets):
+            mistake = unknown("evaluation set in eval.sets:", name, sets)
             if training:
                 raise mistake
             logger.warning("%s", mistake)  # A stored run is being evaluated on other sets than its own.

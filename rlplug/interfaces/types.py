@@ -32,6 +32,10 @@ class Task:
     """The row's other columns."""
     alternatives: list[str] = field(default_factory=list)
     """Further answers that are right."""
+    completions: list[Prompt] = field(default_factory=list)
+    """What the data has after the prompt: text, or the rest of a conversation. Of a pair, the chosen is first."""
+    source: str | None = None
+    """The part of a mixture that it is from. Metrics are also given for each."""
 
     def answers(self) -> list[str]:
         return [] if self.answer is None else [self.answer, *self.alternatives]
@@ -82,6 +86,12 @@ class Request:
         asked = {f.name: getattr(self, f.name) for f in fields(Request)}
         return Turn(**asked, ids=ids, sampler_logprobs=np.asarray(logprobs, np.float32), text=text, stop=stop)
 
+    def given(self, ids: list[int], text: str) -> Turn:
+        """A turn that was not sampled. It has no sampler's log-probs, and no reward scores it."""
+        turn = self.reply(ids, [], text, Stop.END)
+        turn.sampled = turn.graded = False
+        return turn
+
 
 @dataclass(eq=False, kw_only=True)
 class Turn(Request):
@@ -128,6 +138,8 @@ class Turn(Request):
     """
     correct_by_answer: bool = False
     """Whether `correct` only compares answers. It then gives way to a `pass_reward` other than the default."""
+    sampled: bool = True
+    """False for given text, whose `sampler_logprobs` are empty."""
 
     @property
     def truncated(self) -> bool:
@@ -192,12 +204,13 @@ class Group:
 class LossInputs:
     """A micro-batch as float32 arrays of shape [turns, tokens], zero at padding.
 
-    Only `logprobs` and `entropy` carry gradients.
+    Only `logprobs`, `entropy` and `outputs` carry gradients.
     """
 
     logprobs: Array
     old_logprobs: Array
     sampler_logprobs: Array
+    """For a turn that was not sampled, the old ones."""
     ref_logprobs: Array
     """None unless a component needs it."""
     entropy: Array
@@ -206,7 +219,11 @@ class LossInputs:
     lengths: Array
     """[turns, 1]"""
     constants: dict[str, Array] = field(default_factory=dict)
-    """From `Loss.prepare`."""
+    """From `Loss.prepare`. One that has a vector for each token has a third axis."""
+    outputs: dict[str, Array] = field(default_factory=dict)
+    """What `Prepared.queries` ask for, by name."""
+    same_group: Array = None
+    """Under `Loss.whole_groups`, [turns, turns]: 1 where two rows are of one group, and else 0."""
 
 
 @dataclass(frozen=True)
@@ -226,6 +243,8 @@ class Prepared:
     constants: dict[str, PerTurn] = field(default_factory=dict)
     weights: PerTurn | None = None
     """If given, the factor on each token's term, in place of the aggregation's. KL and entropy terms keep that."""
+    queries: Mapping[Turn, Any] | None = None
+    """If given, a `Query` for each turn that has weight."""
 
 
 @dataclass(frozen=True)
@@ -243,3 +262,5 @@ class Needs:
     group_size: int = 1
     """The fewest episodes in a group that make sense."""
     backend: str | None = None
+    tied_groups: bool = False
+    """Groups whose rewards are all equal, since it learns from those too."""

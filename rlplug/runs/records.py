@@ -35,14 +35,20 @@ def rollout_lines(groups: Iterable[Group], step: int) -> Iterator[str]:
                 "rewards": turn.rewards,
                 "advantage": advantages if advantages is None or varies else advantages[0],
                 "weight": turn.weight,
-                "task": vars(turn.task),
+                "task": task_record(turn.task),
                 "sampling": asdict(turn.sampling),
                 **{
                     name: getattr(turn, name)
                     for name in (*_REPLAYED, "stop", "version", "lag", "correct", "reward_failed", "info")
                 },
             }
+            record |= {} if turn.sampled else {"sampled": False}
             yield json.dumps(record, default=plain) + "\n"
+
+
+def task_record(task: Task) -> dict[str, Any]:
+    """Without the fields that most tasks leave empty."""
+    return {name: value for name, value in vars(task).items() if value or name not in ("completions", "source")}
 
 
 _REPLAYED = ("role", "policy", "graded", "prompt_ids", "ids", "sampler_logprobs")
@@ -55,7 +61,7 @@ def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) ->
     the rewards that the generator itself gave, such as an environment's.
     """
     read_info(Path(run_dir))
-    added_later = {*read_config(Path(run_dir))["reward"], OVERLONG} if as_generated else set()
+    added_later = {*_reward_labels(read_config(Path(run_dir))), OVERLONG} if as_generated else set()
     file = rollout_file(Path(run_dir), step)
     groups: dict[int, Group] = {}
     with file.open(encoding="utf-8") as lines:
@@ -70,6 +76,7 @@ def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) ->
                     parent=None if record["parent"] is None else group.turns[record["parent"]],
                     stop=Stop(record["stop"]),
                     version=-1,
+                    sampled=record.get("sampled", True),
                     **{name: record[name] for name in (*_REPLAYED, "text")},
                 )
                 if as_generated:
@@ -82,10 +89,19 @@ def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) ->
     return list(groups.values())
 
 
+def _reward_labels(config: dict[str, Any]) -> list[str]:
+    """The run's, and its task sources' own."""
+    sources = config["task"].get("sources")
+    sections = [config, config["task"], *(sources.values() if isinstance(sources, dict) else ())]
+    return [
+        label for x in sections if isinstance(x, dict) and isinstance(x.get("reward"), dict) for label in x["reward"]
+    ]
+
+
 def task_lines(tasks: Iterable[Task]) -> Iterator[str]:
     """Stored runs hold a hash of these, so the fields are named: a further one must not change it."""
     encode = json.JSONEncoder(default=plain, check_circular=False).encode  # json.dumps would make one for each.
-    return (encode([x.id, x.prompt, x.answer, x.alternatives, x.data]) for x in tasks)
+    return (encode([x.id, x.prompt, x.answer, x.alternatives, x.data, *x.completions]) for x in tasks)
 
 
 def read_sampling(saved: dict[str, Any]) -> Sampling:

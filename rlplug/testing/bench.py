@@ -55,10 +55,18 @@ class Bench:
 
         return save_model(self.folder / "model")
 
+    @cached_property
+    def teacher(self) -> Path:
+        """That of another with the same vocabulary."""
+        from rlplug.testing.tiny import Shape, save_model
+
+        return save_model(self.folder / "teacher", shape=Shape(width=48))
+
     def settings(self) -> dict[str, Any]:
         """For `rlplug.train`: three quick steps of the tiny model."""
         return {
             "model.name": str(self.model),
+            "teacher.name": str(self.teacher),
             "task": "arithmetic",
             "task.largest": 3,
             "reward": {"noise": Noise()},
@@ -91,7 +99,7 @@ class Subject:
     def configure(self, **changes: Any) -> Config:
         """With new components. The example, and then `changes`, go over the bench's settings."""
         own = {KEYS[self.kind]: copy.deepcopy(self.choice), **self.example}
-        replaced = {"model", "task", "reward"} & own.keys()
+        replaced = {"model", "task", "reward", "teacher"} & own.keys()
         if "experiment" in own:
             replaced |= {"model", "task", "reward", "generator"}
         if isinstance(self.choice, Component):

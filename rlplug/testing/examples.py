@@ -16,6 +16,21 @@ def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
     match kind, name:
         case "advantage", "blend":
             return {"advantage.parts": ["grpo", "rloo"]}
+        case "advantage", "distill":
+            return {"advantage.base": "grpo", "advantage.coef": 0.01}
+        case "advantage", "none":
+            return {"loss": "sft"}
+        case "generator", "given":
+            return {"algorithm": "sft"}
+        case "generator", "pairs":
+            rows = [{"question": row["question"], "chosen": row["answer"], "rejected": "no"} for row in _ROWS]
+            return {"algorithm": "dpo", "task": "rows", "task.rows": rows}
+        case "task", "mix":
+            return {"task.sources": {"small": {"type": "arithmetic", "largest": 3}}}
+        case "teacher", "local":
+            return {"teacher.name": str(bench.teacher)}
+        case "teacher", "self":
+            return {"teacher.hint": "It is {answer}."}
         case "advantage", "gae":
             return {"advantage.critic_epochs": 1}
         case "generator", "replay":

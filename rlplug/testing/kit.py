@@ -16,7 +16,7 @@ from rlplug.config.registry import plugin_manager, registry
 from rlplug.interfaces.component import Component, components
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.hookspecs import KEYS, PRESET_KINDS
-from rlplug.testing import advantages, losses, optimizers, rewards, rollouts
+from rlplug.testing import advantages, losses, optimizers, rewards, rollouts, teachers
 from rlplug.testing.bench import BACKENDS, Bench, Mismatch, Subject
 from rlplug.testing.resuming import state
 from rlplug.toolkit.targets import explain
@@ -32,6 +32,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     "selector": (rollouts.selection, rollouts.whole_groups, state),
     "task": (rollouts.repeatable, rollouts.held_out, state),
     "model": (rollouts.logprobs, state),
+    "teacher": (teachers.scores, state),
     "sampler": (rollouts.logprobs, state),
     "backend": (rollouts.logprobs, state),
     "tracker": (state,),
@@ -116,7 +117,7 @@ def _findings(
     label = f"{kind}={name}"
     try:
         if kind in PRESET_KINDS:
-            configure(**{kind: name}, **settings)
+            configure(**{kind: name, "teacher.name": str(bench.teacher)} | dict(settings))
             yield Finding(label, "config", "passed")
             return
         if kind == "backend" and name in ("torch", "mlx") and name not in BACKENDS:
@@ -125,6 +126,8 @@ def _findings(
         example = _example(kind, choice, bench) if isinstance(choice, str) else {}
         if kind == "optimizer":
             example = {"backend": optimizers.backends_of(choice)[0], **example}
+        if kind == "teacher":
+            example = {"algorithm": "distill", **example}
         subject = Subject(kind, choice, {**example, **settings}, bench, stack)
         exempt = _exemptions(attrgetter(KEYS[kind])(subject.configure()), kind)
     except Exception as error:

@@ -2,10 +2,12 @@
 
 from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.interrupts import in_threads
+from rlplug.interfaces.teachers import hinted_prompt
 from rlplug.runs.records import read_rollouts
 from rlplug.toolkit.calls import Call, Outcome
 from rlplug.toolkit.completions import Completions
 from rlplug.toolkit.critics import clipped_value_loss, fit_critic, generalised_advantages, minibatches
+from rlplug.toolkit.divergences import generalised_jsd, log_teacher_kl, top_k_jsd
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.http import HttpError, request_json
 from rlplug.toolkit.messages import name_tasks
@@ -41,14 +43,18 @@ __all__ = [
     "file_rows",
     "fit_critic",
     "generalised_advantages",
+    "generalised_jsd",
+    "hinted_prompt",
     "hub_rows",
     "in_threads",
     "load_target",
+    "log_teacher_kl",
     "minibatches",
     "name_tasks",
     "read_rollouts",
     "request_json",
     "tagged_answer",
+    "top_k_jsd",
     "unknown",
     "with_retries",
 ]

@@ -98,7 +98,7 @@ class RowSource(TaskSource):
 
     def _hold_out(self, tasks: list[Task]) -> tuple[list[Task], list[Task]]:
         """By prompt, so that a repeated one cannot be on both sides. Unshuffled, the last ones are held out."""
-        keys = [repr(task.prompt) for task in tasks]
+        keys = [repr(task.prompt or task.completions or task.prompt) for task in tasks]
         prompts = list(dict.fromkeys(keys))
         order = np.random.default_rng(self.seed).permutation(len(prompts)) if self.shuffle else range(len(prompts))
         count = min(max(round(len(prompts) * self.eval_fraction), self.eval_fraction > 0), len(prompts) - 1)

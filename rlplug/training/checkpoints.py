@@ -139,11 +139,13 @@ def save(run_dir: Path, captured: Capture, state: RunState) -> None:
 
 
 def prune(folder: RunFolder, keep: int) -> None:
-    """Keeps the latest `keep`, and the one with the highest evaluation reward."""
+    """Keeps the latest `keep`, and the one with the highest evaluation reward, or else the lowest held-out loss."""
     saved = checkpoints(folder.path)
     if len(saved) <= keep:
         return
-    ranked = [(row["eval/reward"], row["step"]) for row in folder.metrics() if "eval/reward" in row]
+    rows = folder.metrics()
+    ranked = [(row["eval/reward"], row["step"]) for row in rows if "eval/reward" in row]
+    ranked = ranked or [(-row["eval/loss"], row["step"]) for row in rows if "eval/loss" in row]
     _, best = max((pair for pair in ranked if pair[1] in saved), default=(None, None))
     for step in list(saved)[:-keep]:
         if step != best:  # Renamed first, so that no half-deleted checkpoint can be found.

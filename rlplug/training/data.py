@@ -6,11 +6,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from rlplug.interfaces.component import blame, options_of, title
+from rlplug.interfaces.component import Component, blame, components, options_of, title
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.methods import Generator, TaskSource
 from rlplug.interfaces.networks import Tokenizer
@@ -61,28 +62,59 @@ def _hash(tasks: Sequence[Task]) -> str:
 
 
 def load_data(config: Config) -> Data:
-    asking = [key for key, part in config.parts().items() if part.needs().answers and not key.startswith("eval.")]
-    return load_tasks(config.task, config.eval, asking)
+    data = load_tasks(config.task, config.eval)
+    _check_answers(config, data)
+    return data
 
 
-def load_tasks(source: TaskSource, evaluation: Eval, needing_answers: Sequence[str] = ()) -> Data:
-    """`needing_answers` has the keys of the components that cannot work without them."""
+def reward_labels(config: Config, tasks: Sequence[Task]) -> list[str]:
+    """Of the rewards that score any of the training tasks."""
+    samples = {task.source: task for task in tasks}.values()
+    return list(dict.fromkeys(label for task in samples for label in config.rewards_of(task)))
+
+
+def _check_answers(config: Config, data: Data) -> None:
+    """A component that needs answers must meet some. A reward that is only measured is left out otherwise."""
+    samples: dict[str | None, Task] = {}
+    for task in data.train:  # From each source, a task with an answer if there is one.
+        if task.answer is not None or task.source not in samples:
+            samples[task.source] = task
+    for key, part in config.parts().items():
+        is_reward = part.kind == "reward" and key.startswith(("reward.", "task."))
+        met = [task for task in samples.values() if not is_reward or _scores(part, config.rewards_of(task))]
+        if key.startswith("eval.") or not part.needs().answers or not met or any(x.answer is not None for x in met):
+            continue
+        if key.count(".") == 1 and key.startswith("reward.") and not config.advantage.uses_rewards:
+            data.notes.append(f"The tasks have no answers, so {key} is not measured.")
+            config.reward = {label: reward for label, reward in config.reward.items() if reward is not part}
+            continue
+        source = config.task.origin_of(met[0]).config_key or "task"
+        raise RlplugError(
+            f"{key} needs answers, and the tasks have none (their columns: {', '.join(met[0].data) or 'none':.300}). "
+            f"Set {source}.answer_key, or choose another reward."
+        )
+
+
+def _scores(reward: Component, rewards: Mapping[str, Component]) -> bool:
+    """Whether it is one of `rewards`, or within one."""
+    return any(part is reward for part in components(rewards).values())
+
+
+def load_tasks(source: TaskSource, evaluation: Eval) -> Data:
     with blame(source):
         split = source.load()
     data = Data(_distinct(split.train, source), {}, notes=list(split.notes))
-    if needing_answers and all(task.answer is None for task in split.train):
-        columns = ", ".join(split.train[0].data) or "none"
-        raise RlplugError(
-            f"{needing_answers[0]} needs answers, and the tasks have none (their columns: {columns:.300}). "
-            "Set task.answer_key, or choose another reward."
-        )
     for name, own in evaluation.tasks.items():
         if evaluation.inherit and (inherited := inherited_options(own, source)):
             data.notes.append(f"The evaluation set '{name}' takes {', '.join(f'task.{key}' for key in inherited)}.")
             vars(own := copy.copy(own)).update(inherited)
         with blame(own):
             data.evaluation[name] = _distinct(own.load_for_evaluation(), own)
-    if not evaluation.tasks and split.held_out:
+    if not evaluation.tasks and split.by_source:
+        for own_name in dict.fromkeys(task.source for task in split.held_out):
+            tasks = [task for task in split.held_out if task.source == own_name]
+            data.evaluation[own_name or HELD_OUT] = _distinct(tasks, source)
+    elif not evaluation.tasks and split.held_out:
         data.evaluation[HELD_OUT], data.shuffled = _distinct(split.held_out, source), split.shuffled
     _report_overlap(data, dressed_alike=not evaluation.tasks)
     return data
@@ -123,31 +155,45 @@ def _question(prompt: Prompt) -> str:
 
 def prompt_limit(source: TaskSource, generator: Generator, tokenizer: Tokenizer) -> int | None:
     """The most tokens that one of the source's prompts may have."""
-    room = tokenizer.context_length and tokenizer.context_length - generator.max_new_tokens
+    room = tokenizer.context_length and tokenizer.context_length - generator.reserved_tokens
     return min((limit for limit in (source.max_prompt_tokens, room) if limit is not None), default=None)
 
 
 def drop_long_prompts(
     data: Data, source: TaskSource, evaluation: Eval, generator: Generator, tokenizer: Tokenizer
 ) -> None:
-    plain = type(generator).prompt_length is Generator.prompt_length
-
     def length(task: Task) -> int:
         return generator.prompt_length(task, tokenizer, **source.chat_template_kwargs)
 
-    def keep(tasks: Sequence[Task], name: str, origin: TaskSource) -> Sequence[Task]:
-        if not tasks or (limit := prompt_limit(origin, generator, tokenizer)) is None:
+    def keep(tasks: Sequence[Task], name: str, outer: TaskSource) -> Sequence[Task]:
+        by_limit: dict[int | None, list[Task]] = defaultdict(list)
+        limits: dict[str | None, int | None] = {}
+        for task in tasks:
+            if task.source not in limits:
+                own = (prompt_limit(each, generator, tokenizer) for each in (outer, outer.origin_of(task)))
+                limits[task.source] = min((limit for limit in own if limit is not None), default=None)
+            by_limit[limits[task.source]].append(task)
+        parts = [within(part, name, limit) for limit, part in by_limit.items()]
+        return [task for part in parts for task in part]
+
+    def within(tasks: Sequence[Task], name: str, limit: int | None) -> Sequence[Task]:
+        if limit is None:
             return tasks
+        plain = type(generator).prompt_length is Generator.prompt_length
         with blame(generator):
             kept = fitting(tasks, limit, length, plain)
         if not kept:
             raise RlplugError(
-                f"No prompt of {name} fits in {max(limit, 0)} tokens. Raise task.max_prompt_tokens, "
-                "lower generator.max_new_tokens, or use a model with a longer context."
+                f"No prompt of {name} fits in {max(limit, 0)} tokens: {tasks[0].id} has {length(tasks[0])}. "
+                "Raise task.max_prompt_tokens, lower generator.max_new_tokens, or use a model with a longer context."
             )
         if dropped := len(tasks) - len(kept):
-            data.dropped[name] = dropped
-            logger.warning("Dropped %d of %d prompts of %s: over %d tokens.", dropped, len(tasks), name, limit)
+            data.dropped[name] = data.dropped.get(name, 0) + dropped
+            ids = {task.id for task in kept}
+            first = ", ".join(islice((task.id for task in tasks if task.id not in ids), 5)) + ", …" * (dropped > 5)
+            logger.warning(
+                "Dropped %d of %d prompts of %s: over %d tokens (%s).", dropped, len(tasks), name, limit, first
+            )
         return kept
 
     data.train = keep(data.train, "train", source)

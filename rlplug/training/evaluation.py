@@ -1,17 +1,18 @@
-"""Held-out evaluation, with the run's own generator."""
+"""Held-out evaluation, by sampling with the run's own generator, and by its loss."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pluggy
 
 from rlplug.interfaces.methods import Reward
-from rlplug.interfaces.settings import Eval
+from rlplug.interfaces.settings import HELD_OUT, Eval
 from rlplug.interfaces.types import DEFAULT_PASS_REWARD, Group, Task
+from rlplug.training.held_out_loss import held_out_loss
 from rlplug.training.metrics import Metrics
 from rlplug.training.runtime import LiveRuntime, RunState
-from rlplug.training.statistics import pass_rates, rollout_statistics
+from rlplug.training.statistics import pass_rates, rollout_statistics, source_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -19,31 +20,40 @@ logger = logging.getLogger(__name__)
 def evaluate(
     sets: Mapping[str, Sequence[Task]], runtime: LiveRuntime, state: RunState, hooks: pluggy.HookRelay
 ) -> dict[str, list[Group]]:
-    """Logs each named set under `eval/NAME/`, and the mean over the sets under `eval/`."""
+    """Logs each named set under `eval/NAME/`, and the mean over the sets under `eval/`. Returns what was sampled."""
     settings, metrics, sampled, measured = runtime.config.eval, state.metrics, {}, {}
     for name, tasks in sets.items():
         state.begin(evaluating=name)
-        state.metrics = Metrics()
+        state.metrics, measured[name] = Metrics(), {}
         try:
-            groups = sampled[name] = runtime.rollout(tasks)
-            hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
+            if not settings.loss or any(map(runtime.rewards_of, tasks)):
+                groups = sampled[name] = runtime.rollout(tasks)
+                hooks.rlplug_evaluation(runtime=runtime, name=name, groups=groups)
+                measured[name] |= _sampled_statistics(groups, settings.of(name), runtime, not state.has_evaluated)
+            if settings.loss:
+                measured[name] |= held_out_loss(tasks, runtime)
         finally:
             added, state.metrics = state.metrics.take(), metrics
-        own = settings.of(name)
-        rewards = own.reward or runtime.config.reward
-        measured[name] = set_statistics(groups, own, _left_out_of_passes(rewards, own.pass_reward)) | added
-        if not state.has_evaluated:
-            _warn_of_summed_passes(groups, rewards, own.pass_reward)
+        measured[name] |= added
     for name, values in measured.items():
         for key, value in values.items():
             # A pass@k that only some sets have samples for would not be a mean over the sets.
-            if not key.startswith("pass@") or all(key in others for others in measured.values()):
+            if not key.startswith("pass@") or "/source/" in key or all(key in others for others in measured.values()):
                 metrics.mean(f"eval/{key}", value)
-            if settings.tasks:
+            if (settings.tasks or name != HELD_OUT) and not key.endswith(f"/source/{name}"):
                 metrics.mean(f"eval/{name}/{key}", value)
     state.begin()
     state.has_evaluated = True
     return sampled
+
+
+def _sampled_statistics(groups: Sequence[Group], settings: Eval, runtime: LiveRuntime, warn: bool) -> dict[str, float]:
+    def measure(part: Sequence[Group]) -> dict[str, float]:
+        return set_statistics(part, settings, runtime.rewards_of)
+
+    if warn and groups:
+        _warn_of_summed_passes(groups, runtime.rewards_of(groups[0].task), settings.pass_reward)
+    return measure(groups) | source_statistics(groups, measure)
 
 
 def _left_out_of_passes(rewards: Mapping[str, Reward], pass_reward: float) -> dict[str, float]:
@@ -63,8 +73,13 @@ def _warn_of_summed_passes(groups: Sequence[Group], rewards: Mapping[str, Reward
         )
 
 
-def set_statistics(groups: Sequence[Group], settings: Eval, not_passing: Mapping[str, float] = {}) -> dict[str, float]:
-    statistics = rollout_statistics(groups) | pass_rates(groups, settings.pass_reward, not_passing)
+def set_statistics(
+    groups: Sequence[Group], settings: Eval, rewards_of: Callable[[Task], Mapping[str, Reward]] = lambda task: {}
+) -> dict[str, float]:
+    """An unscored episode has not passed."""
+    limit = settings.pass_reward
+    passed = [group.passed(limit, _left_out_of_passes(rewards_of(group.task), limit)) for group in groups]
+    statistics = rollout_statistics(groups) | pass_rates(passed)
     if "reward/mean" in statistics:
         statistics["reward"] = statistics.pop("reward/mean")
     if settings.count_unscored and statistics.get("reward/unscored"):

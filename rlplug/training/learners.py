@@ -47,10 +47,14 @@ class _Guarded(Learner):
         return super().outputs(network, turns)
 
     def update(
-        self, turns: Sequence[Turn], objective: Callable[[Sequence[Turn]], Objective], source: str
+        self,
+        turns: Sequence[Turn],
+        objective: Callable[[Sequence[Turn]], Objective],
+        source: str,
+        together: Sequence[Sequence[Turn]] | None = None,
     ) -> dict[str, float]:
         self._guard.check_access()
-        return super().update(turns, objective, source)
+        return super().update(turns, objective, source, together)
 
 
 @dataclass

@@ -52,10 +52,10 @@ def score(turns: Sequence[Turn], runtime: LiveRuntime) -> None:
     needs, trainer = runtime.config.needs(), runtime.config.trainer
     for turn in (turn for turn in turns if turn.old_logprobs is None):
         behind = runtime.policy(turn.policy).version - turn.version
-        if trainer.overlap and turn.advantages is None and turn.version >= 0:
+        if trainer.overlap and turn.sampled and turn.advantages is None and turn.version >= 0:
             turn.lag = behind  # The mismatch weight spans it, so that every loss is corrected, with a ratio or not.
             runtime.log("policy_lag", behind)
-        elif behind:
+        elif behind and turn.sampled:
             turn.old_logprobs = turn.sampler_logprobs  # The weights that sampled it are gone.
     # When one update follows, "old" is the training pass's own result.
     wants_old = needs.old_logprobs or trainer.epochs * trainer.minibatches > 1

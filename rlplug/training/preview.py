@@ -1,13 +1,13 @@
 """Shows what will train: a prompt as the model gets it, and a completion as the rewards read it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.networks import Tokenizer
-from rlplug.interfaces.types import Group, Request, Turn
+from rlplug.interfaces.types import Group, Request, Task, Turn
 from rlplug.toolkit.terminal import say
 from rlplug.training.progress import question_of
 
@@ -28,12 +28,12 @@ class Preview:
             self._sources_shown.add(source)
             show_prompt(requests[0], source, self._tokenizer)
 
-    def rewarded(self, groups: Sequence[Group], rewards: Mapping[str, Reward]) -> None:
+    def rewarded(self, groups: Sequence[Group], rewards_of: Callable[[Task], Mapping[str, Reward]]) -> None:
         """Shows the first episode that is sampled for training."""
         if groups and not self._completion_shown:
             self._completion_shown = True
             self.requested("task", groups[0].turns)  # A generator may make its turns without the sampler.
-            show_episode(groups[0].episodes()[0], rewards, self._tokenizer)
+            show_episode(groups[0].episodes()[0], rewards_of(groups[0].task), self._tokenizer)
 
 
 def show_notes(notes: Sequence[str]) -> None:
@@ -53,8 +53,11 @@ def show_episode(episode: Sequence[Turn], rewards: Mapping[str, Reward], tokeniz
     turn = next((turn for turn in reversed(episode) if turn.graded), episode[-1])
     which = f", turn {episode.index(turn) + 1} of {len(episode)}" if len(episode) > 1 else ""
     ending = ", cut off at the limit" if turn.truncated else ""
-    title = f"A completion of {turn.task.id}{which}: {len(turn.ids)} tokens{ending}"
+    what = "completion" if turn.sampled else "given completion"
+    title = f"A {what} of {turn.task.id}{which}: {len(turn.ids)} tokens{ending}"
     _show_text(title, tokenizer.decode(turn.ids, special=True) if tokenizer else turn.text)
+    if not turn.sampled:
+        return
     if question := question_of(turn.task):
         say(f"  question: {question}")
     if answers := turn.task.answers():

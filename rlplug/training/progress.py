@@ -11,7 +11,7 @@ from rlplug.interfaces.types import Group, Task
 from rlplug.toolkit.terminal import console, printable, say
 
 T = TypeVar("T")
-SHOWN = {"reward/mean": "reward", "length/mean": "length", "grad_norm": "gradient"}
+SHOWN = {"reward/mean": "reward", "teacher/kl": "teacher KL", "length/mean": "length", "grad_norm": "gradient"}
 
 
 class Display:
@@ -38,22 +38,26 @@ class Display:
             if self._token_budget and (spent := row.get("tokens/total")):
                 remaining = min(remaining, max(self._token_budget - spent, 0) * step / spent)
             left = (time.perf_counter() - self._start) / (step - self._first) * remaining
-            parts = [f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row]
+            shown = SHOWN if "reward/mean" in row else {"loss": "loss"} | SHOWN
+            parts = [f"{label} {row[key]:.2f}" for key, label in shown.items() if key in row]
             text = "  ".join([*parts, *["skipped"] * ("skipped" in row), f"{timedelta(seconds=round(left))} left"])
             self._bar.update(self._task, completed=step, description=text, refresh=True)
             if not self._live:
                 say(f"step {step}/{self._steps}  {text}")
         else:
             self._start = time.perf_counter()
-        if "eval/reward" in row:
-            say(f"step {step}: {_scores(row, 'eval/')}", "bold")
-        for prefix in (f"eval/{name}/" for name in self._eval_sets if f"eval/{name}/reward" in row):
-            say(f"  {_scores(row, prefix)}", "bold")
+        if scores := _scores(row, "eval/"):
+            say(f"step {step}: {scores}", "bold")
+        for scores in filter(None, (_scores(row, f"eval/{name}/") for name in self._eval_sets)):
+            say(f"  {scores}", "bold")
 
 
 def _scores(row: Mapping[str, float], prefix: str) -> str:
     ks = sorted(int(k) for key in row if (k := key.removeprefix(f"{prefix}pass@")).isdecimal())
-    parts = [f"{prefix}reward {row[f'{prefix}reward']:.3f}", *(f"pass@{k} {row[f'{prefix}pass@{k}']:.3f}" for k in ks)]
+    parts = [f"{key} {row[key]:.3f}" for key in (f"{prefix}loss", f"{prefix}reward") if key in row]
+    if f"{prefix}reward" not in row:
+        return "  ".join(parts)
+    parts += [f"pass@{k} {row[f'{prefix}pass@{k}']:.3f}" for k in ks]
     if unscored := row.get(f"{prefix}reward/unscored"):
         parts.append(f"{unscored:.0%} unscored")
     return "  ".join(parts)

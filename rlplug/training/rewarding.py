@@ -18,6 +18,16 @@ from rlplug.toolkit.messages import name_tasks
 logger = logging.getLogger(__name__)
 
 
+def reward_groups(groups: Sequence[Group], runtime: Runtime) -> None:
+    """Each by the rewards of its task. A reward gets all its turns in one call."""
+    alike: dict[tuple[int, ...], list[Group]] = {}
+    for group in groups:
+        alike.setdefault(tuple(map(id, runtime.rewards_of(group.task).values())), []).append(group)
+    for part in alike.values():
+        turns = [turn for group in part for turn in group.turns]
+        reward_turns(turns, runtime.rewards_of(part[0].task), runtime, part)
+
+
 def reward_turns(
     turns: Sequence[Turn], rewards: Mapping[str, Reward], runtime: Runtime, groups: Sequence[Group] | None = None
 ) -> None:
@@ -42,7 +52,8 @@ def reward_turns(
     if any(turn.at_fault for turn in turns):
         for group in _by_task(turns) if groups is None else groups:
             _give_lowest(group, rewards, runtime.evaluating)
-    if turns and all(turn.reward is None and not turn.reward_failed for turn in turns):
+    unrewarded = all(turn.reward is None and not turn.reward_failed for turn in turns)
+    if unrewarded and any(turn.sampled for turn in turns) and (rewards or runtime.config.advantage.uses_rewards):
         logger.warning("No reward applies to %s. Check the config's rewards and the tasks' answers.", name_tasks(turns))
 
 

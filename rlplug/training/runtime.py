@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from rlplug.interfaces.component import blame, title
 from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.frozen import FrozenModel
 from rlplug.interfaces.interrupts import poll
 from rlplug.interfaces.learners import Critic, Learner, Policy
 from rlplug.interfaces.methods import Generator, Reward
 from rlplug.interfaces.networks import AdamW, Tokenizer
-from rlplug.interfaces.seeding import derive, epoch_order
+from rlplug.interfaces.queries import Query
+from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config, Trainer
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Stop, Task, Turn
 from rlplug.training.learners import GuardedCritic, WeightsGuard
 from rlplug.training.metrics import Metrics
 from rlplug.training.preview import Preview
-from rlplug.training.rewarding import reward_turns
+from rlplug.training.rewarding import reward_groups
 
 
 @dataclass
@@ -35,6 +38,8 @@ class RunState:
     stopped: bool = False
     policies: dict[str, Policy] = field(default_factory=dict)
     critics: dict[str, Critic] = field(default_factory=dict)
+    teachers: dict[str, FrozenModel] = field(default_factory=dict)
+    """Those that have been asked for."""
     metrics: Metrics = field(default_factory=Metrics)
     evaluating: str | None = None
     """The name of the evaluation set being sampled."""
@@ -105,23 +110,25 @@ class LiveRuntime:
         return self._text().decode(ids, special)
 
     def draw(self, count: int | None = None) -> list[Task]:
-        source, size, start = self.config.task, len(self.tasks), self._state.drawn
+        start = self._state.drawn
         self._state.drawn += self.config.trainer.prompts_per_step if count is None else count
-        places = (divmod(position, size) for position in range(start, self._state.drawn))
-        return [self.tasks[int(epoch_order(source.seed, e, size)[i]) if source.shuffle else i] for e, i in places]
+        return self.config.task.draw_at(self.tasks, range(start, self._state.drawn))
+
+    def rewards_of(self, task: Task) -> Mapping[str, Reward]:
+        return self.config.rewards_of(task, self._state.evaluating)
 
     def rollout(self, tasks: Sequence[Task]) -> list[Group]:
-        config, generator, rewards = self.config, self.config.generator, self.config.reward
+        config, generator = self.config, self.config.generator
         if self._state.evaluating is not None:
             settings = config.eval.of(self._state.evaluating)
             temperature = generator.temperature if settings.temperature is None else settings.temperature
-            return self._rollout(generator.variant(settings.samples, temperature), settings.reward or rewards, tasks)
-        groups = self._rollout(generator, rewards, tasks)
+            return self.rollout_with(generator.variant(settings.samples, temperature), tasks)
+        groups = self.rollout_with(generator, tasks)
         if self._state.preview:
-            self._state.preview.rewarded(groups, rewards)
+            self._state.preview.rewarded(groups, self.rewards_of)
         if groups and config.needs().greedy:
             distinct = {group.task.id: group.task for group in groups}
-            greedy = {g.task.id: g for g in self._rollout(generator.variant(1, 0.0), rewards, [*distinct.values()])}
+            greedy = {g.task.id: g for g in self.rollout_with(generator.variant(1, 0.0), [*distinct.values()])}
             groups = [replace(group, greedy=greedy[group.task.id]) for group in groups if group.task.id in greedy]
         self._state.generated += groups
         return groups
@@ -156,7 +163,9 @@ class LiveRuntime:
             self._state.tokens += 0 if self.evaluating else len(turn.ids)
         return [turns[request] for request in seeded]
 
-    def score(self, turns: Sequence[Turn], reference: bool = False) -> dict[str, dict[Turn, Floats]]:
+    def score(
+        self, turns: Sequence[Turn], reference: bool = False, queries: Mapping[Turn, Query] | None = None
+    ) -> dict[str, dict[Turn, Floats]]:
         scores: dict[str, dict[Turn, Floats]] = {"logprobs": {}, "entropy": {}}
         for name in dict.fromkeys(turn.policy for turn in turns):
             policy = self.policy(name)
@@ -164,7 +173,8 @@ class LiveRuntime:
                 raise RlplugError(
                     "No reference is loaded. Return Needs(ref_logprobs=True) from the component's needs()."
                 )
-            for output, values in policy.outputs(network, [turn for turn in turns if turn.policy == name]).items():
+            own = [turn for turn in turns if turn.policy == name]
+            for output, values in policy.query(network, own, queries).items():
                 scores.setdefault(output, {}).update(values)
         return scores
 
@@ -172,6 +182,14 @@ class LiveRuntime:
         if name not in self._state.policies:
             raise unknown("policy", name, self._state.policies)
         return self._state.policies[name]
+
+    def teacher(self, name: str = "teacher") -> FrozenModel:
+        if name not in self._state.teachers:
+            with blame(teacher := self.config.teacher_named(name)):
+                model = self._state.teachers[name] = teacher.load(self)
+            if teacher.hint:
+                model.own_prompt = partial(teacher.hinted, runtime=self)
+        return self._state.teachers[name]
 
     def critic(self, name: str, settings: AdamW) -> Critic:
         config, critics = self.config, self._state.critics
@@ -204,7 +222,7 @@ class LiveRuntime:
         key = self._state.evaluating or "", request.task.id, self._state.samples[request.task.id]
         return replace(request, seed=derive(self.config.seed, self.step, *key))
 
-    def _rollout(self, generator: Generator, rewards: Mapping[str, Reward], tasks: Sequence[Task]) -> list[Group]:
+    def rollout_with(self, generator: Generator, tasks: Sequence[Task]) -> list[Group]:
         spent = self._state.tokens
         self._drop_kv_caches()  # What an earlier phase left would round otherwise than a resumed run does.
         with blame(generator):
@@ -220,7 +238,7 @@ class LiveRuntime:
         for turn in turns:
             if (
                 not turn.ids
-                or len(turn.sampler_logprobs) != len(turn.ids)
+                or len(turn.sampler_logprobs) != len(turn.ids) * turn.sampled
                 or not np.isfinite(turn.sampler_logprobs).all()
             ):
                 raise RlplugError(
@@ -230,7 +248,7 @@ class LiveRuntime:
             if self._is_made_by_hand(turn):
                 turn.version = self.policy(turn.policy).version
         with self._state.metrics.timer("reward"):
-            reward_turns(turns, rewards, self, whole)
+            reward_groups(whole, self)
         for turn in () if self.evaluating else turns:
             self.config.shaping.apply(turn)
         return whole

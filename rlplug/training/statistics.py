@@ -1,6 +1,6 @@
 """Metrics that describe sampled groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import comb
 
 import numpy as np
@@ -13,9 +13,8 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - comb(samples - correct, k) / comb(samples, k)
 
 
-def pass_rates(groups: Sequence[Group], pass_reward: float, without: Mapping[str, float] = {}) -> dict[str, float]:
-    """pass@k for the powers of two up to the group size, and for that size. An unscored episode has not passed."""
-    passed = [group.passed(pass_reward, without) for group in groups]
+def pass_rates(passed: Sequence[Sequence[bool]]) -> dict[str, float]:
+    """From each group's verdicts: pass@k for the powers of two up to the group size, and for that size."""
     size = min(map(len, passed), default=0)
     ks = sorted({2**power for power in range(size.bit_length())} | {size} - {0})
     return {f"pass@{k}": float(np.mean([pass_at_k(len(p), sum(p), k) for p in passed])) for k in ks}
@@ -25,9 +24,12 @@ def rollout_statistics(groups: Sequence[Group]) -> dict[str, float]:
     turns = [turn for group in groups for turn in group.turns]
     if not turns:
         return {}
+    length = float(np.mean([len(turn.ids) for turn in turns]))
+    if not (groups := [group for group in groups if any(turn.sampled for turn in group.turns)]):
+        return {"length/mean": length}
     returns = [group.returns() for group in groups]
     statistics = {
-        "length/mean": np.mean([len(turn.ids) for turn in turns]),
+        "length/mean": length,
         "length/truncated": np.mean([turn.truncated for turn in turns]),
         "reward/unscored": np.isnan(np.concatenate(returns)).mean(),
     }
@@ -40,6 +42,29 @@ def rollout_statistics(groups: Sequence[Group]) -> dict[str, float]:
         if not np.isnan(values).all():
             statistics[f"reward/{name}/mean"] = np.nanmean(values)
     return {name: float(value) for name, value in statistics.items()}
+
+
+def by_source(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Of the groups whose tasks name one."""
+    parts: dict[str, list[Group]] = {}
+    for group in groups:
+        if group.task.source is not None:
+            parts.setdefault(group.task.source, []).append(group)
+    return parts
+
+
+def source_statistics(
+    groups: Sequence[Group], measure: Callable[[Sequence[Group]], Mapping[str, float]] = rollout_statistics
+) -> dict[str, float]:
+    """Each source's number of groups, and its reward, length and any pass@k."""
+    names = {"reward/mean": "reward", "reward": "reward", "length/mean": "length"}
+    statistics: dict[str, float] = {}
+    for source, own in by_source(groups).items():
+        statistics[f"groups/source/{source}"] = len(own)
+        for key, value in measure(own).items():
+            if key in names or key.startswith("pass@"):
+                statistics[f"{names.get(key, key)}/source/{source}"] = value
+    return statistics
 
 
 def advantage_statistics(groups: Sequence[Group]) -> dict[str, float]:

@@ -1,25 +1,41 @@
 """From groups with advantages to optimiser steps. Denominators span the update, so splitting it changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
 from rlplug.interfaces.arrays import ArrayNamespace, Padding
 from rlplug.interfaces.component import blame, title
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.learners import check_answered
 from rlplug.interfaces.methods import Aggregation, Loss
 from rlplug.interfaces.networks import Objective
-from rlplug.interfaces.types import Array, Group, LossInputs, LossOutput, PerTurn, Prepared, Turn
+from rlplug.interfaces.queries import Query, with_queries
+from rlplug.interfaces.types import Array, Floats, Group, LossInputs, LossOutput, PerTurn, Prepared, Turn
 from rlplug.training.metrics import Metrics
 from rlplug.training.runtime import LiveRuntime
 
 
+@dataclass(frozen=True)
+class Plan:
+    """One policy's part of an update."""
+
+    policy: str
+    groups: list[list[Turn]]
+    """The turns that pass through the model."""
+    objective: Callable[[Sequence[Turn]], Objective]
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for group in self.groups for turn in group]
+
+
 def update(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics) -> None:
     trainer, loss = runtime.config.trainer, runtime.config.loss
-    for turn in (turn for group in groups for turn in group.turns if loss.mask_truncated and turn.truncated):
-        turn.weight = 0.0
-    groups = [group for group in groups if any(turn.weight for turn in group.turns)]
+    groups = drop_truncated(groups, loss)
     if not groups:
         metrics.count("skipped")
         return
@@ -36,21 +52,21 @@ def update(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics) -> N
                 loss.after_update(measured)
 
 
+def drop_truncated(groups: Sequence[Group], loss: Loss) -> list[Group]:
+    """Applies `mask_truncated`, and returns the groups that still have weight."""
+    for turn in (turn for group in groups for turn in group.turns if loss.mask_truncated and turn.truncated):
+        turn.weight = 0.0
+    return [group for group in groups if any(turn.weight for turn in group.turns)]
+
+
 def update_once(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics) -> dict[str, float]:
     """One optimiser step for each policy that has turns here."""
-    config, loss = runtime.config, runtime.config.loss
-    with blame(loss):
+    with blame(loss := runtime.config.loss):
         prepared = loss.prepare(groups, runtime)
-    kept = [turn for group in groups for turn in group.turns if turn.weight]
     measured = Metrics()
-    for name in dict.fromkeys(turn.policy for turn in kept):
-        turns = [turn for turn in kept if turn.policy == name]
-        weights = aggregation_weights(turns, loss.aggregation, config.generator.max_new_tokens)
-        # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
-        turns = [turn for turn in turns if not vanishes(turn, loss, prepared)] or turns[:1]
-        build = partial(objective, loss, weights, prepared, config.backend.xp)
-        sums = runtime.policy(name).update(turns, build, title(loss))
-        tokens = sum(len(turn.ids) for turn in turns)
+    for plan in plan_updates(groups, prepared, runtime):
+        sums = _apply(plan, prepared, runtime)
+        tokens = sum(len(turn.ids) for turn in plan.turns)
         metrics.count("tokens/trained", tokens)
         for key, total in sums.items():
             if key in ("loss", "grad_norm"):
@@ -58,6 +74,30 @@ def update_once(groups: Sequence[Group], runtime: LiveRuntime, metrics: Metrics)
             else:
                 measured.mean(key, total / tokens, tokens)
     return measured.take()
+
+
+def plan_updates(groups: Sequence[Group], prepared: Prepared, runtime: LiveRuntime) -> list[Plan]:
+    config, loss, plans = runtime.config, runtime.config.loss, []
+    group_of = {turn: number for number, group in enumerate(groups) for turn in group.turns if turn.weight}
+    for name in dict.fromkeys(turn.policy for turn in group_of):
+        turns = [turn for turn in group_of if turn.policy == name]
+        weights = aggregation_weights(turns, loss.aggregation, config.generator.max_new_tokens)
+        # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
+        passing = [turn for turn in turns if not vanishes(turn, loss, prepared)] or turns[:1]
+        parts = [list(part) for _, part in groupby(passing, group_of.get)]
+        plans.append(Plan(name, parts, partial(objective, loss, weights, prepared, config.backend.xp, group_of)))
+    return plans
+
+
+def _apply(plan: Plan, prepared: Prepared, runtime: LiveRuntime) -> dict[str, float]:
+    loss, copies = runtime.config.loss, with_queries(plan.turns, prepared.queries)
+    originals = {copy: turn for turn, copy in copies.items()}
+    together = [[copies[turn] for turn in group] for group in plan.groups] if loss.whole_groups else None
+
+    def build(batch: Sequence[Turn]) -> Objective:
+        return plan.objective([originals[copy] for copy in batch])
+
+    return runtime.policy(plan.policy).update(list(originals), build, title(loss), together)
 
 
 def vanishes(turn: Turn, loss: Loss, prepared: Prepared) -> bool:
@@ -77,26 +117,40 @@ def aggregation_weights(turns: Sequence[Turn], aggregation: Aggregation, max_new
     return {turn: 1 / (len(turns) * len(turn.ids)) for turn in turns}
 
 
-def objective(loss: Loss, weights: PerTurn, prepared: Prepared, xp: ArrayNamespace, turns: Sequence[Turn]) -> Objective:
+def objective(
+    loss: Loss,
+    weights: PerTurn,
+    prepared: Prepared,
+    xp: ArrayNamespace,
+    group_of: Mapping[Turn, int],
+    turns: Sequence[Turn],
+) -> Objective:
     """One micro-batch's share of the loss, and its metrics summed over tokens."""
     padding = Padding(turns, xp)
-    pad = padding.constant
+    pad, numbers = padding.constant, np.array([group_of[turn] for turn in turns])
+    query = prepared.queries[turns[0]] if prepared.queries else Query()
+
+    def or_else(rows: Sequence[Floats | None], other: Array) -> Array:
+        known = pad(row is not None for row in rows) > 0
+        return xp.where(known, pad(0.0 if row is None else row for row in rows), other)
 
     def evaluate(outputs: Mapping[str, Array]) -> dict[str, Array]:
+        check_answered(query, outputs)
         logprobs = padding.padded(outputs["logprobs"])
-        has_old = pad(turn.old_logprobs is not None for turn in turns) > 0
-        old = pad(0.0 if turn.old_logprobs is None else turn.old_logprobs for turn in turns)
+        old = or_else([turn.old_logprobs for turn in turns], xp.stop_gradient(logprobs))
         has_reference = all(turn.ref_logprobs is not None for turn in turns)
         inputs = LossInputs(
             logprobs=logprobs,
-            old_logprobs=xp.where(has_old, old, xp.stop_gradient(logprobs)),
-            sampler_logprobs=pad(turn.sampler_logprobs for turn in turns),
+            old_logprobs=old,
+            sampler_logprobs=or_else([turn.sampler_logprobs if turn.sampled else None for turn in turns], old),
             ref_logprobs=pad(_known(turn.ref_logprobs) for turn in turns) if has_reference else None,
             entropy=padding.padded(outputs["entropy"]),
             advantages=pad(_known(turn.advantages) for turn in turns),
             mask=pad(1.0 for _ in turns),
             lengths=padding.lengths,
             constants={name: pad(values[turn] for turn in turns) for name, values in prepared.constants.items()},
+            outputs={name: padding.padded(outputs[name]) for name in query.outputs},
+            same_group=xp.asarray((numbers[:, None] == numbers) * 1.0) if loss.whole_groups else None,
         )
         with blame(loss):
             own, added = own_terms(loss, inputs, xp), added_terms(loss, inputs, xp)

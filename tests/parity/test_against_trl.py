@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from datasets import Dataset
 from helpers import assert_close
 from safetensors.numpy import save_file
 from transformers import TrainerCallback
+from trl.experimental.gmpo import GMPOConfig, GMPOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
 import rlplug
@@ -26,6 +28,21 @@ METHODS = {
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.2},
     "sapo": {"loss_type": "sapo"},
+}
+WIDE = {"epsilon": 0.05, "epsilon_high": 0.05}
+FROM_THE_METHODS_PACKAGE = {
+    "gmpo": (WIDE, "loss.clip_low=0.05 loss.clip_high=0.05"),
+    "vespo": ({"loss_type": "vespo"}, ""),
+    "luspo": (
+        {"loss_type": "luspo", "importance_sampling_level": "sequence", **WIDE},
+        "loss.clip_low=0.05 loss.clip_high=0.05",
+    ),
+    # TRL takes the quantile in each micro-batch, so it gets a single one.
+    "high_entropy": (
+        {"top_entropy_quantile": 0.3, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1},
+        "loss.share=0.3",
+    ),
+    "off_policy_mask": ({"off_policy_mask_threshold": 0.1}, "loss.threshold=0.1"),
 }
 KL = {
     "no_kl": ({}, []),
@@ -59,13 +76,13 @@ def run_trl(folder, method, kl):
         record.samples += zip(prompts, completion_ids, strict=True)
         return noise(completion_ids)
 
-    config = trl.GRPOConfig(
+    settings, trainer = (GMPOConfig, GMPOTrainer) if method == "gmpo" else (trl.GRPOConfig, trl.GRPOTrainer)
+    batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
+    config = settings(
         output_dir=str(folder / "trl"),
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=4,
         num_generations=4,
         num_iterations=2,
         max_steps=2,
@@ -76,11 +93,11 @@ def run_trl(folder, method, kl):
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        **METHODS[method] | KL[kl][0],
+        **batches | (METHODS.get(method) or FROM_THE_METHODS_PACKAGE[method][0]) | KL[kl][0],
     )
     rewards = [reward, get_soft_overlong_punishment(LIMIT, 4)][: 1 + (method == "dapo")]
     prompts = Dataset.from_dict({"prompt": ["a", "12b", "3+4=", "what is it?"]})
-    trl.GRPOTrainer(str(folder), rewards, config, prompts, callbacks=[record]).train()
+    trainer(str(folder), rewards, config, prompts, callbacks=[record]).train()
     return record
 
 
@@ -95,15 +112,15 @@ class Given(rlplug.Generator):
         return list(groups.values())
 
 
-@pytest.mark.parametrize("kl", KL)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "kl"), [*product(METHODS, KL), *product(FROM_THE_METHODS_PACKAGE, ["kl"])])
 def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
     from rlplug.api.assembly import assemble
 
     record, generator = run_trl(model(), method, kl), Given(max_new_tokens=LIMIT, temperature=TEMPERATURE)
     generator.samples = record.samples
     assert {len(ids) == LIMIT for _, ids in record.samples} == {True, False}
-    options = [backend, f"algorithm={method}", "selector=all", "trainer.epochs=2", *KL[kl][1]]
+    ours = f"algorithm={method}" if method in METHODS else f"loss={method} {FROM_THE_METHODS_PACKAGE[method][1]}"
+    options = [backend, *ours.split(), "selector=all", "trainer.epochs=2", *KL[kl][1]]
     options += ["loss.max_ratio=1.2"] * (method == "cispo")
     usual = [override for override in toy if not override.startswith("generator.")]
     with assemble(rlplug.configure(*usual, *options, generator=generator, reward=noise), tmp_path) as parts:
@@ -119,4 +136,6 @@ def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
         loop.step(parts.runtime, metrics, parts.overlap)
     for ours, theirs in zip(gradients, record.gradients, strict=True):
         assert_close(ours, theirs, 1e-4)
-    assert method == "sapo" or metrics.take()["clip_fraction"] > 0.01
+    measured = metrics.take()
+    assert method in ("sapo", "vespo") or measured["clip_fraction"] > 0.01
+    assert method != "off_policy_mask" or 0 < measured["off_policy/masked"] < 0.25

@@ -201,3 +201,43 @@ def test_text_that_looks_like_an_escape_is_ordinary_text(with_template, text):
     tokenizer = with_template("qwen3")
     assert seen(tokenizer, f"a {text}") == seen(tokenizer, tokenizer.quote(f"a {text}")) == f"a {text}"
     assert seen(tokenizer, user(text)) == by_transformers(tokenizer, user(text))
+
+
+def given(tokenizer, prompt, completion, **options):
+    turns = tokenizer.encode_given(prompt, completion, **options)
+    return [tuple(tokenizer.decode(ids, special=True) for ids in turn) for turn in turns]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_given_turn_is_the_assistants_text_after_the_prompt_that_sampling_would_have(with_template, name):
+    tokenizer, thought = with_template(name), "<think>\nSeven eights.\n</think>\n\nFifty-six."
+    chat = user(QUESTION) + assistant(thought) + user("And twice that?") + assistant("A hundred and twelve.")
+    (first_prompt, first), (second_prompt, second) = given(tokenizer, chat[:1], chat[1:])
+    assert "Seven eights." in first and "Fifty-six." in first and "A hundred and twelve." in second
+    assert "twice that" not in first + second and "Show {your}" not in first + second and "Fifty-six" not in second
+    for prompt, own, history in ((first_prompt, first, chat[:1]), (second_prompt, second, chat[:3])):
+        assert seen(tokenizer, history).startswith(prompt) and history[-1]["content"] in prompt
+        assert own.endswith("</s>") and own.count("</s>") == 1
+    assert (first_prompt + first).count("<think>") <= 1 + seen(tokenizer, chat[:1]).removesuffix("<think>\n").count(
+        "<think>"
+    )
+
+
+def test_a_given_turn_ends_with_its_end_token_and_not_with_the_templates_line_break(with_template):
+    tokenizer = with_template("qwen3")
+    tokenizer.end_ids |= {tokenizer.inner.convert_tokens_to_ids("<|im_end|>")}
+    assert given(tokenizer, user("a"), "b", enable_thinking=False)[0][1] == "b<|im_end|>"
+    assert given(tokenizer, user("a"), "b")[0][1] == "<think>\n\n</think>\n\nb<|im_end|>"
+    assert given(tokenizer, user("a") + assistant("It is"), " b")[0][1] == " b<|im_end|>"
+    ((_, ids),) = tokenizer.encode_given(user("a"), "b<|im_end|>c<|im_end|>\n", enable_thinking=False)
+    assert tokenizer.decode(ids) == "b<|im_end|>c" and sum(token in tokenizer.end_ids for token in ids) == 1
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    chat = [
+        called,
+        {"role": "tool", "content": "seven"},
+        assistant("no")[0] | {"weight": 0},
+        *user("c"),
+        *assistant("d"),
+    ]
+    (_, call), (prompt, last) = given(tokenizer, user("a"), chat)
+    assert '"add"' in call and "seven" in prompt and "seven" not in call + last and last.endswith("d<|im_end|>")

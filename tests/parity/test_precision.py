@@ -23,7 +23,7 @@ from rlplug import RlplugError
 from rlplug.backends.mlx import rounding as on_mlx
 from rlplug.backends.rounding import DTYPES, rounded_values
 from rlplug.backends.torch import working_copy
-from rlplug.backends.torch.kernels.attention import float32_scores
+from rlplug.backends.torch.kernels.scoring import float32_scores
 
 BF16, FP16, LORA = "backend.precision=bf16", "backend.precision=fp16", "model.lora.rank=2"
 TURNS = turns_of(forest())

@@ -303,7 +303,7 @@ def test_so_does_running_out_on_metal(train, monkeypatch):
     def refuse(*_):
         raise RuntimeError("[metal::malloc] Attempting to allocate 99 bytes")
 
-    monkeypatch.setattr("rlplug.backends.mlx.optimizer.MLXOptimizer.accumulate", refuse)
+    monkeypatch.setattr("rlplug.backends.mlx.optimizer.MLXOptimizer.accumulate_all", refuse)
     with pytest.raises(RlplugError, match=r"Out of memory .* trainer\.max_tokens"):
         train("backend=mlx")
 

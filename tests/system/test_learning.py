@@ -5,7 +5,8 @@ from helpers import ROOT, quick_if
 
 import rlplug
 
-PRESETS = sorted(file.stem for file in ROOT.glob("conf/algorithm/*.yaml"))
+PRESETS = sorted({file.stem for file in ROOT.glob("conf/algorithm/*.yaml")} - {"sft", "dpo", "distill", "gkd"})
+"""Those that learn from rewards."""
 
 
 @pytest.mark.parametrize(

@@ -41,14 +41,14 @@ def test_only_sampled_tokens_train_and_in_the_context_that_they_were_sampled_in(
     """Sampled text is never tokenised again, and a template cannot rewrite what an earlier turn saw."""
     with loaded(*kind, *chat, backend, "generator.max_new_tokens=5", "loss.aggregation=token_mean") as runtime:
         network, sampled = runtime.policy("default").network, []
-        sample = network.sample
+        sample = network.sample_queue
 
-        def recording(requests):
-            turns = sample(requests)
+        def recording(requests, batch_size):
+            turns = sample(requests, batch_size)
             sampled.append([(list(turn.prompt_ids), list(turn.ids)) for turn in turns])
             return turns
 
-        network.sample = recording
+        network.sample_queue = recording
         groups = runtime.rollout(runtime.tasks[:6])
         turns, rng = turns_of(groups), np.random.default_rng(0)
         assert len(sampled) == max(len(turn.path()) for turn in turns) >= 3  # One batch for each depth.

@@ -13,7 +13,7 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 import tiny
-from helpers import TASK, Opening, flat_scores, rollouts
+from helpers import TASK, Opening, flat_scores, forest, rollouts, turns_of
 from transformers import GenerationConfig
 
 import rlplug
@@ -180,3 +180,14 @@ def test_a_dead_server_ends_the_run_and_it_resumes_on_a_new_one(train, vllm, ser
             train(*vllm, "generator.temperature=0.6")
         with pytest.raises(RlplugError, match="Use --enable-lora"):
             train(*vllm, "model.lora.rank=4", "sampler.retries=0")
+
+
+def test_a_served_teacher_scores_as_a_local_one(start, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    turns = turns_of(forest(temperature=1.0))
+    with serving(folder, port):
+        served = start("teacher=vllm", f"teacher.url=http://127.0.0.1:{port}").teacher().score(turns, top_k=3)
+    for turn, local in start(f"teacher.name={folder}").teacher().score(turns, top_k=3).items():
+        np.testing.assert_allclose(served[turn].logprobs, local.logprobs, atol=1e-3)
+        np.testing.assert_allclose(served[turn].top_k.logprobs, local.top_k.logprobs, atol=1e-3)

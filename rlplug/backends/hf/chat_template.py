@@ -51,6 +51,29 @@ class ChatTemplate:
         """A finished chat, for a classifier. Many of those were trained without a system message."""
         return self._text(messages, CLOSED, ignored=("system",))
 
+    def opening_and_reply(self, messages: Messages, options: Options) -> tuple[str, str]:
+        """The prompt for the last message, which is the assistant's, and that prompt with the message, closed.
+
+        The template's own rendering counts where it keeps the history and the message's text, and gives that no
+        second reasoning block.
+        """
+        *history, reply = self.flattened(messages)
+        opening = self._text(history, options | OPENED)
+        try:
+            whole, content = self._render([*history, reply], options | CLOSED), reply.get("content") or ""
+            tail = self._render([*history[:-1], history[-1] | {"content": MARK}], options | OPENED).rpartition(MARK)[2]
+            stem = opening.removesuffix(tail)
+            added = whole[len(stem) :]
+            thinks_twice = added.count("<think>") > content.count("<think>") > 0
+            if whole.startswith(stem) and (not _is_speech(reply) or (_contains(added, content) and not thinks_twice)):
+                return opening, whole
+            marked = self._render([*history, {"role": "assistant", "content": MARK}], options | CLOSED)
+            if reply.get("tool_calls") or MARK not in marked:
+                raise Refusal("it does not write the assistant's message after the prompt for it")
+            return opening, self._opening(history, content, options | OPENED) + content + marked.rpartition(MARK)[2]
+        except Refusal as error:
+            raise _refused(error) from error
+
     def unchecked(self, messages: Messages, options: Options) -> str:
         """Like `prompt`, for a caller that checks the result itself."""
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rlplug.backends.hf.adapter_files import TensorReader, read_adapter
 from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder
@@ -17,7 +17,9 @@ from rlplug.interfaces.errors import RlplugError
 @dataclass(kw_only=True)
 class Pretrained(Model):
     locations = ("name", "adapter", "reference")
+    takes_runs = ("name", "reference")
     stored_defaults = {"layout_version": 1}
+    frozen: ClassVar[bool] = False
 
     name: str = DEFAULT_MODEL
     revision: str | None = None

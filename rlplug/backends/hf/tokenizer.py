@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.backends.hf.chat_template import ChatTemplate, Messages
+from rlplug.backends.hf.given_text import ChatTurns, Encoded, Ends, plain_turn
 from rlplug.backends.hf.quoting import MARK, Quoting, any_of
 from rlplug.backends.hf.tokenizer_files import end_ids, load_tokenizer, read_settings
 from rlplug.interfaces.errors import RlplugError
@@ -63,6 +64,22 @@ class ChatTokenizer(Tokenizer):
             return ids if self.decode(ids[:place], special=True).strip() else ids[place + 1 :]
         return ids
 
+    def encode_given(self, prompt: Prompt, completion: Prompt, **template_options: Any) -> list[Encoded]:
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return [plain_turn(prompt, completion, self.encode, self._ends)]
+        asked = self._guarded([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        if self.inner.chat_template:
+            turns = ChatTurns(self._template, template_options, self._ids, self.quote, self._ends)
+            return turns.of(asked, self._guarded(replies))
+        self._template.warn_once("The model has no chat template, so messages are joined by line breaks.")
+        texts = self._texts(messages := [*asked, *self._guarded(replies)])
+        return [
+            plain_turn("".join(f"{text}\n" for text in texts[:place]), texts[place], self.encode, self._ends)
+            for place in range(len(asked), len(messages))
+            if messages[place]["role"] == "assistant" and messages[place].get("weight") != 0
+        ]
+
     def encode_exchange(self, prompt: Prompt, reply: str) -> list[int]:
         """A prompt with its reply, closed as a classifier expects."""
         if isinstance(prompt, str):
@@ -108,6 +125,11 @@ class ChatTokenizer(Tokenizer):
             f"A message spells out {token}, which the model gets as that one token. Remove it if text was meant."
         )
         return token
+
+    @cached_property
+    def _ends(self) -> Ends:
+        usual = min(self.end_ids, default=None) if self.inner.eos_token_id is None else self.inner.eos_token_id
+        return Ends(usual, {index: self.decode([index], special=True) for index in self.end_ids})
 
     @cached_property
     def _control(self) -> set[str]:

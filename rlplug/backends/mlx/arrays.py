@@ -1,4 +1,4 @@
-"""An mlx-lm model's arrays by name, in memory and in files."""
+"""Arrays on MLX: `xp`, and a model's by name, in memory and in files."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,23 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
+from numpy.typing import NDArray
 
 from rlplug.backends.tensor_files import TensorFiles
+from rlplug.interfaces.arrays import ArrayNamespace
 
 Arrays = dict[str, mx.array]
+
+
+class MLXNamespace(ArrayNamespace):
+    def asarray(self, values: NDArray[Any]) -> mx.array:
+        return mx.array(values.astype(np.float32) if values.dtype.kind == "f" else values)
+
+    def stop_gradient(self, x: mx.array) -> mx.array:
+        return mx.stop_gradient(x)
+
+    def sum(self, x: mx.array, axis: int | None = None, keepdims: bool = False) -> mx.array:
+        return mx.sum(x, axis, keepdims)
 
 
 def flat(tree: Any) -> Arrays:

@@ -6,32 +6,20 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import MLX
 from rlplug.backends.garbage import make_room_for
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.loss_scale import LossScale
+from rlplug.backends.mlx.arrays import MLXNamespace
 from rlplug.backends.mlx.loading import load_model
 from rlplug.backends.mlx.networks import CriticNetwork, PolicyNetwork
 from rlplug.backends.mlx.optimizer import MLXOptimizer
 from rlplug.backends.rounding import DTYPES
-from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network
 from rlplug.interfaces.types import Floats, Turn
-
-
-class MLXNamespace(ArrayNamespace):
-    def asarray(self, values: NDArray[Any]) -> mx.array:
-        return mx.array(values.astype(np.float32) if values.dtype.kind == "f" else values)
-
-    def stop_gradient(self, x: mx.array) -> mx.array:
-        return mx.stop_gradient(x)
-
-    def sum(self, x: mx.array, axis: int | None = None, keepdims: bool = False) -> mx.array:
-        return mx.sum(x, axis, keepdims)
 
 
 class MLXEngine:

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from rlplug.backends.mlx.distributions import Unembedding
 from rlplug.backends.mlx.modules import body_name, body_of, dequantised, embedding_of, language_model
 
 
@@ -90,6 +91,9 @@ class Head:
         chunked.vjp(backward)
         logprobs, entropy, _ = chunked(hidden.astype(weight.dtype), weight, bias)
         return logprobs, entropy[rows]
+
+    def unembedding(self) -> Unembedding:
+        return Unembedding(self._weights(), self.scale, self.cap, bool(self.layer.trainable_parameters()))
 
     def _finish(self, products: mx.array) -> mx.array:
         logits = products.astype(mx.float32) if self.scale == 1 else products.astype(mx.float32) * self.scale

@@ -43,7 +43,7 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> tuple[A
     source = Source(spec.folder, text_config(config), names, exempt, _sanitizer(model))
 
     was_quantised = any("scales" in layer for layer in model.modules())
-    if was_quantised and not spec.has_adapter and not spec.quantize:
+    if was_quantised and not (spec.has_adapter or spec.quantize or spec.frozen):
         if (config.get("quantization_config") or {}).get("quant_method") != "mxfp4":
             raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
         utils.dequantize_model(model)  # gpt-oss is published in no other form.
@@ -52,7 +52,7 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> tuple[A
     if spec.quantize and not was_quantised:
         _quantise(model, spec.quantize, router_parts(model) if is_current else set())
 
-    if adapter:
+    if adapter or spec.frozen:
         model.freeze()
     elif is_current:
         model.freeze(keys=BUFFERS)

@@ -21,6 +21,7 @@ from rlplug.backends.lora import Adapter
 from rlplug.backends.mlx import export, lora, plain, probe
 from rlplug.backends.mlx.arrays import is_float
 from rlplug.backends.mlx.decoding.decoder import Decoder
+from rlplug.backends.mlx.distributions import Unembedding, answer
 from rlplug.backends.mlx.experts import Choices, RouteLog, SampledRoutes, routes_of
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.modules import body_of, embedding_of, extended, holding, set_training
@@ -29,6 +30,7 @@ from rlplug.backends.mlx.source import Source
 from rlplug.backends.mlx.trees import Stores, TreeReader
 from rlplug.backends.mlx.trunks import NO_TRUNKS, Trunks
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.queries import queries_of
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
 
@@ -44,7 +46,8 @@ class Transformer(LanguageNetwork):
         self.module = self.model = model
         self.source, self.tokenizer, self.options, self.dtype = source, tokenizer, options, dtype
         self.working_copy = WorkingCopy(dtype, options.rounding, lora.trained_names(model, source.names), source.exempt)
-        probe.check_trainable(model)
+        if tree_flatten(model.trainable_parameters()):
+            probe.check_trainable(model)
         self.head = Head.of(model) if options.fast else None
         self.choose_path(options.fast, *(self._obstacle() if options.fast else (None, False)))
 
@@ -129,7 +132,8 @@ class PolicyNetwork(Transformer):
 
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
-        export.warn_if_not_exportable(model, self.source)
+        if tree_flatten(model.trainable_parameters()):
+            export.warn_if_not_exportable(model, self.source)
         self._route_log, self._is_computing = RouteLog(model), False
         self._routed: list[tuple[Sequence[Turn], prefix_tree.Ints, Choices]] = []
 
@@ -150,17 +154,21 @@ class PolicyNetwork(Transformer):
     def outputs(self, turns: Sequence[Turn], trunks: Trunks) -> dict[str, mx.array]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = mx.array(prefix_tree.targets(turns))
+        chunk_bytes, answers = self.options.head_chunk_bytes(mx.default_device() == mx.cpu), {}
         with self.computing(self.options.gradient_checkpointing):
             if self.head:
-                hidden, slots = self.states(turns, trunks)
-                chunk_bytes = self.options.head_chunk_bytes(mx.default_device() == mx.cpu)
-                logprobs, entropy = self.head.score(*_distinct(hidden, slots), targets, temperature, chunk_bytes)
+                states, slots = self.states(turns, trunks)
+                logprobs, entropy = self.head.score(*_distinct(states, slots), targets, temperature, chunk_bytes)
             else:
-                logits, slots = plain.forward(self.model, turns)
-                logprobs, entropy = plain.score(logits[mx.array(slots)], targets, temperature)
+                states, slots = plain.forward(self.model, turns)
+                logprobs, entropy = plain.score(states[mx.array(slots)], targets, temperature)
+            if queries := queries_of(turns):
+                head = self.head.unembedding() if self.head else Unembedding()
+                self._frozen_head = head if queries[0].states else self._frozen_head
+                answers = answer(queries, states[mx.array(slots)], head, temperature, chunk_bytes)
             if choices := self._route_log.take():
                 self._routed.append((turns, slots, choices))
-        return {"logprobs": logprobs, "entropy": entropy}
+        return {"logprobs": logprobs, "entropy": entropy} | answers
 
     def read_trunk(self, tokens: list[int], before: Trunks) -> Stores:
         stores = super().read_trunk(tokens, before)

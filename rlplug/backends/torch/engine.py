@@ -4,38 +4,20 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.garbage import make_room_for
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.rounding import DTYPES
+from rlplug.backends.torch.arrays import TorchNamespace
 from rlplug.backends.torch.networks import CriticNetwork, PolicyNetwork, Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
-from rlplug.backends.torch.transfers import upload
-from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import AdamW, Network, Optimizer
 from rlplug.interfaces.types import Floats, Turn
-
-
-class TorchNamespace(ArrayNamespace):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(torch)
-        self.device = device
-
-    def asarray(self, values: NDArray[Any]) -> torch.Tensor:
-        return upload(np.array(values, np.float32 if values.dtype.kind == "f" else None, order="C"), self.device)
-
-    def stop_gradient(self, x: torch.Tensor) -> torch.Tensor:
-        return x.detach()
-
-    def sum(self, x: torch.Tensor, axis: int | None = None, keepdims: bool = False) -> torch.Tensor:
-        return torch.sum(x, axis, keepdims)
 
 
 class TorchEngine:

@@ -58,7 +58,7 @@ def load_model(
     is_current = spec.layout_version > 1
     towers = towers_of(spec.folder) if is_current else []
     auto = transformers.AutoModelForImageTextToText if towers else transformers.AutoModelForCausalLM
-    frozen_experts = is_current and bool(spec.has_adapter or spec.quantize) and _has_experts(spec.folder)
+    frozen_experts = is_current and bool(spec.has_adapter or spec.quantize or spec.frozen) and _has_experts(spec.folder)
     options = _loading_options(spec, device, dtype, frozen_experts)
     mapped = to_shard and is_current and not published_quantisation(spec.folder)
     with leaving_matrices_mapped() if mapped else nullcontext():
@@ -82,6 +82,9 @@ def load_model(
     if adapter := spec.starting_adapter(shapes, backend.last_seed, read_tensors):
         _round_base(model, dtype, backend.rounding)
         lora.attach(model, adapter)
+    elif spec.frozen:
+        _round_base(model, dtype, backend.rounding)
+        model.requires_grad_(False)
     elif getattr(model, "is_quantized", False) and not spec.quantize:
         raise RlplugError(f"'{spec.name}' is quantised. Add model.lora.rank=8 to train an adapter on it.")
     elif not spec.trains_router:

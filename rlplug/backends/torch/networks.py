@@ -23,6 +23,7 @@ from rlplug.backends.torch.decoding.trial import decoding_mode
 from rlplug.backends.torch.distributed.sharding import is_shard, whole, writes
 from rlplug.backends.torch.experts import fused_experts, recording_routes
 from rlplug.backends.torch.kernels import attention, flex, recomputation, recurrence
+from rlplug.backends.torch.kernels.distributions import Unembedding, answer
 from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation, shrink_frozen
 from rlplug.backends.torch.mapped_weights import widened_in_turn
@@ -31,6 +32,7 @@ from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.towers import decoder_of, towers_of
 from rlplug.backends.torch.transfers import upload
 from rlplug.backends.torch.working_copy import WorkingCopy
+from rlplug.interfaces.queries import queries_of
 from rlplug.interfaces.types import Request, Turn
 from rlplug.toolkit.completions import Completions
 
@@ -183,16 +185,21 @@ class PolicyNetwork(Transformer):
     def outputs(self, turns: Sequence[Turn], trunks: Sequence[Trunk]) -> dict[str, Tensor]:
         (temperature,) = {turn.sampling.logprob_temperature for turn in turns}
         targets = self.tensor(prefix_tree.targets(turns))
+        chunk_bytes, answers = self.options.head_chunk_bytes(targets.is_cpu), {}
         with self.rounded_weights():
             if self.head:
-                hidden, rows = self.hidden(turns, trunks)
-                chunk_bytes = self.options.head_chunk_bytes(hidden.is_cpu)
-                logprobs, entropy = self.head.score(hidden.to(self.dtype), rows, targets, temperature, chunk_bytes)
+                states, rows = self.hidden(turns, trunks)
+                logprobs, entropy = self.head.score(states.to(self.dtype), rows, targets, temperature, chunk_bytes)
             else:
                 with self.autocast():
-                    logits, nodes = plain.forward(self.model, turns, "logits")
-                logprobs, entropy = plain.score(logits[self.tensor(nodes)], targets, temperature)
-        return {"logprobs": logprobs, "entropy": entropy}
+                    states, nodes = plain.forward(self.model, turns, "logits")
+                logprobs, entropy = plain.score(states[rows := self.tensor(nodes)], targets, temperature)
+            if queries := queries_of(turns):
+                head = self.head.unembedding(self.dtype) if self.head else Unembedding()
+                if queries[0].states:
+                    self._frozen_head = head.frozen(copy=self._sharded)  # FSDP frees what it has gathered.
+                answers = answer(queries, states[rows], head, temperature, chunk_bytes)
+        return {"logprobs": logprobs, "entropy": entropy} | answers
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         if self.shares_prompts:

@@ -12,6 +12,10 @@ class Blend(Advantage):
     parts: dict[str, Advantage] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def uses_rewards(self) -> bool:
+        return any(part.uses_rewards for part in self.parts.values())
+
     def check(self, config: Config) -> None:
         if not self.parts:
             raise RlplugError(f"Name the estimators to blend: '{self.config_key}.parts=[grpo,rloo]'.")

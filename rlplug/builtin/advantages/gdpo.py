@@ -1,9 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rlplug import Advantage, Config, Floats, Group, Needs, RlplugError, Runtime, Turn, option
+from rlplug import Advantage, Config, Floats, Group, Needs, Reward, RlplugError, Runtime, Turn, option
 from rlplug.builtin.advantages.moments import centred, deviation
 
 
@@ -21,8 +21,7 @@ class GDPO(Advantage):
             raise RlplugError("gdpo never sees the total, which shaping.clip and zero_truncated change. Turn them off.")
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float]:
-        weights = {name: reward.weight for name, reward in runtime.config.reward.items()}
-        sums = [self._summed(group, weights) for group in groups]
+        sums = [self._summed(group, runtime.rewards_of(group.task)) for group in groups]
         batch = np.concatenate(sums)
         # Each group's sum is centred already. Centring again would only give tied groups a rounding error.
         divisor = deviation(batch) + self.eps
@@ -30,7 +29,8 @@ class GDPO(Advantage):
             t: a for group, values in zip(groups, sums, strict=True) for t, a in group.credit(values / divisor).items()
         }
 
-    def _summed(self, group: Group, weights: dict[str, float]) -> Floats:
+    def _summed(self, group: Group, rewards: Mapping[str, Reward]) -> Floats:
+        weights = {name: reward.weight for name, reward in rewards.items()}
         total = group.returns() * 0
         for name in dict.fromkeys(name for turn in group.turns for name in turn.rewards):
             values = group.returns(name)

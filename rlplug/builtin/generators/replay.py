@@ -52,7 +52,7 @@ class Replay(Generator):
         groups = read_rollouts(self._folder, runtime.step, as_generated=self.keep_rewards)
         turns = [turn for group in groups for turn in group.turns]
         for turn in turns:
-            turn.rewards = {name: value for name, value in turn.rewards.items() if name not in runtime.config.reward}
+            turn.rewards = {name: x for name, x in turn.rewards.items() if name not in runtime.rewards_of(turn.task)}
         # The text may lack the last token, which can be an end token or run past a stop string. A generator may
         # have emptied it, so that no reward reads it.
         for turn in (turn for turn in turns if runtime.tokenizer and turn.text):

@@ -33,7 +33,7 @@ class AnswerReward(TextReward, ABC):
     def setup(self, runtime: Runtime) -> None:
         super().setup(runtime)
         if not (self.config_key.startswith("eval.") and runtime.config.eval.tasks):  # Those have other answers.
-            self._try_on_answers(runtime.tasks)
+            self._try_on_answers(self._tasks_met(runtime))
 
     @abstractmethod
     def objection(self, turn: Turn) -> str | None:
@@ -44,6 +44,15 @@ class AnswerReward(TextReward, ABC):
         for turn, score in zip(turns, scores, strict=True):
             if score is not None and not ((right := bool(np.sum(score) >= 1)) and self.verifiers):
                 record_correct(turn, right)
+
+    def _tasks_met(self, runtime: Runtime) -> Sequence[Task]:
+        """In a mixture, only those of the sources that it scores."""
+        if not self.config_key.startswith(("reward.", "task.")):
+            return runtime.tasks
+        samples = {task.source: task for task in runtime.tasks}
+        keys = {name: tuple(f"{x.config_key}." for x in runtime.rewards_of(t).values()) for name, t in samples.items()}
+        met = {name for name in samples if f"{self.config_key}.".startswith(keys[name])}
+        return runtime.tasks if len(met) == len(samples) else [task for task in runtime.tasks if task.source in met]
 
     def _try_on_answers(self, tasks: Sequence[Task]) -> None:
         """Warns of tasks, in an evenly spaced sample, on which a right completion would get no reward."""

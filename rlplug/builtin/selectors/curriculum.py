@@ -3,7 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Group, Runtime, Selector, option
+from rlplug import Config, Group, RlplugError, Runtime, Selector, option
+from rlplug.builtin.tasks.mix import Mix
 
 
 @dataclass
@@ -18,6 +19,10 @@ class Curriculum(Selector):
     """The return that counts as a whole pass. Less counts in proportion."""
     rates: dict[str, float] = field(default_factory=dict, init=False, repr=False)
     draws: int = field(default=0, init=False, repr=False)
+
+    def check(self, config: Config) -> None:
+        if isinstance(config.task, Mix) and config.task.weights:
+            raise RlplugError("selector=curriculum draws by pass rates, and would ignore task.weights. Remove those.")
 
     def select(self, runtime: Runtime) -> list[Group]:
         tasks, count = runtime.tasks, runtime.config.trainer.prompts_per_step

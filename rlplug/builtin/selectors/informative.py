@@ -25,6 +25,8 @@ class Informative(Filter):
             raise RlplugError("Old groups would fill the batch. Use selector=recent selector.source=informative.")
 
     def select(self, runtime: Runtime) -> list[Group]:
+        if runtime.config.needs().tied_groups:
+            return self.source.select(runtime)
         wanted = runtime.config.trainer.prompts_per_step
         kept: dict[Group, None] = {}
         for _ in range(1 + self.max_refills):
@@ -50,7 +52,7 @@ class Informative(Filter):
         return bool(varied and high_enough and low_enough)
 
     def _values(self, turn: Turn, runtime: Runtime) -> list[float]:
-        named, rewards = _named(turn), runtime.config.reward
+        named, rewards = _named(turn), runtime.rewards_of(turn.task)
         if self.score is None:
             weights = {
                 name: rewards[name].weight if name in rewards else 1.0 for name in turn.rewards if name != "overlong"

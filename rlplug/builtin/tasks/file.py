@@ -2,11 +2,13 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from rlplug import Config, Prompt, RlplugError, Task
 from rlplug.builtin.tasks import first_reader
+from rlplug.builtin.tasks.cells import decoded
 from rlplug.builtin.tasks.columns import ANSWER_KEYS, OUTPUT_KEYS, PROMPT_KEYS, SYSTEM_KEYS, Header, choose_columns
+from rlplug.builtin.tasks.completions import COMPLETION_KEYS, RowType, completion_columns, holds_its_prompt
 from rlplug.builtin.tasks.doubts import doubts_of_rows, doubts_of_text
 from rlplug.builtin.tasks.reader import Reader
 from rlplug.builtin.tasks.template import parse_template
@@ -18,6 +20,8 @@ logger = logging.getLogger(__name__)
 @dataclass
 class File(RowSource):
     """Your own rows: JSON Lines, JSON, CSV, TSV, Parquet, or a data set on the hub."""
+
+    inherits = (*RowSource.inherits, "row_type", "completion_key", "chosen_key", "rejected_key")
 
     prompt_key: str | None = None
     answer_key: str | None = None
@@ -32,6 +36,11 @@ class File(RowSource):
     """What an assistant's message at the end of a row is. By default a prefill, with a warning."""
     answer_lists: bool | None = None
     """Whether an answer whose text spells a list is several answers. By default, in CSV and TSV if they are quoted."""
+    row_type: RowType = "prompt"
+    """Whether a row also has a completion to imitate, or a chosen and a rejected one. The algorithm sets it."""
+    completion_key: str | None = None
+    chosen_key: str | None = None
+    rejected_key: str | None = None
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -42,7 +51,16 @@ class File(RowSource):
             logger.warning("%s", doubt)
 
     def header_names(self) -> Collection[str]:
-        keys = (self.prompt_key, self.answer_key, *PROMPT_KEYS, *ANSWER_KEYS, *OUTPUT_KEYS, *SYSTEM_KEYS)
+        keys: tuple[str | None, ...] = (
+            self.prompt_key,
+            self.answer_key,
+            *PROMPT_KEYS,
+            *ANSWER_KEYS,
+            *OUTPUT_KEYS,
+            *SYSTEM_KEYS,
+        )
+        if self.row_type != "prompt" or self.completion_key:
+            keys += (self.completion_key, self.chosen_key, self.rejected_key, "rejected", *COMPLETION_KEYS)
         return [name for key in (*keys, *self._slot_names()) if key for name in (key, key.partition(".")[0])]
 
     def column_notes(self, rows: Sequence[Row]) -> list[str]:
@@ -53,10 +71,17 @@ class File(RowSource):
 
     def tasks(self, rows: Sequence[Row], stem: str) -> list[Task]:
         reader, tasks = self._reader(rows), []
+        given = reader if isinstance(reader, Reader) and reader.completions else None
         for number, row in enumerate(self.with_progress(rows), 1):
-            prompt, answers = reader.read(row)
+            prompt, answers, completions = given.read_given(row) if given else (*reader.read(row), [])
             task = self.task(f"{stem}-{number}", row, prompt, answers[0] if answers else None)
-            tasks.append(replace(task, alternatives=answers[1:]) if len(answers) > 1 else task)
+            if len(answers) > 1:
+                task = replace(task, alternatives=answers[1:])
+            if completions:
+                task = replace(task, completions=completions, data=_with_tools_decoded(task.data))
+            if isinstance(source := row.columns.get("data_source"), str) and source.strip():  # verl's column.
+                task = replace(task, source=source.strip())
+            tasks.append(task)
         if isinstance(reader, Reader):
             for doubt in doubts_of_rows(reader, tasks, self.config_key or "task"):
                 logger.warning("%s", doubt)
@@ -70,12 +95,18 @@ class File(RowSource):
         if self.reader_version == 1:
             return self._first_reader(header, section)
         columns = choose_columns(header, self.prompt_key, self.system_key, self.answer_key, section)
-        if columns.prompt is None and not header.find(*self._slot_names()):
+        keys = {name: getattr(self, name) for name in ("completion_key", "chosen_key", "rejected_key")}
+        completions = completion_columns(header, self.row_type, keys, self.prompt_key, section)
+        # A column of whole texts or conversations needs no other.
+        stands_alone = len(completions) == 2 or any(holds_its_prompt(header, key) for key in completions)
+        if columns.prompt is None and not stands_alone and not header.find(*self._slot_names()):
             header.require(PROMPT_KEYS, f"{section}.prompt_key")
         if self.system is not None:
             columns = replace(columns, system=None)
         template = parse_template(self.template, header, columns, f"{section}.template") if self.template else None
-        as_it_is = columns.is_plain_text and not (self.system or columns.system)
+        as_it_is = (columns.is_plain_text or (stands_alone and not columns.prompt)) and not (
+            self.system or columns.system
+        )
         return Reader(
             header,
             columns,
@@ -85,6 +116,7 @@ class File(RowSource):
             last_turn=self.last_turn,
             answer_from_turn=self.last_turn == "answer" and self.answer_key is None,
             answer_lists=self.answer_lists,
+            completions=completions,
         )
 
     def _first_reader(self, header: Header, section: str) -> first_reader.FirstReader:
@@ -92,3 +124,9 @@ class File(RowSource):
         prompt = first_reader.first_key(header.rows, keys) or header.require(keys, f"{section}.prompt_key")
         answer = self.answer_key or first_reader.first_key(header.rows, first_reader.ANSWER_KEYS)
         return first_reader.FirstReader(header, prompt, answer, self.system, self.template, self.chat)
+
+
+def _with_tools_decoded(data: dict[str, Any]) -> dict[str, Any]:
+    """Data sets often hold the schemas of a conversation's tools as JSON text."""
+    tools = decoded(data["tools"]) if isinstance(data.get("tools"), str) else None
+    return data | {"tools": tools} if isinstance(tools, list) else data

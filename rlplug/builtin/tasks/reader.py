@@ -1,11 +1,13 @@
 """From a row to its prompt and its answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlplug import Prompt
 from rlplug.builtin.tasks.cells import lookup, message_text
 from rlplug.builtin.tasks.columns import Columns, Header, ends_with_assistant
+from rlplug.builtin.tasks.completions import read_completions
 from rlplug.builtin.tasks.gold import read_answers
 from rlplug.builtin.tasks.template import Template
 from rlplug.toolkit import Row
@@ -24,9 +26,18 @@ class Reader:
     answer_from_turn: bool
     """Whether a last turn that is cut off takes the place of the answer column."""
     answer_lists: bool | None
+    completions: Sequence[str] = ()
+    """The column of the completion, or those of a pair."""
 
-    def read(self, row: Row) -> tuple[Prompt, list[str]]:
-        prompt = self.columns.read_prompt(row)
+    def read_given(self, row: Row) -> tuple[Prompt, list[str], list[Prompt]]:
+        has_prompt = self.template is not None or self.columns.prompt not in (None, *self.completions)
+        own, completions = read_completions(row, self.completions, has_prompt)
+        if own == "":
+            return "", self.read(row, own)[1], completions
+        return *self.read(row, own), completions
+
+    def read(self, row: Row, prompt: Prompt | None = None) -> tuple[Prompt, list[str]]:
+        prompt = self.columns.read_prompt(row) if prompt is None else prompt
         gold = lookup(row.columns, self.columns.answer) if self.columns.answer else None
         if self.last_turn == "answer" and isinstance(prompt, list) and ends_with_assistant(prompt):
             prompt, gold = prompt[:-1], prompt[-1:] if self.answer_from_turn else gold
@@ -39,6 +50,7 @@ class Reader:
         asked = [columns.prompt, columns.detail] if template is None or None in template.slots else []
         uses = {
             "prompt": list(dict.fromkeys([*asked, *(template.columns if template else [])])),
+            "completions": list(self.completions),
             "system prompt": [columns.system],
             "answer": [None if self.answer_from_turn else columns.answer],
         }

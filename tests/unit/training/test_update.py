@@ -125,8 +125,8 @@ def test_momentum_carries_on_through_a_step_in_which_all_groups_tie(train, backe
 )
 def test_only_the_passes_that_are_needed_run(start, overrides, passes):
     runtime, seen = start(*overrides), []
-    real, policy = runtime.config.backend.score, runtime.policy("default")
-    runtime.config.backend.score = lambda network, turns: (seen.append(network), real(network, turns))[1]
+    real, policy = runtime.config.backend.score_each, runtime.policy("default")
+    runtime.config.backend.score_each = lambda network, turns: (seen.append(network), real(network, turns))[1]
     update_with(runtime, forest(temperature=1.0))
     assert ["policy" if network is policy.network else "reference" for network in seen] == passes
     assert (policy.reference is None) == ("reference" not in passes)

@@ -6,9 +6,10 @@ The loss stays in the first process. The others send it their log-probs, and get
 import logging
 import signal
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,9 +25,11 @@ from rlplug.backends.torch.distributed.rank import Rank
 from rlplug.backends.torch.engine import TorchEngine
 from rlplug.interfaces.interrupts import handling
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
+from rlplug.interfaces.queries import Queried, with_query
 from rlplug.interfaces.types import Floats, Request, Task, Turn
 
 logger = logging.getLogger(__name__)
+WITHOUT_GRADIENT = ("top_ids", "top_logprobs", "states")
 
 
 @contextmanager
@@ -79,29 +82,40 @@ class DistributedNetwork(LanguageNetwork):
         self.module, self.options = self._own.module, self._own.options
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
-        """As few rounds as the budget allows, with the tokens spread evenly over all their micro-batches."""
+        return self._rounds(partial(self._own.split, turns), max_tokens)
+
+    def split_groups(self, groups: Sequence[Sequence[Turn]], max_tokens: int) -> list[list[Turn]]:
+        return self._rounds(partial(self._own.split_groups, groups), max_tokens)
+
+    def frozen_head(self) -> int:
+        """Each process has that of its own copy, so this is only the network's index."""
+        return self.index
+
+    def _rounds(self, split: Callable[[int], list[list[Turn]]], max_tokens: int) -> list[list[Turn]]:
+        """As few as the budget allows, with the tokens spread evenly over all their micro-batches."""
         size = self.group.size
-        batches = -(-len(self._own.split(turns, max_tokens)) // size) * size
-        budget = bisect_left(range(max_tokens), True, key=lambda n: len(self._own.split(turns, n)) <= batches)
-        parts = self._own.split(turns, budget)
+        batches = -(-len(split(max_tokens)) // size) * size
+        parts = split(bisect_left(range(max_tokens), True, key=lambda n: len(split(n)) <= batches))
         return [Round(parts[start : start + size]) for start in range(0, len(parts), size)]
 
     def forward(self, turns: Sequence[Turn]) -> dict[str, torch.Tensor]:
         """The outputs are leaves. `backward` takes their gradients on."""
         parts = [[_bare(turn) for turn in part] for part in getattr(turns, "parts", [turns])]
         # FSDP needs every process in every pass. One without turns scores a token, which then counts for nothing.
-        filler = [replace(parts[0][0], prompt_ids=parts[0][0].prompt_ids[:1], ids=parts[0][0].ids[:1])]
+        filler = [_first_token(parts[0][0])]
         shares, training = parts + [filler] * (self.group.size - len(parts)), torch.is_grad_enabled()
         results = self.group.call("forward", self.index, training, each=shares)[: len(parts)]
         self._sizes = [sum(len(turn.ids) for turn in share) for share in shares]
         joined = {name: np.concatenate([result[name] for result in results]) for name in results[0]}
-        return {name: self._engine.xp.asarray(values).requires_grad_(training) for name, values in joined.items()}
+        outputs = {name: self._engine.xp.asarray(values) for name, values in joined.items()}
+        return {name: x.requires_grad_(training and name not in WITHOUT_GRADIENT) for name, x in outputs.items()}
 
     def backward(self, optimizer: int, outputs: dict[str, torch.Tensor]) -> None:
         shares: list[dict[str, Floats]] = [{} for _ in self._sizes]
         for name, values in outputs.items():
             if values.grad is not None:
-                padded = np.pad(values.grad.numpy(force=True), (0, sum(self._sizes) - len(values)))
+                padded = np.zeros((sum(self._sizes), *values.shape[1:]), np.float32)
+                padded[: len(values)] = values.grad.numpy(force=True)
                 for share, part in zip(shares, np.split(padded, np.cumsum(self._sizes)[:-1]), strict=True):
                     share[name] = part
         self.group.call("backward", optimizer, each=shares)
@@ -199,4 +213,19 @@ class DistributedOptimizer(Optimizer):
 def _bare(request: Request) -> Any:
     """Only what a language model reads. The rest may be large, or not survive pickling."""
     bare = Request(Task("", ""), request.prompt_ids, request.sampling, seed=request.seed)
-    return bare.reply(request.ids, [], "", request.stop) if isinstance(request, Turn) else bare
+    if not isinstance(request, Turn):
+        return bare
+    turn = bare.reply(request.ids, [], "", request.stop)
+    if not isinstance(request, Queried):
+        return turn
+    target = request.query.target and replace(request.query.target, network=request.query.target.network.frozen_head())
+    return with_query(turn, replace(request.query, target=target))
+
+
+def _first_token(turn: Turn) -> Turn:
+    short = replace(turn, prompt_ids=turn.prompt_ids[:1], ids=turn.ids[:1])
+    if isinstance(short, Queried):
+        candidates, target = short.query.candidates, short.query.target
+        target = target and replace(target, states=target.states[:1])
+        short.query = replace(short.query, candidates=None if candidates is None else candidates[:1], target=target)
+    return short

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.networks import Transformer
 from rlplug.backends.torch.optimizer import TorchOptimizer
 from rlplug.interfaces.networks import AdamW
+from rlplug.interfaces.queries import Queried
 from rlplug.interfaces.types import Floats, Request, Turn
 
 T = TypeVar("T")
@@ -64,6 +66,9 @@ class Rank:
         self.networks[index].drop_kv_cache()
 
     def forward(self, index: int, training: bool, turns: list[Turn]) -> dict[str, Floats]:
+        for turn in turns:
+            if isinstance(turn, Queried) and (target := turn.query.target):
+                turn.query = replace(turn.query, target=replace(target, network=self.networks[target.network]))
         with torch.set_grad_enabled(training):
             self._outputs = self._with_weights(index, lambda: self.networks[index].forward(turns))
         return {name: values.numpy(force=True) for name, values in self._outputs.items()}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlplug.backends.torch.kernels.distributions import Unembedding
 from rlplug.backends.torch.towers import decoder_of
 
 
@@ -46,6 +47,10 @@ class Head:
             hidden, self.linear.weight, self.linear.bias, rows, targets, self, temperature, width
         )
         return logprobs, entropy[rows]
+
+    def unembedding(self, dtype: torch.dtype) -> Unembedding:
+        bias = None if self.linear.bias is None else self.linear.bias.to(dtype)
+        return Unembedding(self.linear.weight.to(dtype), bias, self.scale, self.cap)
 
     @torch.no_grad()
     def _matches(self, model: Any) -> bool:

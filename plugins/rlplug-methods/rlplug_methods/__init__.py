@@ -1,0 +1,33 @@
+"""Recent losses, masks and advantage estimators, one a file."""
+
+from typing import Any
+
+from rlplug import Advantage, Loss, hookimpl
+from rlplug_methods.covariance import ClipCov, KLCov
+from rlplug_methods.dppo import DPPO
+from rlplug_methods.gmpo import GMPO
+from rlplug_methods.high_entropy import HighEntropy
+from rlplug_methods.luspo import LUSPO
+from rlplug_methods.off_policy import OffPolicyMask
+from rlplug_methods.opo import OPO
+from rlplug_methods.pass_at_k import PassAtK
+from rlplug_methods.sampling_mask import SamplingMask
+from rlplug_methods.sdpo import SDPO
+from rlplug_methods.vespo import VESPO
+
+
+@hookimpl
+def rlplug_losses() -> dict[str, type[Loss]]:
+    own = {"dppo": DPPO, "gmpo": GMPO, "vespo": VESPO, "luspo": LUSPO, "clip_cov": ClipCov, "kl_cov": KLCov}
+    return {**own, "high_entropy": HighEntropy, "off_policy_mask": OffPolicyMask, "sampling_mask": SamplingMask}
+
+
+@hookimpl
+def rlplug_advantages() -> dict[str, type[Advantage]]:
+    return {"opo": OPO, "grpo_passk": PassAtK, "sdpo": SDPO}
+
+
+@hookimpl
+def rlplug_check_settings(name: str) -> dict[str, Any]:
+    # The kit's replies are random tokens, which a narrower filter would not have kept.
+    return {"generator.top_k": 250} if name == "sampling_mask" else {}

@@ -1,0 +1,31 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rlplug import Config, Group, Loss, Prepared, RlplugError, Runtime, component
+
+
+@dataclass
+class Wrapper(Loss):
+    """Changes what another policy-gradient loss sees. The options that all losses have are set on the outermost."""
+
+    vanishes = True
+
+    base: Loss = field(default_factory=lambda: component("loss", "clipped"))
+
+    def check(self, config: Config) -> None:
+        key, base = self.config_key, self.base
+        if not base.vanishes:
+            raise RlplugError(f"{key}.base must be a loss that is 0 where the advantage is, such as clipped.")
+        if base.kl.coef or base.entropy_coef or base.mismatch.mode not in ("none", config.loss.mismatch.mode):
+            raise RlplugError(f"Set kl, entropy_coef and mismatch on loss, and not on {key}.base.")
+        if not isinstance(base, Wrapper) and base.aggregation not in ("token_mean", config.loss.aggregation):
+            raise RlplugError(f"{key}.base is meant to be averaged otherwise. Set loss.aggregation={base.aggregation}.")
+
+    def setup(self, runtime: Runtime) -> None:
+        self.base.mismatch = self.mismatch
+
+    def prepare(self, groups: Sequence[Group], runtime: Runtime) -> Prepared:
+        return self.base.prepare(groups, runtime)
+
+    def after_update(self, metrics: Mapping[str, float]) -> None:
+        self.base.after_update(metrics)

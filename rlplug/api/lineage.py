@@ -1,0 +1,79 @@
+"""Runs in the place of models: `model.name=RUN` and `teacher.name=RUN`.
+
+The checkpoint is merged once into a model's folder within its own run. All else then reads that as any other model,
+and it outlasts the checkpoint, which the run may prune as it trains on.
+"""
+
+import logging
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from rlplug.api.exporting import export_run
+from rlplug.interfaces.component import Component, declared
+from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.settings import Config
+from rlplug.runs.folder import RunFolder
+from rlplug.training.checkpoints import CHECKSUMS, locate, run_of
+
+logger = logging.getLogger(__name__)
+MODELS = "models"
+_MERGED = re.compile(r"step-(\d+)-[0-9a-f]{8}")
+
+
+def materialise_runs(config: Config, training: bool = True) -> None:
+    """Replaces each run or checkpoint that an option names by its merged model."""
+    for key, component, option, path in _named_folders(config, training):
+        is_checkpoint = (
+            path.resolve().parent.name == "checkpoints" and (path.resolve().parents[1] / "run.json").exists()
+        )
+        if is_checkpoint or ((path / "run.json").is_file() and not (path / "config.json").is_file()):
+            if config.run_dir and config.run_dir.resolve() == path.resolve():
+                raise RlplugError(f"{key} names this very run. To train it on, remove that and set resume=true.")
+            setattr(component, option, str(_merged(locate(path)[1], key, config.backend.framework)))
+
+
+def lineage(config: Config) -> dict[str, Any]:
+    """For `run.json`: by config key, the run and the step that a model is from, with that run's own lineage."""
+    found = {}
+    for key, _, _, path in _named_folders(config, training=True):
+        run = RunFolder(path.absolute().parent.parent)
+        if path.parent.name == MODELS and (name := _MERGED.fullmatch(path.name)) and (run.path / "run.json").is_file():
+            found[key] = {"run": str(run.path), "step": int(name[1]), "algorithm": run.config().get("algorithm")}
+            found[key]["lineage"] = run.info().get("lineage", {})
+    return found
+
+
+def _named_folders(config: Config, training: bool) -> Iterator[tuple[str, Component, str, Path]]:
+    for key, component in config.parts(training).items():
+        for option in sorted(declared(type(component), "takes_runs")):
+            if (value := getattr(component, option)) and (path := Path(value).expanduser()).is_dir():
+                yield f"{key}.{option}", component, option, path
+
+
+def _merged(checkpoint: Path, key: str, framework: str) -> Path:
+    """Its name has a checksum, since a run that resumes from an earlier checkpoint writes the later ones anew."""
+    run = run_of(checkpoint)
+    model = run.path.absolute() / MODELS / f"{checkpoint.name}-{zlib.crc32((checkpoint / CHECKSUMS).read_bytes()):08x}"
+    if model.is_dir():
+        return model
+    by_hand = f"Write it out with `rlplug export {checkpoint} FOLDER`, and set {key}=FOLDER."
+    if len(list(checkpoint.glob("policies/*"))) > 1:
+        raise RlplugError(f"{key}: {run.path} has several policies, of which --policy chooses one. {by_hand}")
+    stored = run.config()
+    # This machine may lack the run's framework. Each quantises in its own way, though.
+    same_weights = {stored["backend"]["type"], framework} == {"torch", "mlx"} and not stored["model"].get("quantize")
+    logger.info("%s is %s. Its weights are merged into %s.", key, checkpoint, model)
+    try:
+        model.parent.mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=model.parent, prefix=".draft-") as scratch:
+            draft = Path(scratch, "model")
+            export_run(checkpoint, draft, [f"backend={framework}"] * same_weights, False, None, "float32")
+            draft.rename(model)
+    except OSError as error:
+        if not model.is_dir():  # Or another job of a sweep was quicker.
+            raise RlplugError(f"{key}: cannot write in {run.path} ({error.strerror}). {by_hand}") from error
+    return model

@@ -1,0 +1,25 @@
+"""`xp` on torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rlplug.backends.torch.transfers import upload
+from rlplug.interfaces.arrays import ArrayNamespace
+
+
+class TorchNamespace(ArrayNamespace):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch)
+        self.device = device
+
+    def asarray(self, values: NDArray[Any]) -> torch.Tensor:
+        return upload(np.array(values, np.float32 if values.dtype.kind == "f" else None, order="C"), self.device)
+
+    def stop_gradient(self, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    def sum(self, x: torch.Tensor, axis: int | None = None, keepdims: bool = False) -> torch.Tensor:
+        return torch.sum(x, axis, keepdims)

@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlplug import Advantage, Config, Floats, Group, Needs, RlplugError, Runtime, Turn, option
+from rlplug.toolkit import log_teacher_kl
+
+
+@dataclass
+class Distill(Advantage):
+    """Each token's teacher log-prob minus the sampler's, whose gradient is the reverse KL's (Lu et al. 2025)."""
+
+    exempt = dict.fromkeys(("missing_rewards", "ties"), "the teacher's part needs no reward")
+
+    coef: float = option(1.0, at_least=0)
+    discount: float = option(0.0, at_least=0, at_most=1)
+    """How much of its turn's later tokens' values a token gets."""
+    base: Advantage | None = None
+    """An estimator of the rewards' advantages, to which the teacher's are added."""
+    teacher: str = "teacher"
+
+    @property
+    def uses_rewards(self) -> bool:
+        return self.base is not None and self.base.uses_rewards
+
+    def needs(self) -> Needs:
+        return Needs(tied_groups=True)
+
+    def check(self, config: Config) -> None:
+        config.teacher_named(self.teacher)
+
+    def setup(self, runtime: Runtime) -> None:
+        runtime.teacher(self.teacher)
+
+    def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, Floats]:
+        turns = [turn for group in groups for turn in group.turns]
+        if not all(turn.sampled for turn in turns):
+            raise RlplugError("advantage=distill needs the policy's own samples. For given text, use algorithm=gkd.")
+        teacher = runtime.teacher(self.teacher).logprobs(turns)
+        log_teacher_kl(teacher, runtime)
+        base = self.base.estimate(groups, runtime) if self.base else dict.fromkeys(turns, 0.0)
+        return {x: base[x] + self.coef * self._discounted(teacher[x] - x.sampler_logprobs) for x in turns}
+
+    def _discounted(self, gaps: Floats) -> Floats:
+        sums = gaps.astype(np.float64)
+        for place in reversed(range(len(sums) - 1) if self.discount else ()):
+            sums[place] += self.discount * sums[place + 1]
+        return sums

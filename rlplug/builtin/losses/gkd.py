@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlplug import ArrayNamespace, Config, Group, Loss, LossInputs, LossOutput, Needs, Prepared, Query, Runtime, option
+from rlplug.toolkit import log_teacher_kl, top_k_jsd
+
+
+@dataclass
+class GKD(Loss):
+    """The divergence from a teacher's next-token distribution at each token (Agarwal et al. 2024, arXiv:2306.13649)."""
+
+    exempt = {"direction": "it reads no advantages"}
+
+    beta: float = option(0.5, at_least=0, at_most=1)
+    """0 is KL(teacher‖policy), 1 is KL(policy‖teacher), and between them lies the generalised Jensen-Shannon."""
+    top_k: int = option(0, at_least=0)
+    """Only the teacher's likeliest tokens, and one class for the rest. 0 takes the whole vocabulary."""
+    teacher: str = "teacher"
+
+    def needs(self) -> Needs:
+        return Needs(tied_groups=True)
+
+    def check(self, config: Config) -> None:
+        config.teacher_named(self.teacher)
+
+    def setup(self, runtime: Runtime) -> None:
+        runtime.teacher(self.teacher)
+
+    def prepare(self, groups: Sequence[Group], runtime: Runtime) -> Prepared:
+        turns = [turn for group in groups for turn in group.turns if turn.weight]
+        scores = runtime.teacher(self.teacher).score(turns, self.top_k, distributions=not self.top_k)
+        log_teacher_kl({turn: each.logprobs for turn, each in scores.items()}, runtime)
+        if not self.top_k:
+            return Prepared(queries={turn: Query(target=x.distributions, beta=self.beta) for turn, x in scores.items()})
+        tops = {turn: each.top_k for turn, each in scores.items() if each.top_k}
+        queries = {turn: Query(candidates=top.ids) for turn, top in tops.items()}
+        return Prepared({"teacher": {turn: top.logprobs for turn, top in tops.items()}}, queries=queries)
+
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
+        if self.top_k:
+            terms = top_k_jsd(inputs.outputs["candidate_logprobs"], inputs.constants["teacher"], self.beta, xp)
+        else:
+            terms = inputs.outputs["divergence"]
+        return LossOutput(terms, {"teacher/divergence": terms})

@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput
+
+
+@dataclass
+class ImportanceSampling(Loss):
+    """Minus the advantage times the ratio to the sampler's probability, unclipped."""
+
+    vanishes = True
+
+    def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
+        # A mismatch weight spans the way from the sampler to the old policy already.
+        behaviour = inputs.sampler_logprobs if self.mismatch.mode == "none" else inputs.old_logprobs
+        return LossOutput(-inputs.advantages * xp.exp(inputs.logprobs - behaviour))

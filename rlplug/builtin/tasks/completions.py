@@ -1,0 +1,96 @@
+"""Reads the completions that rows give: one to imitate, or a chosen and a rejected one."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from rlplug import Prompt, RlplugError
+from rlplug.builtin.tasks.cells import as_text, decoded, holds_messages, lookup, message_text, read_prompt
+from rlplug.builtin.tasks.columns import PROMPT_KEYS, Header
+from rlplug.toolkit import Row
+
+RowType: TypeAlias = Literal["prompt", "completion", "preference"]
+COMPLETION_KEYS = (
+    *("completion", "messages", "conversations", "conversation"),
+    *("response", "output", "chosen", "solution", "answer", "text"),
+)
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+def completion_columns(
+    header: Header, row_type: RowType, keys: dict[str, str | None], prompt_key: str | None, section: str
+) -> list[str]:
+    """`keys` has the options `completion_key`, `chosen_key` and `rejected_key`."""
+    if row_type == "preference":
+        sides = ("chosen", "rejected")
+        return [header.require([keys[f"{side}_key"] or side], f"{section}.{side}_key") for side in sides]
+    if key := keys["completion_key"]:
+        return [header.require([key], f"{section}.completion_key")]
+    if row_type == "prompt":
+        return []
+    prompt = header.find(prompt_key) if prompt_key else header.find(*PROMPT_KEYS)
+    if prompt and holds_messages(lookup(header.rows[0].columns, prompt)) and not header.find(*COMPLETION_KEYS):
+        return [prompt]
+    return [header.require(COMPLETION_KEYS, f"{section}.completion_key")]
+
+
+def holds_its_prompt(header: Header, key: str) -> bool:
+    return key.strip().casefold() == "text" or not isinstance(_cell(header.rows[0], key), str)
+
+
+def read_completions(row: Row, keys: Sequence[str], has_prompt: bool) -> tuple[Prompt | None, list[Prompt]]:
+    """Also the prompt, where the completions hold it themselves."""
+    sides = [_cell(row, key) for key in keys]
+    if len(sides) == 2 and sides[0] == sides[1]:
+        raise RlplugError(f"{row.place}: '{keys[0]}' and '{keys[1]}' are the same, so neither is better. Drop the row.")
+    chats = [side for side in sides if not isinstance(side, str)]
+    prompt: Prompt | None = None
+    if chats and (chats[0][0]["role"] != "assistant" or not has_prompt):
+        prompt, sides = _split_chats(row, keys, chats)
+    elif not has_prompt:
+        # Without its last word, which a tokenizer may join with what follows.
+        prompt = str(sides[0])[: _shared(*sides)].rpartition(" ")[0] if len(sides) == 2 else ""
+        sides = [side[len(prompt) :] for side in sides]
+    for key, side in zip(keys, sides, strict=True):
+        if not isinstance(side, str):
+            _check_replies(row, key, side)
+    return prompt, sides
+
+
+def _split_chats(row: Row, keys: Sequence[str], chats: list[list[dict[str, Any]]]) -> tuple[Prompt, list[Prompt]]:
+    """One conversation goes on from the first reply to a user. Two go on from where they differ."""
+    if len(chats) < len(keys):
+        raise RlplugError(f"{row.place}: of '{keys[0]}' and '{keys[1]}', only one has messages. Write both alike.")
+    roles = [message["role"] for message in chats[0]]
+    if len(chats) == 2:
+        start = _shared(*chats)
+    else:
+        asked = roles.index("user") if "user" in roles else 0
+        start = next((n for n in range(asked + 1, len(roles)) if roles[n] == "assistant"), len(roles))
+    if not start:
+        raise RlplugError(f"{row.place}: '{keys[0]}' and '{keys[-1]}' begin differently. Give both the same prompt.")
+    return chats[0][:start], [chat[start:] for chat in chats]
+
+
+def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of their common beginning."""
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _check_replies(row: Row, key: str, messages: Sequence[dict[str, Any]]) -> None:
+    replies = [message for message in messages if message["role"] == "assistant" and message.get("weight") != 0]
+    if not replies:
+        raise RlplugError(f"{row.place}: '{key}' has no assistant turn to train on. Add one, or drop the row.")
+    if not all(message_text(message).strip() or message.get("tool_calls") for message in replies):
+        raise RlplugError(f"{row.place}: an assistant turn of '{key}' is empty. Fill it in, or drop the row.")
+
+
+def _cell(row: Row, key: str) -> Prompt:
+    value = lookup(row.columns, key)
+    turns = decoded(value) if isinstance(value, str) and row.textual and "from" in value else value
+    if isinstance(turns, list) and turns and all(isinstance(x, dict) and {"from", "value"} <= x.keys() for x in turns):
+        return [{"role": SHAREGPT_ROLES.get(x["from"], x["from"]), "content": as_text(x["value"])} for x in turns]
+    if holds_messages(value) or isinstance(value, list):
+        return read_prompt(row, key)
+    if not (text := as_text(value)).strip():
+        raise RlplugError(f"{row.place}: the completion '{key}' is missing or empty. Fill it in, or drop the row.")
+    return text

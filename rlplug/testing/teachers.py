@@ -1,0 +1,24 @@
+"""What must hold of a teacher."""
+
+import numpy as np
+
+from rlplug.testing.bench import Subject, expect
+
+
+def scores(subject: Subject) -> None:
+    runtime = subject.start().runtime
+    turns = [turn for group in runtime.rollout(runtime.draw()) for turn in group.turns]
+    together = runtime.teacher().score(turns, top_k=3)
+    for turn in turns[:3]:
+        alone, own = runtime.teacher().logprobs([turn])[turn], together[turn]
+        expect(
+            own.logprobs.shape == (len(turn.ids),) and np.allclose(own.logprobs, alone, atol=0.05),
+            f"A turn should get a log-prob for each token, whatever is scored with it: {own.logprobs}, alone {alone}.",
+        )
+        expect(
+            own.top_k is not None
+            and own.top_k.ids.shape == (len(turn.ids), 3)
+            and (np.diff(own.top_k.logprobs) <= 0).all()
+            and (own.logprobs <= own.top_k.logprobs[:, 0] + 1e-4).all(),
+            "The top 3 should be [tokens, 3] in falling order, and no token likelier than the first.",
+        )

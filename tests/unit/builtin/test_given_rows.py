@@ -1,0 +1,89 @@
+"""Rows with completions, conversations and pairs, in the layouts that data sets have."""
+
+import json
+
+import pytest
+from row_helpers import assistant, system, user
+
+import rlplug
+from rlplug import RlplugError
+
+CHAT = system("be brief") + user("a") + assistant("b") + user("c") + assistant("d")
+SHAREGPT = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
+
+
+def load(rows, algorithm="sft", **options):
+    task = {"type": "rows", "rows": rows, "eval_fraction": 0, **options}
+    return rlplug.configure(f"algorithm={algorithm}", task=task).task.load().train
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt", "completion"),
+    [
+        ({"prompt": "a", "completion": " b"}, {}, "a", " b"),
+        ({"prompt": user("a"), "completion": assistant("b")}, {}, user("a"), assistant("b")),
+        ({"question": "a", "answer": "so\n#### 4"}, {}, user("a"), "so\n#### 4"),
+        ({"question": "a", "answer": 4}, {}, user("a"), "4"),
+        ({"problem": "a", "solution": "b", "answer": "c"}, {}, user("a"), "b"),
+        ({"instruction": "a", "input": "x", "output": "b"}, {}, user("a\n\nx"), "b"),
+        ({"question": "a", "gold": "b", "answer": "c"}, {"completion_key": "gold"}, user("a"), "b"),
+        ({"messages": CHAT}, {}, CHAT[:2], CHAT[2:]),
+        ({"messages": json.dumps(CHAT), "prompt": "a"}, {}, CHAT[:2], CHAT[2:]),
+        ({"messages": CHAT}, {"system": "other"}, system("other") + user("a"), CHAT[2:]),
+        ({"chat": CHAT}, {"prompt_key": "chat"}, CHAT[:2], CHAT[2:]),
+        ({"messages": assistant("hello") + CHAT[1:3]}, {}, assistant("hello") + user("a"), assistant("b")),
+        ({"conversations": SHAREGPT}, {}, user("a"), assistant("b")),
+        ({"text": "all of it"}, {}, "", "all of it"),
+    ],
+)
+def test_a_completion(row, options, prompt, completion):
+    (task,) = load([row], **options)
+    assert (task.prompt, task.completions) == (prompt, [completion])
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "sides"),
+    [
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "a", ["b", "c"]),
+        ({"question": "a", "Chosen": "b", "Rejected": "c"}, user("a"), ["b", "c"]),
+        ({"chosen": "the sky is blue", "rejected": "the sky is black"}, "the sky is", [" blue", " black"]),
+        ({"chosen": CHAT, "rejected": CHAT[:4] + assistant("e")}, CHAT[:4], [assistant("d"), assistant("e")]),
+        (
+            {"prompt": "a", "chosen": CHAT[1:3], "rejected": user("a") + assistant("e")},
+            user("a"),
+            [assistant("b"), assistant("e")],
+        ),
+    ],
+)
+def test_a_pair(row, prompt, sides):
+    (task,) = load([row], "dpo")
+    assert (task.prompt, task.completions) == (prompt, sides)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "good", "bad", "message"),
+    [
+        ("sft", {"messages": CHAT}, {"messages": CHAT[:2]}, "no assistant turn"),
+        ("sft", {"messages": CHAT}, {"messages": CHAT[:4] + assistant(" ")}, "is empty"),
+        ("sft", {"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": " "}, "missing or empty"),
+        ("sft", {"prompt": "a", "completion": "b"}, {"prompt": "a"}, "missing or empty"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": "a b", "rejected": "a b"}, "are the same"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": CHAT, "rejected": CHAT[1:]}, "begin differently"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": CHAT, "rejected": CHAT[:3]}, "no assistant turn"),
+    ],
+)
+def test_a_bad_row_is_named(algorithm, good, bad, message):
+    with pytest.raises(RlplugError, match=f"row 3: .*{message}"):
+        load([good, good, bad], algorithm)
+
+
+def test_a_missing_column_names_its_option():
+    with pytest.raises(RlplugError, match=r"task\.completion_key"):
+        load([{"prompt": "a", "gold": "b"}])
+    with pytest.raises(RlplugError, match=r"task\.rejected_key"):
+        load([{"prompt": "a", "chosen": "b"}], "dpo")
+
+
+def test_whole_texts_are_held_out_too():
+    rows = [{"text": f"text {n}"} for n in range(10)]
+    assert len(rlplug.configure("algorithm=sft", task=rows).task.load().held_out) == 1
