@@ -66,7 +66,7 @@ class Bench:
         """For `rlplug.train`: three quick steps of the tiny model."""
         return {
             "model.name": str(self.model),
-            "teacher.name": str(self.teacher),
+            "teacher": {"type": "local", "name": str(self.teacher)},
             "task": "arithmetic",
             "task.largest": 3,
             "reward": {"noise": Noise()},

@@ -117,7 +117,7 @@ def _findings(
     label = f"{kind}={name}"
     try:
         if kind in PRESET_KINDS:
-            configure(**{kind: name, "teacher.name": str(bench.teacher)} | dict(settings))
+            configure(**{kind: name, "teacher": bench.settings()["teacher"]} | dict(settings))
             yield Finding(label, "config", "passed")
             return
         if kind == "backend" and name in ("torch", "mlx") and name not in BACKENDS:

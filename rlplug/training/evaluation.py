@@ -21,7 +21,8 @@ def evaluate(
     sets: Mapping[str, Sequence[Task]], runtime: LiveRuntime, state: RunState, hooks: pluggy.HookRelay
 ) -> dict[str, list[Group]]:
     """Logs each named set under `eval/NAME/`, and the mean over the sets under `eval/`. Returns what was sampled."""
-    settings, metrics, sampled, measured = runtime.config.eval, state.metrics, {}, {}
+    settings, metrics, sampled = runtime.config.eval, state.metrics, {}
+    measured: dict[str, dict[str, float]] = {}
     for name, tasks in sets.items():
         state.begin(evaluating=name)
         state.metrics, measured[name] = Metrics(), {}

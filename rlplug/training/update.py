@@ -85,7 +85,9 @@ def plan_updates(groups: Sequence[Group], prepared: Prepared, runtime: LiveRunti
         # One turn always goes through, so that every update is measured, and momentum acts as without skipping.
         passing = [turn for turn in turns if not vanishes(turn, loss, prepared)] or turns[:1]
         parts = [list(part) for _, part in groupby(passing, group_of.get)]
-        plans.append(Plan(name, parts, partial(objective, loss, weights, prepared, config.backend.xp, group_of)))
+        plans.append(
+            Plan(name, parts, partial(objective, loss, weights, prepared, config.backend.xp, group_of=group_of))
+        )
     return plans
 
 
@@ -122,12 +124,12 @@ def objective(
     weights: PerTurn,
     prepared: Prepared,
     xp: ArrayNamespace,
-    group_of: Mapping[Turn, int],
     turns: Sequence[Turn],
+    group_of: Mapping[Turn, int] = {},
 ) -> Objective:
     """One micro-batch's share of the loss, and its metrics summed over tokens."""
     padding = Padding(turns, xp)
-    pad, numbers = padding.constant, np.array([group_of[turn] for turn in turns])
+    pad, numbers = padding.constant, np.array([group_of[turn] for turn in turns] if loss.whole_groups else [])
     query = prepared.queries[turns[0]] if prepared.queries else Query()
 
     def or_else(rows: Sequence[Floats | None], other: Array) -> Array:

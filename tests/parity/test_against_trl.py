@@ -97,7 +97,7 @@ def run_trl(folder, method, kl):
     )
     rewards = [reward, get_soft_overlong_punishment(LIMIT, 4)][: 1 + (method == "dapo")]
     prompts = Dataset.from_dict({"prompt": ["a", "12b", "3+4=", "what is it?"]})
-    trainer(str(folder), rewards, config, prompts, callbacks=[record]).train()
+    trainer(str(folder), rewards, config, train_dataset=prompts, callbacks=[record]).train()
     return record
 
 
@@ -109,10 +109,12 @@ class Given(rlplug.Generator):
             request = Request(task := Task(prompt, prompt), runtime.encode(prompt), self.sampling)
             stop = Stop.END if ids[-1] in (tiny.EOS, tiny.EOT) else Stop.LENGTH
             groups.setdefault(prompt, Group(task, [])).turns.append(request.reply(ids, [0.0] * len(ids), "", stop))
+        for turn, logprobs in runtime.score([x for group in groups.values() for x in group.turns])["logprobs"].items():
+            turn.sampler_logprobs = logprobs
         return list(groups.values())
 
 
-@pytest.mark.parametrize(("method", "kl"), [*product(METHODS, KL), *product(FROM_THE_METHODS_PACKAGE, ["kl"])])
+@pytest.mark.parametrize(("method", "kl"), [*product(METHODS, KL), *product(FROM_THE_METHODS_PACKAGE, ["no_kl"])])
 def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
     from rlplug.api.assembly import assemble
 

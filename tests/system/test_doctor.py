@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
+import torch
 
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.torch import networks, working_copy
@@ -15,6 +16,7 @@ from rlplug.backends.torch.decoding import graphs, step
 from rlplug.backends.torch.decoding.slots import Slots
 from rlplug.backends.torch.kernels import grouped, recurrence
 from rlplug.backends.torch.kernels.attention import TreeLayout
+from rlplug.backends.torch.kernels.distributions import _InChunks
 from rlplug.backends.torch.kernels.head import _Chunked
 from rlplug.backends.torch.kernels.trunks import Trunk
 from rlplug.backends.torch.lora import Adapted
@@ -65,6 +67,10 @@ def from_row_0(rows):
     return [replace(row, source=0) for row in rows]
 
 
+def of_the_first_chunk(real, ctx, gradient):
+    return real(ctx, gradient * (torch.arange(len(gradient), device=gradient.device) < ctx.settings[1][0].stop))
+
+
 FAULTS = {
     # A token sees its siblings. Here and below, the fault spares the few tokens of the probe at load.
     "logprobs": lambda: wrapped(Tree, "mask", sees_siblings),
@@ -81,6 +87,7 @@ FAULTS = {
     # A kernel that is wrong in 16 bits alone, where the probe at load does not look.
     "experts": lambda: wrapped(grouped, "_at_once", lambda real, *given: real(*given) * (given[0].itemsize / 4)),
     "hybrid": lambda: wrapped(recurrence.Forks, "mix", reversed_beyond_the_probe),
+    "teacher": lambda: wrapped(_InChunks, "backward", of_the_first_chunk),
     "deep_tree": lambda: wrapped(
         TreeLayout, "_attend_run", lambda real, *given: real(*given[:3], given[3].detach(), *given[4:])
     ),

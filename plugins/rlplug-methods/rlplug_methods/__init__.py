@@ -18,6 +18,7 @@ from rlplug_methods.vespo import VESPO
 
 @hookimpl
 def rlplug_losses() -> dict[str, type[Loss]]:
+    own: dict[str, type[Loss]]
     own = {"dppo": DPPO, "gmpo": GMPO, "vespo": VESPO, "luspo": LUSPO, "clip_cov": ClipCov, "kl_cov": KLCov}
     return {**own, "high_entropy": HighEntropy, "off_policy_mask": OffPolicyMask, "sampling_mask": SamplingMask}
 

@@ -29,7 +29,7 @@ class SDPO(Advantage):
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float | Floats]:
         """0 for an episode whose group has no other success."""
-        prompts = {}
+        prompts: dict[Turn, list[int]] = {}
         for group in groups:
             episodes = group.episodes()
             passed = [x[-1] for x, total in zip(episodes, group.returns(), strict=True) if total >= self.pass_reward]

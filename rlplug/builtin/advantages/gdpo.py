@@ -21,7 +21,7 @@ class GDPO(Advantage):
             raise RlplugError("gdpo never sees the total, which shaping.clip and zero_truncated change. Turn them off.")
 
     def estimate(self, groups: Sequence[Group], runtime: Runtime) -> dict[Turn, float]:
-        sums = [self._summed(group, runtime.rewards_of(group.task)) for group in groups]
+        sums = [self._summed(group, runtime.config.rewards_of(group.task)) for group in groups]
         batch = np.concatenate(sums)
         # Each group's sum is centred already. Centring again would only give tied groups a rounding error.
         divisor = deviation(batch) + self.eps

@@ -48,7 +48,7 @@ class Reader:
         """Which column serves for what, and which serve for nothing."""
         columns, template = self.columns, self.template
         asked = [columns.prompt, columns.detail] if template is None or None in template.slots else []
-        uses = {
+        uses: dict[str, Sequence[str | None]] = {
             "prompt": list(dict.fromkeys([*asked, *(template.columns if template else [])])),
             "completions": list(self.completions),
             "system prompt": [columns.system],

@@ -137,7 +137,7 @@ def test_keywords_take_names_options_objects_and_functions():
         ("resume=true", "run_dir=FOLDER"),
         ("task=file", "Set task.path"),
         ("task.path=rows.csv", "task=file"),
-        ("loss.max_ratio=2", "It needs loss=cispo."),
+        ("loss.max_ratio=2", "It needs loss=cispo"),
         ("experiment=nothing", "Unknown experiment 'nothing'"),
         ("experiment=nothing.yaml", "'nothing.yaml' does not exist"),
         ("algorithm=[grpo,dapo]", "one algorithm"),
@@ -172,7 +172,7 @@ def test_any_text_survives_omegaconf(text):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("conf/*/*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_preset_composes(file):
-    config = configure(f"{file.parent.name}={file.stem}")
+    config = configure(f"{file.parent.name}={file.stem}", "teacher=self")
     assert rebuild(describe(config)) == config
 
 

@@ -17,7 +17,7 @@ from rlplug.interfaces.hookspecs import KEYS, KINDS
 
 BASES = {"generator": "sample", "reward": "exact", "advantage": "grpo", "loss": "clipped", "selector": "all"}
 BASES |= {"task": "arithmetic", "model": "causal_lm", "sampler": "local", "backend": "torch", "tracker": "none"}
-BASES |= {"optimizer": "muon"}
+BASES |= {"optimizer": "muon", "teacher": "self"}
 
 
 @pytest.fixture(autouse=True)

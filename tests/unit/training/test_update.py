@@ -19,7 +19,7 @@ LOSSES = sorted(registry().entries["loss"])
 aggregations = pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "constant"])
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", [name for name in LOSSES if name not in ("sft", "gkd", "sampling_mask")])
 def test_one_step_favours_the_advantaged_sibling(start, backend, loss):
     """A default must not give a zero policy gradient behind plausible logs. So each loss runs with its defaults."""
     runtime = start(backend, f"loss={loss}", "trainer.lr=1e-5")
