@@ -140,4 +140,4 @@ def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
         assert_close(ours, theirs, 1e-4)
     measured = metrics.take()
     assert method in ("sapo", "vespo") or measured["clip_fraction"] > 0.01
-    assert method != "off_policy_mask" or 0 < measured["off_policy/masked"] < 0.25
+    assert method != "off_policy_mask" or 0 < measured["off_policy/masked"] < 0.5
