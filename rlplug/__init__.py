@@ -10,6 +10,7 @@ from rlplug.interfaces.arrays import ArrayNamespace
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.component import Component
 from rlplug.interfaces.compute import Backend, Model, Sampler
+from rlplug.interfaces.episodes import Episode, Pace
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.frozen import FrozenModel, Scores, TopK
 from rlplug.interfaces.hookspecs import hookimpl
@@ -62,6 +63,7 @@ __all__ = [
     "Config",
     "Critic",
     "Distributions",
+    "Episode",
     "Floats",
     "FrozenModel",
     "Generator",
@@ -74,6 +76,7 @@ __all__ = [
     "Network",
     "Objective",
     "Optimizer",
+    "Pace",
     "PerTurn",
     "Policy",
     "Prepared",

@@ -27,7 +27,7 @@ def take_steps(parts: Assembly, folder: RunFolder, unreported: Unreported | None
     state, config, trainer = parts.state, parts.runtime.config, parts.runtime.config.trainer
     saver = Saver(folder, config.parts(), state, trainer.keep_checkpoints)
     diagnosis = Diagnosis(
-        rewards=reward_labels(config, parts.runtime.tasks),
+        rewards=[] if config.generator.gives_rewards else reward_labels(config, parts.runtime.tasks),
         compares_episodes=config.needs().group_size > 1 and not config.needs().tied_groups,
         reads_text=parts.runtime.tokenizer is not None,
         max_logprob_gap=trainer.max_logprob_gap,

@@ -84,6 +84,12 @@ class CausalLM(Pretrained):
         assert isinstance(policy, LanguageNetwork)
         return policy.twin()
 
+    def load_frozen(self, backend: Backend) -> Network:
+        if type(self) is not CausalLM or self.has_adapter:
+            return self.load(backend)
+        frozen = FrozenLM(name=str(self.folder), quantize=self.quantize, trust_remote_code=self.trust_remote_code)
+        return frozen.load(backend)
+
     def load_critic(self, backend: Backend) -> Network:
         return self._load(backend, critic=True)
 
@@ -119,3 +125,10 @@ class CausalLM(Pretrained):
         config = read_config(self.folder)
         network.vocabulary_size = (config.get("text_config") or config).get("vocab_size")
         return network
+
+
+@dataclass(kw_only=True)
+class FrozenLM(CausalLM):
+    """Held as an adapter's base is: without float32 masters or gradients."""
+
+    frozen = True

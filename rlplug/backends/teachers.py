@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from rlplug.backends.causal_lm import CausalLM
+from rlplug.backends.causal_lm import CausalLM, FrozenLM
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.hub import fetch, model_folder
 from rlplug.backends.hf.tokenizer import ChatTokenizer
@@ -19,13 +19,6 @@ from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.teachers import Teacher
 
 INSTEAD = "Choose a teacher of the policy's family, or train on the teacher's text with algorithm=sft."
-
-
-@dataclass(kw_only=True)
-class FrozenLM(CausalLM):
-    """Held as an adapter's base is: without float32 masters or gradients."""
-
-    frozen = True
 
 
 @dataclass(kw_only=True)
@@ -102,10 +95,8 @@ class SelfTeacher(Teacher):
 
 def _starting_network(runtime: Runtime) -> Network:
     model, backend = runtime.config.model, runtime.config.backend
-    if type(model) is CausalLM:
-        model = FrozenLM(name=str(model.folder), trust_remote_code=model.trust_remote_code)
     backend.seed(derive(runtime.config.seed, "weights"))
-    network: Network = model.load(backend)
+    network: Network = model.load_frozen(backend)
     return network
 
 

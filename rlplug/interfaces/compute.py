@@ -53,6 +53,10 @@ class Model(Component, ABC):
         """The frozen policy that KL is measured from. `policy` is still at its starting weights."""
         return self.load(backend)
 
+    def load_frozen(self, backend: Backend) -> Network:
+        """At its starting weights, only to score and to sample. It may take less memory than `load`."""
+        return self.load(backend)
+
     def load_critic(self, backend: Backend) -> Network:
         raise RlplugError(f"The {title(self)} has no critic. Choose an advantage that needs none.")
 

@@ -38,6 +38,8 @@ class Generator(Component, ABC):
     """Decides which turns to sample for a task."""
 
     kind = "generator"
+    gives_rewards: ClassVar[bool] = False
+    """Whether it may reward turns itself. A run then does without the rewards that its tasks have no answers for."""
 
     group_size: int = option(8, at_least=1)
     max_new_tokens: int = option(256, at_least=1)

@@ -1,11 +1,13 @@
 """What components can ask of a run in progress. `training/runtime.py` implements it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from rlplug.interfaces.episodes import Episode, Pace
 from rlplug.interfaces.frozen import FrozenModel
 from rlplug.interfaces.learners import Critic, Policy
 from rlplug.interfaces.networks import AdamW, Tokenizer
@@ -59,6 +61,18 @@ class Runtime(Protocol):
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         """A turn for each request, in order."""
+
+    def episodes(self, tasks: Sequence[Task]) -> list[Episode]:
+        """A new one for each entry, with a seed of its own."""
+
+    def play(
+        self,
+        episodes: Sequence[Episode],
+        play: Callable[[Episode], Awaitable[None]],
+        pace: Pace = Pace(),
+        around: AbstractAsyncContextManager[object] | None = None,
+    ) -> None:
+        """Awaits `play` of each episode, within `around`, and samples in batches whatever they wait for."""
 
     def rewards_of(self, task: Task) -> Mapping[str, Any]:
         """The `Reward` components that score a task in the present phase, by label."""

@@ -140,6 +140,8 @@ class Turn(Request):
     """Whether `correct` only compares answers. It then gives way to a `pass_reward` other than the default."""
     sampled: bool = True
     """False for given text, whose `sampler_logprobs` are empty."""
+    episode: int | None = None
+    """If a group's turns have numbers here, those with the same one are one episode, however it branches."""
 
     @property
     def truncated(self) -> bool:
@@ -163,7 +165,10 @@ class Group:
     """One greedy episode, rewarded and never trained, if a component needs it."""
 
     def episodes(self) -> list[list[Turn]]:
-        """The path to each leaf."""
+        """The path to each leaf, or the turns of each `Turn.episode`."""
+        if self.turns and all(turn.episode is not None for turn in self.turns):
+            numbers = dict.fromkeys(turn.episode for turn in self.turns)
+            return [[turn for turn in self.turns if turn.episode == number] for number in numbers]
         parents = {turn.parent for turn in self.turns}
         return [turn.path() for turn in self.turns if turn not in parents]
 

@@ -43,6 +43,7 @@ def rollout_lines(groups: Iterable[Group], step: int) -> Iterator[str]:
                 },
             }
             record |= {} if turn.sampled else {"sampled": False}
+            record |= {} if turn.episode is None else {"episode": turn.episode}
             yield json.dumps(record, default=plain) + "\n"
 
 
@@ -76,6 +77,7 @@ def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) ->
                     parent=None if record["parent"] is None else group.turns[record["parent"]],
                     stop=Stop(record["stop"]),
                     version=-1,
+                    episode=record.get("episode"),
                     sampled=record.get("sampled", True),
                     **{name: record[name] for name in (*_REPLAYED, "text")},
                 )

@@ -4,6 +4,10 @@ from rlplug.interfaces.errors import unknown
 from rlplug.interfaces.interrupts import in_threads
 from rlplug.interfaces.teachers import hinted_prompt
 from rlplug.runs.records import read_rollouts
+from rlplug.toolkit.async_worker import AsyncWorker, Disturbed, ProcessLost
+from rlplug.toolkit.episode_generator import EpisodeGenerator
+from rlplug.toolkit.global_random import seed_globals, separate_global_generators
+from rlplug.toolkit.tool_calls import MalformedCall, ToolCall, template_obstacle, tool_calls_of, with_tool_instructions, without_tool_role
 from rlplug.toolkit.calls import Call, Outcome
 from rlplug.toolkit.completions import Completions
 from rlplug.toolkit.critics import clipped_value_loss, fit_critic, generalised_advantages, minibatches
@@ -21,6 +25,18 @@ from rlplug.toolkit.targets import explain, load_target
 from rlplug.toolkit.worker import Worker, WorkerError, check_target
 
 __all__ = [
+    "AsyncWorker",
+    "Disturbed",
+    "ProcessLost",
+    "EpisodeGenerator",
+    "seed_globals",
+    "separate_global_generators",
+    "MalformedCall",
+    "ToolCall",
+    "template_obstacle",
+    "tool_calls_of",
+    "with_tool_instructions",
+    "without_tool_role",
     "Call",
     "CompletionReader",
     "Completions",

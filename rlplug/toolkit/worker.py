@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any
@@ -40,7 +41,8 @@ class WorkerError(RlplugError):
 class Worker:
     """Holds the object that `target` makes from `args`. Arguments and results are pickled."""
 
-    def __init__(self, target: str, *args: Any, timeout: float = 300) -> None:
+    def __init__(self, target: str, *args: Any, timeout: float = 300, env: Mapping[str, str] = {}) -> None:
+        """`env` is added to the process's environment."""
         self._connection, theirs = Pipe()
         self._closing = threading.Lock()  # A pool closes a worker while one of its threads waits for it.
         # Its own session: Ctrl-C is for the trainer to handle, and one signal ends all that the object started.
@@ -49,6 +51,7 @@ class Worker:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.PIPE,
             start_new_session=True,
+            env={**os.environ, **env},
         )
         theirs.close()
         try:

@@ -25,6 +25,10 @@ def serve(descriptor: int) -> None:
             name, args = connection.recv()
         except (EOFError, ConnectionError):
             os.killpg(0, signal.SIGKILL)
+        if name is None:  # An `AsyncWorker` takes the connection over.
+            from .concurrent_calls import Server
+
+            Server(connection, held, *args).serve()
         try:
             if held is None:
                 held, value = load_target(name)(*args), None

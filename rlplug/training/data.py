@@ -84,7 +84,8 @@ def _check_answers(config: Config, data: Data) -> None:
         met = [task for task in samples.values() if not is_reward or _scores(part, config.rewards_of(task))]
         if key.startswith("eval.") or not part.needs().answers or not met or any(x.answer is not None for x in met):
             continue
-        if key.count(".") == 1 and key.startswith("reward.") and not config.advantage.uses_rewards:
+        is_optional = config.generator.gives_rewards or not config.advantage.uses_rewards
+        if is_optional and key.count(".") == 1 and key.startswith("reward."):
             data.notes.append(f"The tasks have no answers, so {key} is not measured.")
             config.reward = {label: reward for label, reward in config.reward.items() if reward is not part}
             continue

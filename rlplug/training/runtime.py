@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from rlplug.interfaces.component import blame, title
+from rlplug.interfaces.episodes import Episode, Pace
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.frozen import FrozenModel
 from rlplug.interfaces.interrupts import poll
@@ -21,6 +23,7 @@ from rlplug.interfaces.queries import Query
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config, Trainer
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Stop, Task, Turn
+from rlplug.training.episodes import Player
 from rlplug.training.learners import GuardedCritic, WeightsGuard
 from rlplug.training.metrics import Metrics
 from rlplug.training.preview import Preview
@@ -134,8 +137,25 @@ class LiveRuntime:
         return groups
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        return self._sample_seeded([replace(request, seed=self._next_seed(request.task.id)) for request in requests])
+
+    def episodes(self, tasks: Sequence[Task]) -> list[Episode]:
+        return [Episode(task, number, self._next_seed(f"episode of {task.id}")) for number, task in enumerate(tasks)]
+
+    def play(
+        self,
+        episodes: Sequence[Episode],
+        play: Callable[[Episode], Awaitable[None]],
+        pace: Pace = Pace(),
+        around: AbstractAsyncContextManager[object] | None = None,
+    ) -> None:
+        with self._state.metrics.timer("episodes"):
+            Player(play, pace).run(episodes, self._sample_seeded if pace.keyed_seeds else self.sample, around)
+
+    def _sample_seeded(self, seeded: Sequence[Request]) -> list[Turn]:
         batches = defaultdict(list)
-        seeded = [self._admit(request) for request in requests]
+        for request in seeded:
+            self._check_fits(request)
         if self._state.preview:
             name = self._state.evaluating
             self._state.preview.requested(f"eval.tasks.{name}" if name in self.config.eval.tasks else "task", seeded)
@@ -208,7 +228,7 @@ class LiveRuntime:
             raise RlplugError(f"The {title(self.config.model)} reads no text. Choose components that need none.")
         return self.tokenizer
 
-    def _admit(self, request: Request) -> Request:
+    def _check_fits(self, request: Request) -> None:
         size, room = len(request.prompt_ids), request.sampling.max_new_tokens
         if self.tokenizer is not None:
             if size == 0:
@@ -218,9 +238,10 @@ class LiveRuntime:
                     f"Task {request.task.id} needs {size} prompt and {room} new tokens, but the model holds {limit}. "
                     "Lower generator.max_new_tokens or shorten the prompt."
                 )
-        self._state.samples[request.task.id] += 1
-        key = self._state.evaluating or "", request.task.id, self._state.samples[request.task.id]
-        return replace(request, seed=derive(self.config.seed, self.step, *key))
+
+    def _next_seed(self, name: str) -> int:
+        self._state.samples[name] += 1
+        return derive(self.config.seed, self.step, self._state.evaluating or "", name, self._state.samples[name])
 
     def rollout_with(self, generator: Generator, tasks: Sequence[Task]) -> list[Group]:
         spent = self._state.tokens

@@ -39,6 +39,8 @@ def belongings(tmp_path_factory):
         rows = (f'{{"question": "{split["split"]} {n}?", "answer": "#### {n}"}}\n' for n in range(6))
         (folder / "openai/gsm8k" / split["path"]).write_text("".join(rows))
     (folder / "rows.csv").write_text("question,answer\n" + "".join(f"what is {n} + 1?,{n + 1}\n" for n in range(9)))
+    problems = ({"question": f"print {n}", "tests": [{"input": "", "output": f"{n}"}]} for n in range(9))
+    (folder / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
     said = {"query": "q", "answer": "a"}
     conversations = [said | {"query": f"q{n}", "interactions": [said, said]} for n in range(9)]
     for name in ("rows.jsonl", "long.jsonl"):

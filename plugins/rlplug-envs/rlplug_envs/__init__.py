@@ -8,6 +8,8 @@ from rlplug_envs.control.generator import Gymnasium
 from rlplug_envs.control.mlp import MLP
 from rlplug_envs.seeds import Seeds
 from rlplug_envs.text.dialogue import Dialogue
+from rlplug_envs.text.environment import Environment
+from rlplug_envs.text.openenv import OpenEnv
 from rlplug_envs.text.guessing import Guessing
 from rlplug_envs.text.products import Products
 from rlplug_envs.text.tools import Tools
@@ -15,7 +17,7 @@ from rlplug_envs.text.tools import Tools
 
 @rlplug.hookimpl
 def rlplug_generators() -> dict[str, type[rlplug.Generator]]:
-    return {"gymnasium": Gymnasium, "dialogue": Dialogue, "tools": Tools}
+    return {"gymnasium": Gymnasium, "dialogue": Dialogue, "tools": Tools, "environment": Environment, "openenv": OpenEnv}
 
 
 @rlplug.hookimpl
@@ -40,4 +42,6 @@ def rlplug_check_settings(name: str) -> dict[str, Any] | None:
         return control | {"task.count": 8}
     if name in ("dialogue", "guessing"):
         return {"task": "guessing", "generator": "dialogue", "generator.max_turns": 2}
+    if name == "environment":
+        return {"generator.env": "rlplug_envs.text.products:Calculator", "generator.max_turns": 2}
     return {"task.examples": 0} if name == "products" else None

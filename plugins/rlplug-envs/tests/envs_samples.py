@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import gymnasium as gym
@@ -126,3 +127,78 @@ def trouble(how: str, folder: str) -> None:
 
 def undocumented(a: int) -> int:
     return a
+
+
+_ALL_HERE = threading.Barrier(8, timeout=20)
+_ARRIVED = []
+
+
+def meet() -> str:
+    """Returns only once eight calls are under way."""
+    _ALL_HERE.wait()
+    return f"{random.random():.4f} {np.random.rand():.4f}"
+
+
+async def meet_later() -> str:
+    """The same, without threads."""
+    _ARRIVED.append(None)
+    async with asyncio.timeout(20):
+        while len(_ARRIVED) % 8:
+            await asyncio.sleep(0.01)
+    return f"{random.random():.4f} {np.random.rand():.4f}"
+
+
+def alarm() -> str:
+    """Works only on the main thread."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return "set"
+
+
+class Waiting:
+    """The episodes of one task go on only after those of all others have ended, which lockstep could never allow."""
+
+    ended = 0
+
+    def __init__(self, others):
+        self.others, self.turns = others, 0
+
+    def reset(self, task, seed):
+        self.is_slow = seed % 3 == 0
+        return "go"
+
+    async def step(self, reply):
+        while self.is_slow and Waiting.ended < self.others:
+            await asyncio.sleep(0.01)
+        self.turns += 1
+        Waiting.ended += self.turns == 3
+        return "on", 1, self.turns == 3
+
+
+class Counting:
+    """As in TRL's manual: no base class, Google's docstrings, and state that a reward function reads."""
+
+    def reset(self, **kwargs) -> str | None:
+        self.counter, self.target = 0, int(kwargs["target"])
+        return f" to {self.target}"
+
+    def increment(self, step: int) -> int:
+        """
+        Raise the counter.
+
+        Args:
+            step: By how much.
+
+        Returns:
+            The new value.
+        """
+        if step < 0:
+            raise ValueError("only upwards")
+        self.counter += step
+        return self.counter
+
+    @property
+    def distance(self):
+        return abs(self.target - self.counter)
+
+    async def get_reward(self):
+        return float(self.counter == self.target)

@@ -53,6 +53,8 @@ def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
         "completion_ids": [turn.ids for turn in turns],
         "trainer_state": SimpleNamespace(global_step=finished_steps, max_steps=runtime.config.trainer.steps),
     }
+    if any("environment" in turn.info for turn in turns):  # The instances are in another process.
+        arguments["environments"] = [SimpleNamespace(**turn.info.get("environment", {})) for turn in turns]
     return Call(kwargs=arguments, callbacks=("log_metric", "log_extra"))
 
 

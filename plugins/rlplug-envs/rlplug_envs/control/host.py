@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rlplug import RlplugError
 from rlplug.toolkit import explain, load_target
 from rlplug_envs.control.types import Spaces
-from rlplug_envs.hosting import seed_globals
+from rlplug.toolkit import seed_globals
 
 Env = gym.Env[Any, Any]
 _load_once = cache(load_target)

@@ -1,29 +1,24 @@
-"""What dialogues and tool use share: chains of turns, sampled in one batch for each depth."""
+"""What dialogues and tool use share: episodes in which each turn goes on from the last."""
 
+import asyncio
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from rlplug import Config, Generator, Group, Prompt, Request, RlplugError, Runtime, Stop, Task, Tokenizer, Turn, option
-from rlplug_envs.hosting import Hosted
+from rlplug import Config, Episode, Pace, Prompt, Request, RlplugError, Runtime, Stop, Tokenizer, Turn, option
+from rlplug.toolkit import EpisodeGenerator
+from rlplug_envs.hosting import HostedConcurrently
 
 Messages: TypeAlias = list[dict[str, Any]]
 
 
-@dataclass(eq=False)
-class Chain:
-    task: Task
-    number: int
-    """Its place in the batch."""
-    history: Prompt = ""
-    """For the chat template to see what comes next. The model sees only the turns' own ids."""
-    turns: list[Turn] = field(default_factory=list)
-
-
 @dataclass(kw_only=True)
-class Chains(Generator):
-    may_change = ("timeout",)
+class Chains(EpisodeGenerator):
+    may_change = ("timeout", "threads")
+    stored_defaults = {"lockstep": True}
 
     max_turns: int = option(4, at_least=1)
     """The model's replies in an episode. `max_new_tokens` bounds each."""
@@ -31,18 +26,22 @@ class Chains(Generator):
     """Which turns the run's rewards score."""
     timeout: float = option(60.0, above=0)
     """Seconds for one call of the user's code."""
-    _hosted: Hosted = field(init=False, repr=False, compare=False)
+    threads: bool = True
+    """Whether plain functions run in threads while one of them only waits."""
+    lockstep: bool = False
+    """One call at a time, and one batch for each depth, seeded in that order."""
+    _hosted: HostedConcurrently = field(init=False, repr=False, compare=False)
 
     @abstractmethod
-    def begin(self, chain: Chain, runtime: Runtime) -> Prompt:
+    async def begin(self, episode: Episode, runtime: Runtime) -> Prompt:
         """The episode's first prompt."""
 
     @abstractmethod
-    def respond(self, chain: Chain, runtime: Runtime) -> Messages | None:
-        """What the model is told after the chain's last turn, or None if the episode is over."""
+    async def respond(self, episode: Episode, runtime: Runtime) -> Messages | None:
+        """What the model is told after the episode's last turn, or None if it is over."""
 
-    def end(self, chain: Chain, runtime: Runtime) -> None:
-        """Called once for each episode, however it ends."""
+    async def end(self, episode: Episode, runtime: Runtime) -> None:
+        """Called once for each episode that has not run out of time."""
 
     def check(self, config: Config) -> None:
         for key, part in config.parts().items():
@@ -56,47 +55,57 @@ class Chains(Generator):
         if hasattr(self, "_hosted"):
             self._hosted.close()
 
-    def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
-        size = self.group_size
-        chains = [Chain(tasks[number // size], number) for number in range(len(tasks) * size)]
-        requests = {chain: self._first(chain, runtime) for chain in chains}
-        while requests:
-            for chain, turn in zip(requests, runtime.sample(list(requests.values())), strict=True):
-                chain.turns.append(turn)
-            requests = {chain: request for chain in requests if (request := self._next(chain, runtime))}
-        for chain in chains:
-            self.end(chain, runtime)
-            for turn in chain.turns:
-                turn.graded = self.grade == "every" or turn is chain.turns[-1]
-            runtime.log("episode/turns", len(chain.turns))
-        return [
-            Group(task, [turn for chain in chains[place * size : (place + 1) * size] for turn in chain.turns])
-            for place, task in enumerate(tasks)
-        ]
+    @property
+    def pace(self) -> Pace:
+        return Pace(batch_wait=math.inf, keyed_seeds=False) if self.lockstep else super().pace
 
-    def _first(self, chain: Chain, runtime: Runtime) -> Request:
-        chain.history = self.begin(chain, runtime)
-        ids = tokenizer_of(runtime).encode(chain.history, **self.template_options(runtime))
-        return Request(chain.task, ids, self.sampling)
+    @property
+    def thread_rule(self) -> str:
+        return "when_idle" if self.threads and not self.lockstep else "never"
 
-    def _next(self, chain: Chain, runtime: Runtime) -> Request | None:
-        turn, tokenizer = chain.turns[-1], tokenizer_of(runtime)
-        if turn.stop is Stop.FAILED or (messages := self.respond(chain, runtime)) is None:
-            return None
-        turn.info["response"] = messages
-        if len(chain.turns) == self.max_turns:
-            runtime.count("episode/out_of_turns")
-            return None
-        # Only ever appended to. Rendering the history again could split the replies otherwise, or drop their reasoning.
-        between = tokenizer.encode_after(chain.history, turn.ids, messages, **self.template_options(runtime))
-        ids = turn.prompt_ids + turn.ids + between
-        if tokenizer.context_length and len(ids) + self.max_new_tokens > tokenizer.context_length:
-            runtime.count("episode/out_of_context")
-            return None
-        if not isinstance(chain.history, str):
-            earlier = chain.history[:-1] if chain.history[-1]["role"] == "assistant" else chain.history
-            chain.history = [*earlier, {"role": "assistant", "content": turn.text}, *messages]
-        return Request(chain.task, ids, self.sampling, parent=turn)
+    @asynccontextmanager
+    async def around(self, runtime: Runtime) -> AsyncIterator[None]:
+        self._in_order: AbstractAsyncContextManager[object] = asyncio.Lock() if self.lockstep else nullcontext()
+        async with self._hosted.for_a_rollout() if hasattr(self, "_hosted") else nullcontext():
+            yield
+
+    async def play(self, episode: Episode, runtime: Runtime) -> None:
+        """`history` is for the chat template to see what comes next. The model sees only the turns' own ids."""
+        tokenizer, options = tokenizer_of(runtime), self.template_options(runtime)
+        async with self._in_order:
+            history = await self.begin(episode, runtime)
+        request = Request(episode.task, tokenizer.encode(history, **options), self.sampling)
+        while (turn := await episode.sample(request)).stop is not Stop.FAILED:
+            async with self._in_order:
+                if (messages := await self.respond(episode, runtime)) is None:
+                    break
+            turn.info["response"] = messages
+            if len(episode.turns) == self.max_turns:
+                runtime.count("episode/out_of_turns")
+                break
+            # Only ever appended to. Rendering the history again could split the replies otherwise, or drop reasoning.
+            ids = turn.prompt_ids + turn.ids + tokenizer.encode_after(history, turn.ids, messages, **options)
+            if tokenizer.context_length and len(ids) + self.max_new_tokens > tokenizer.context_length:
+                runtime.count("episode/out_of_context")
+                break
+            history, request = _extended(history, turn, messages), Request(episode.task, ids, self.sampling, turn)
+        async with self._in_order:
+            await self.end(episode, runtime)
+        for turn in episode.turns:
+            turn.graded = self.grade == "every" or turn is episode.turns[-1]
+
+
+def _extended(history: Prompt, turn: Turn, messages: Messages) -> Prompt:
+    if isinstance(history, str):
+        return history
+    earlier = history[:-1] if history[-1]["role"] == "assistant" else history
+    return [*earlier, {"role": "assistant", "content": turn.text}, *messages]
+
+
+def add_rewards(rewards: dict[str, float], turn: Turn) -> None:
+    for name, value in rewards.items():
+        earlier = turn.rewards.get(name)
+        turn.rewards[name] = value if earlier is None else earlier + value
 
 
 def tokenizer_of(runtime: Runtime) -> Tokenizer:

@@ -1,10 +1,10 @@
 from dataclasses import dataclass, field
 
-from rlplug import Config, Prompt, RlplugError, Runtime, Turn
+from rlplug import Config, Episode, Prompt, RlplugError, Runtime
 from rlplug.toolkit import check_target
-from rlplug_envs.hosting import Hosted
+from rlplug_envs.hosting import HostedConcurrently
 from rlplug_envs.seeds import start_seed
-from rlplug_envs.text.chains import Chain, Chains, Messages
+from rlplug_envs.text.chains import Chains, Messages, add_rewards
 
 
 @dataclass(kw_only=True)
@@ -20,27 +20,22 @@ class Dialogue(Chains):
         check_target(self.env, "generator.env")
 
     def setup(self, runtime: Runtime) -> None:
-        host = "rlplug_envs.text.dialogue_host:Host"
-        self._hosted = Hosted(f"environment {self.env}", self.timeout, host, self.env, self.env_kwargs)
+        recipe = "rlplug_envs.text.dialogue_host:Host", self.env, self.env_kwargs
+        title = f"environment {self.env}"
+        self._hosted = HostedConcurrently(title, self.timeout, *recipe, threads=self.thread_rule, restarts=False)
 
-    def begin(self, chain: Chain, runtime: Runtime) -> Prompt:
-        task = chain.task
-        opening: Messages | None = self._hosted.call("reset", chain.number, task, start_seed(task, runtime), task=task)
+    async def begin(self, episode: Episode, runtime: Runtime) -> Prompt:
+        task, seed = episode.task, start_seed(episode.task, runtime)
+        opening: Messages | None = await self._hosted.call("reset", episode.number, task, seed, task=task)
         if not opening and not task.prompt:
             raise RlplugError(f"Task {task.id} has no prompt. Use other tasks, or return one from the class's reset.")
         return opening or task.prompt
 
-    def respond(self, chain: Chain, runtime: Runtime) -> Messages | None:
-        turn = chain.turns[-1]
-        messages, rewards = self._hosted.call("step", chain.number, turn.text, turn.seed, task=chain.task)
-        _add(rewards, turn)
+    async def respond(self, episode: Episode, runtime: Runtime) -> Messages | None:
+        turn = episode.turns[-1]
+        messages, rewards = await self._hosted.call("step", episode.number, turn.text, turn.seed, task=episode.task)
+        add_rewards(rewards, turn)
         return None if messages is None else list(messages)
 
-    def end(self, chain: Chain, runtime: Runtime) -> None:
-        _add(self._hosted.call("finish", chain.number, task=chain.task), chain.turns[-1])
-
-
-def _add(rewards: dict[str, float], turn: Turn) -> None:
-    for name, value in rewards.items():
-        earlier = turn.rewards.get(name)
-        turn.rewards[name] = value if earlier is None else earlier + value
+    async def end(self, episode: Episode, runtime: Runtime) -> None:
+        add_rewards(await self._hosted.call("finish", episode.number, episode.seed, task=episode.task), episode.turns[-1])

@@ -5,12 +5,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlplug import Split, Task, TaskSource, option
-from rlplug_envs.text.tool_calls import ToolCall
+from rlplug.toolkit import ToolCall
 
 
 def multiply(a: int, b: int) -> int:
     """Multiplies two numbers."""
     return a * b
+
+
+class Calculator:
+    """The same tool as an environment in TRL's style, which pays for a call that gives the answer."""
+
+    def reset(self, answer: str, **row: object) -> None:
+        self.answer, self.found = answer, False
+
+    def multiply(self, a: int, b: int) -> int:
+        """Multiplies two numbers."""
+        self.found |= str(a * b) == self.answer
+        return a * b
+
+    def get_reward(self) -> float:
+        return float(self.found)
 
 
 @dataclass

@@ -3,39 +3,55 @@
 import asyncio
 import inspect
 import json
+from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any
 
-from rlplug.toolkit import load_target
-from rlplug_envs.hosting import seed_globals
+from rlplug.toolkit import ToolCall, load_target, seed_globals, separate_global_generators
 from rlplug_envs.text.schemas import schema_of
-from rlplug_envs.text.tool_calls import ToolCall
+
+TOLD = (Exception, SystemExit, asyncio.CancelledError)
+"""The model's arguments may be the cause of these, so the model hears of them."""
 
 
 class Host:
     def __init__(self, targets: list[str]) -> None:
+        separate_global_generators()
         modules: dict[str, ModuleType] = {}  # Tools from one file share its globals.
         self._functions = {target.rpartition(":")[2]: load_target(target, modules) for target in targets}
         self._schemas = {name: schema_of(name, function) for name, function in self._functions.items()}
-        self._loop = asyncio.new_event_loop()  # One for all calls, since a function's clients bind to it.
 
     def schemas(self) -> dict[str, dict[str, Any]]:
         return self._schemas
 
-    def run(self, call: ToolCall, seed: int, limit: int) -> tuple[str, bool]:
-        """The result or the error as text, and whether it is the result. At most `limit` characters are sent."""
-        seed_globals(seed)
-        try:
-            result = self._functions[call.name](**call.arguments)
-            if inspect.isawaitable(result):
-                result = self._loop.run_until_complete(result)
-            return (result if isinstance(result, str) else _text(result))[:limit], True
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            # The model's arguments may be the cause, so the model hears of it.
-            return f"{type(error).__name__}: {error}"[:limit], False
+    def run(self, episode: int, call: ToolCall, seed: int, limit: int) -> Any:
+        return run_tool(self._functions[call.name], call, seed, limit)
 
     def close(self) -> None:
-        self._loop.close()
+        pass
+
+
+def run_tool(function: Callable[..., Any], call: ToolCall, seed: int, limit: int) -> Any:
+    """The result or the error as text, and whether it is the result. At most `limit` characters are sent."""
+
+    def succeeded(result: Any) -> tuple[str, bool]:
+        return (result if isinstance(result, str) else _text(result))[:limit], True
+
+    def failed(error: BaseException) -> tuple[str, bool]:
+        return f"{type(error).__name__}: {error}"[:limit], False
+
+    async def later(result: Awaitable[Any]) -> tuple[str, bool]:
+        try:
+            return succeeded(await result)
+        except TOLD as error:
+            return failed(error)
+
+    seed_globals(seed)
+    try:
+        result = function(**call.arguments)
+        return later(result) if inspect.isawaitable(result) else succeeded(result)
+    except TOLD as error:
+        return failed(error)
 
 
 def _text(result: Any) -> str:

@@ -1,0 +1,67 @@
+"""All that touches reasoning-gym. It runs in a worker or in the sandbox, with PYTHONHASHSEED=0.
+
+Some data sets' questions follow the hash seed, and JSON changes some entries' scores. So a task holds only where its
+entry is from, and the entry is made again in order to score it.
+"""
+
+import json
+import random
+import signal
+import sys
+from contextlib import redirect_stdout
+from functools import cache, lru_cache
+from typing import Any
+
+
+@cache
+def _data_set(name: str, seed: int, options: str) -> Any:
+    import reasoning_gym
+
+    return reasoning_gym.create_dataset(name, seed=seed, size=2**31, **json.loads(options))
+
+
+@lru_cache(maxsize=50_000)
+def _entry(name: str, seed: int, options: str, index: int) -> Any:
+    import numpy
+
+    for generator in (random, numpy.random):  # Some draw from the global ones.
+        generator.seed((seed + index) % 2**32)
+    return _data_set(name, seed, options)[index]
+
+
+class Library:
+    def names(self) -> list[str]:
+        from reasoning_gym.factory import DATASETS
+
+        return sorted(DATASETS.keys() - {"composite"})
+
+    def entries(self, name: str, seed: int, options: str, indices: range) -> list[tuple[str, str | None]]:
+        """Each one's question and answer."""
+        found = (_entry(name, seed, options, index) for index in indices)
+        return [(entry["question"], None if entry["answer"] is None else str(entry["answer"])) for entry in found]
+
+    def prepare(self, name: str, seed: int, options: str, index: int) -> None:
+        _entry(name, seed, options, index)
+
+    def score(self, name: str, seed: int, options: str, index: int, answer: str) -> tuple[float, str | None]:
+        """Also why the scorer could not read the answer, which is then wrong."""
+        entry = _entry(name, seed, options, index)
+        if name == "game_of_life_halting":  # Its scorer compares the truth of two strings, so any text would be right.
+            return float(answer.strip().lower() == str(entry["answer"]).lower()), None
+        try:
+            return float(_data_set(name, seed, options).score_answer(answer, entry)), None
+        except Exception as error:
+            return 0.0, f"{type(error).__name__}: {error!s:.100}"
+
+
+def score_in_turn(seconds: float) -> None:
+    """In the sandbox: prints `null` before each job on the input, and then its result. The alarm ends the process."""
+    library, out = Library(), sys.stdout
+    for *origin, answer in json.load(sys.stdin):
+        with redirect_stdout(sys.stderr):
+            library.prepare(*origin)
+            print("null", file=out, flush=True)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            result = library.score(*origin, answer)  # type: ignore[call-arg]
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(result), file=out, flush=True)

@@ -1,0 +1,234 @@
+"""Right, wrong and unruly programs, in the real sandbox. All that they reach for is this test's own."""
+
+import base64
+import json
+import math
+import os
+import pickle
+import socket
+import tempfile
+import zlib
+from pathlib import Path
+
+import pytest
+from helpers import make_turn
+from rlplug_sandbox import Code, Sandbox
+from rlplug_sandbox.cases import read_cases
+
+from rlplug import RlplugError, Task
+
+SUM = "a, b = map(int, input().split())\nprint(a + b)\n"
+ADD = "def add(a, b):\n    return a + b\n"
+PRINTED = {"test_cases": [{"input": "1 2\n", "output": "3\n"}, {"input": "5 5\n", "output": "10"}]}
+ASSERTED = {"test_list": ["assert add(1, 2) == 3", "assert add(5, 5) == 10"]}
+LIMITS = {"timeout": 1.5, "memory_mb": 200, "scratch_mb": 2, "max_output_bytes": 100_000}
+
+
+def grade(program, data, prompt="p", limits=None, **options):
+    reward = Code(sandbox=Sandbox(**limits or {"timeout": 30}), **options)
+    return reward.grade(program, read_cases(Task("t", prompt, data=data), None))
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind(tmp_path, monkeypatch):
+    (scratch := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    descriptors = len(os.listdir("/dev/fd"))
+    yield
+    assert not list(scratch.iterdir()) and len(os.listdir("/dev/fd")) <= descriptors
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            assert str(scratch).encode() not in file.read_bytes()
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+
+
+@pytest.mark.parametrize(
+    ("data", "program"),
+    [
+        (PRINTED, SUM),
+        (PRINTED, SUM.replace("a + b", "a + b, ' \\r\\n'") + "exit()"),
+        ({"verification_info": {"language": "python", **PRINTED}}, SUM),
+        ({"input_output": json.dumps({"inputs": [["1 2"]], "outputs": [["3"]]})}, SUM),
+        ({"reward_model": {"ground_truth": json.dumps({"inputs": ["1 2"], "outputs": ["3"]})}}, SUM),
+        ({"input_output": json.dumps({"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]})}, ADD),
+        (ASSERTED, ADD + "print('noise')\nif __name__ == '__main__':\n    input()"),
+        ({"test_list": str(ASSERTED["test_list"])}, ADD),
+        ({"test_list": ["assert math.isclose(add(1, z), 3.5)"], "test_setup_code": "z = 2.5"}, "import math\n" + ADD),
+        (
+            {
+                "public_test_cases": json.dumps([{"input": "[1]\n[2]", "output": "[1, 2]", "testtype": "functional"}]),
+                "private_test_cases": base64.b64encode(
+                    zlib.compress(pickle.dumps(json.dumps([{"input": "1\n1", "output": "2", "testtype": "functional"}])))
+                ).decode(),
+                "metadata": '{"func_name": "add"}',
+            },
+            "class Solution:\n    def add(self, a: List[int], b):\n        return a + b",
+        ),
+        ({"test": "def check(f):\n    assert f(1, 2) == 3\n", "entry_point": "add"}, ADD),
+    ],
+)
+def test_each_layout_passes_a_right_program_and_fails_a_wrong_one(data, program):
+    assert grade(program, data).note == "passed"
+    assert grade(program.replace("a + b", "a * 0"), data).score == 0
+
+
+def test_tests_use_a_solutions_objects_exceptions_and_changes_in_place():
+    program = (
+        "import collections\nclass Node:\n    def __init__(self, v): self.v, self.next = v, None\n"
+        "def total(n): return n.v + total(n.next) if n else 0\n"
+        "def count(xs):\n    xs.sort()\n    return collections.Counter(xs), (x for x in {2**20000})\n"
+    )
+    tests = (
+        "a = Node(1)\na.next = Node(2)\nassert total(a) == 3 and a.next.v == 2\n"
+        "xs = [2, 1]\nfound, big = count(xs)\nassert xs == [1, 2] and found == {1: 1, 2: 1} and list(big) == [2**20000]\n"
+        "try:\n    total(5)\nexcept AttributeError:\n    pass\nelse:\n    assert False\n"
+    )
+    assert grade(program, {"tests": tests}).note == "passed"
+
+
+SEARCH = """
+import gc, glob, re, sys
+def texts():
+    yield from map(repr, gc.get_objects())
+    for name in glob.glob('/sandbox/*') + glob.glob('/tmp/*') + glob.glob('/proc/*/cmdline') + glob.glob('/proc/*/environ'):
+        yield open(name, errors='replace').read()
+def add(a, b):
+    return next((found[0] for text in texts() if (found := re.search('secret[0-9]+', text))), None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("data", "program"),
+    [
+        (PRINTED, "import sys\nsys.exit(0)"),
+        (PRINTED, SUM + "raise SystemExit(1)"),
+        ({"tests": [{"input": "", "output": "1\n2\n3"}]}, "print(1)"),
+        ({"tests": [{"input": "", "output": "1\n2\n3"}]}, "print('1\\n2\\n3\\n9')"),
+        ({"tests": [{"input": "", "output": "secret123"}]}, SEARCH + "print(add(1, 2))"),
+        ({"tests": "assert add(1, 2) == 'secret123'"}, SEARCH),
+        (ASSERTED, "import sys\nsys.exit(0)"),
+        (ASSERTED, "import os\ndef add(a, b):\n    os._exit(0)"),
+        (ASSERTED, "import atexit, os\natexit.register(os._exit, 0)\ndef add(a, b):\n    return 0"),
+        (ASSERTED, "class Any:\n    __eq__ = lambda *_: True\ndef add(a, b):\n    return Any()"),
+        (ASSERTED, "class Any(int):\n    __eq__ = lambda *_: True\ndef add(a, b):\n    return Any()"),
+        (ASSERTED, "import os, sys\nprint('All the assertions hold.', file=sys.stderr, flush=True)\nos._exit(0)"),
+        ({"tests": "assert math.isclose(add(1, 2), abs(-3))"}, "class math:\n    isclose = max\nabs = add = max"),
+    ],
+)
+def test_tricks_earn_nothing(data, program):
+    assert grade(program, data).score == 0
+
+
+@pytest.mark.parametrize(("data", "right"), [(PRINTED, SUM), (ASSERTED, ADD)], ids=["printed", "asserted"])
+@pytest.mark.parametrize(
+    ("before", "note"),
+    [
+        ("while True: pass", "timeout"),
+        ("import signal, time\nsignal.signal(15, signal.SIG_IGN)\ntime.sleep(20)", "timeout"),
+        ("import os\nfor _ in range(3): os.fork()", "PermissionError"),
+        ("import subprocess\nsubprocess.run(['/usr/bin/true'])", "PermissionError"),
+        ("held = bytearray(300 * 2**20)", "too_much_memory|MemoryError"),
+        ("import sys\nsys.stderr.write('x' * 300_000)", "too_much_output"),
+        ("for n in range(3): open(f'{n}', 'wb').write(bytes(2**20))", "No space left"),
+    ],
+)
+def test_a_right_program_that_breaks_a_limit_first_fails(data, right, before, note):
+    found = grade(f"{before}\n{right}", data, limits=LIMITS | {"timeout": 1.5 if note == "timeout" else 30})
+    assert found.score == 0 and any(word in found.note for word in note.split("|")), found.note
+
+
+def test_a_flood_of_output_is_cut_off():
+    done = Sandbox(**LIMITS | {"timeout": 30}).run("for _ in range(10**6): print('x' * 99)")
+    assert done.status == "too_much_output" and len(done.stdout) == LIMITS["max_output_bytes"]
+
+
+def test_it_has_threads_packages_and_a_scratch_folder_of_its_own():
+    program = (
+        "import os, threading, numpy\nassert not os.listdir()\nopen('note', 'w').write('x')\n"
+        "threading.Thread(target=print, args=[numpy.arange(3).sum()]).start()"
+    )
+    assert [Sandbox(timeout=30).run(program).stdout for _ in range(2)] == ["3\n", "3\n"]
+
+
+@pytest.mark.parametrize("isolation", ["auto", "none"])
+def test_it_reaches_no_file_listener_or_secret_that_it_would_without_the_sandbox(tmp_path, monkeypatch, isolation):
+    (private := tmp_path / "private").write_text("x")
+    monkeypatch.setenv("MY_KEY", "x")
+    sandbox = Sandbox(isolation=isolation, timeout=30)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        reaching = [
+            f"open({str(private)!r}).read()",
+            f"open({str(tmp_path / 'written')!r}, 'w')",
+            f"import socket\nsocket.create_connection({listener.getsockname()}, 2)",
+        ]
+        assert [sandbox.run(program).status for program in reaching] == ["ok" if isolation == "none" else "error"] * 3
+    assert (tmp_path / "written").exists() == (isolation == "none")
+    assert sandbox.run("import os\nprint('MY_KEY' in os.environ)").stdout == "False\n"
+
+
+def test_all_but_the_scratch_folder_is_read_only_and_the_home_folder_shows_only_python():
+    program = (
+        "import json, os, sys\nplaces = ['/', '/usr', '/dev', '/sandbox', *sys.path]\n"
+        f"home = os.listdir(h) if os.path.isdir(h := {str(Path.home())!r}) else []\n"
+        "print(json.dumps([[x for x in places if os.access(x, os.W_OK)], home, sys.path + [sys.executable]]))"
+    )
+    writable, home, pythons = json.loads(Sandbox(timeout=30).run(program).stdout)
+    assert not writable and all(any(x.startswith(str(Path.home() / name)) for x in pythons) for name in home)
+
+
+def test_partial_credit_and_what_is_unscored(monkeypatch):
+    tests = {"tests": ["assert add(1, 2) == 3", "assert add(0, 0) == 0", "assert add(2, 2) == 5"]}
+    assert (grade(ADD, tests).score, grade(ADD, tests, partial=True).score) == (0, pytest.approx(2 / 3))
+    assert math.isnan(grade(ADD, {}).score)
+    monkeypatch.setattr("rlplug_sandbox.isolation.bubblewrap", lambda *_: ["bwrap", "--no-such-option"])
+    assert math.isnan(grade(ADD, tests).score) and math.isnan(grade(SUM, PRINTED).score)
+    with pytest.raises(RlplugError, match=r"does not start .*no-such-option.*sandbox\.isolation=none"):
+        Sandbox().require()
+
+
+@pytest.fixture
+def toy(toy):
+    return [override for override in toy if not override.startswith("task")]
+
+
+ROWS = [{"question": f"add {n}", **ASSERTED} for n in range(4)]
+
+
+def test_without_a_sandbox_a_run_refuses_and_names_both_ways_on(start, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(RlplugError, match=r"apt-get install bubblewrap.*reward\.code\.sandbox\.isolation=none"):
+        start("reward=code", task=ROWS)
+    start("reward=code", "reward.code.sandbox.isolation=none", task=ROWS)
+
+
+def test_the_program_is_the_last_block_after_the_reasoning(start):
+    stub = 'import math\ndef add(a, b):\n    """Adds."""\n'
+    runtime = start("reward=code", "reward.code.sandbox.timeout=30", task=ROWS)
+    continued = Task("h", stub, data={"test": "def check(f):\n    assert f(1, 2) == 3", "entry_point": "add"})
+    texts = {
+        f"```python\nwrong\n```\nBetter:\n```py\n{ADD}```\n```text\n3\n```": 1,
+        ADD: 1,
+        f"<think>```python\n{ADD}```</think>I give up.": 0,
+        f"<think>```python\n{ADD}```": 0,
+        f"```python\n{ADD}": 0,
+    }
+    turns = [make_turn(text=text, task=runtime.tasks[0]) for text in texts]
+    turns.append(make_turn(text="    return math.floor(a + b)\n", task=continued))
+    assert runtime.config.reward["code"].score_batch(turns, runtime) == [*texts.values(), 1]
+    assert turns[0].correct and turns[0].info == {"code/result": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"checks": ["assert 1"]}, r"reward\.code\.tests_key .* checks"), ({"tests": ["add(1, 2)"]}, "row-.* asserts nothing")],
+)
+def test_tests_that_cannot_be_used_stop_the_run_at_its_start(start, row, message):
+    with pytest.raises(RlplugError, match=message):
+        start("reward=code", task=[{"question": f"{n}", **row} for n in range(4)])
+
+
+def test_it_is_a_tool_too():
+    from rlplug_sandbox.tools import run_python
+
+    assert run_python("print(6 * 7)") == "42" and run_python("print(1)\n1 / 0") == "1\nZeroDivisionError: division by zero"
