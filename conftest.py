@@ -51,7 +51,8 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def wandb_folders(tmp_path_factory):
-    """W&B otherwise stages files in the home folder."""
+    """W&B and rlplug otherwise put files in the home folder."""
+    os.environ["RLPLUG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.update(
         {f"WANDB_{use}_DIR": str(tmp_path_factory.mktemp("wandb")) for use in ("DATA", "CACHE", "CONFIG")}
     )

@@ -45,7 +45,7 @@ def configure(*overrides: str | Mapping[Any, Any], **settings: Any) -> Config:
 def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) -> dict[str, float]:
     """The `eval/` metrics of a run's last checkpoint, of the checkpoint that `run` names, or else of `model.name`."""
     from rlplug.api.from_checkpoint import evaluate_checkpoint
-    from rlplug.api.lineage import materialise_runs
+    from rlplug.api.run import prepare_models
     from rlplug.config.compose import compose, compose_saved
     from rlplug.config.stored import stored_layer
     from rlplug.training.checkpoints import locate
@@ -65,7 +65,7 @@ def evaluate(run: str | Path | None = None, *overrides: str, **settings: Any) ->
         config = compose(_given(overrides, settings))
     with as_given(config, undo=False):
         config.check(training=False)
-        materialise_runs(config, training=False)
+        prepare_models(config, training=False)
         return evaluate_checkpoint(config, checkpoint)
 
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from rlplug.api.assembly import assemble
-from rlplug.api.lineage import materialise_runs
+from rlplug.api.run import prepare_models
 from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.methods import Generator, TaskSource
@@ -33,7 +33,7 @@ def dry_run(config: Config) -> None:
 
 
 def _show(config: Config) -> None:
-    materialise_runs(config)
+    prepare_models(config)
     with TemporaryDirectory() as scratch, assemble(config, Path(scratch), training=False, dry=True) as parts:
         runtime, tokenizer = parts.runtime, parts.runtime.tokenizer
         show_notes(parts.data.notes)

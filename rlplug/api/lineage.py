@@ -21,6 +21,7 @@ from rlplug.training.checkpoints import CHECKSUMS, locate, run_of
 
 logger = logging.getLogger(__name__)
 MODELS = "models"
+EXPERIMENT = "experiment:"
 _MERGED = re.compile(r"step-(\d+)-[0-9a-f]{8}")
 
 
@@ -34,6 +35,14 @@ def materialise_runs(config: Config, training: bool = True) -> None:
             if config.run_dir and config.run_dir.resolve() == path.resolve():
                 raise RlplugError(f"{key} names this very run. To train it on, remove that and set resume=true.")
             setattr(component, option, str(_merged(locate(path)[1], key, config.backend.framework)))
+
+
+def named_experiments(config: Config, training: bool) -> Iterator[tuple[Component, str, str]]:
+    """The options that say `experiment:NAME`, for the model that this preset trains."""
+    for component in config.parts(training).values():
+        for option in sorted(declared(type(component), "takes_runs")):
+            if isinstance(value := getattr(component, option), str) and value.startswith(EXPERIMENT):
+                yield component, option, value.removeprefix(EXPERIMENT)
 
 
 def lineage(config: Config) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A whole run: claims its folder, starts or resumes it, and records how it ends."""
 
+import json
 import logging
 import math
 from collections.abc import Mapping
@@ -9,10 +10,14 @@ from typing import Any
 from rlplug.api import provenance
 from rlplug.api.assembly import Assembly, assemble
 from rlplug.api.environment import environment, warn_of_upgrades
-from rlplug.api.lineage import lineage, materialise_runs
+from rlplug.api.lineage import lineage, materialise_runs, named_experiments
 from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.api.resuming import check_unchanged
 from rlplug.api.steps import take_steps
+from rlplug.config.compose import compose
+from rlplug.config import from_python
+from rlplug.config.registry import registry
+from rlplug.interfaces.seeding import derive
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.settings import Config, Trainer
@@ -20,7 +25,7 @@ from rlplug.runs.curves import draw_curves
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.result import Result
 from rlplug.runs.run_dirs import claim, fresh_path, is_used
-from rlplug.toolkit.paths import nearest_paths
+from rlplug.toolkit.paths import cache_folder, nearest_paths
 from rlplug.training import checkpoints
 from rlplug.training.checkpoints import Unreported
 from rlplug.training.data import what_changed
@@ -35,9 +40,24 @@ def run(config: Config, wait: bool = False) -> Result:
         return _lead(config, wait) if leads else Result(config.run_dir or Path(), [])
 
 
+def prepare_models(config: Config, training: bool = True) -> None:
+    """Makes a model's folder of each experiment and run that an option names."""
+    for component, option, name in named_experiments(config, training):
+        recipe = compose(from_python.given([f"experiment={name}"], {}))
+        made_from = {key: value for key, value in describe(recipe).items() if key != "backend"}
+        folder = cache_folder() / f"{Path(name).stem}-{derive(json.dumps(made_from)) % 16**8:08x}"
+        if not ((folder / "run.json").is_file() and RunFolder(folder).info()["status"] == "finished"):
+            logger.info("Training the model of experiment=%s into %s. That happens only once.", name, folder)
+            recipe.run_dir, recipe.resume = folder, True
+            recipe.check()
+            _lead(recipe, wait=True)
+        setattr(component, option, str(folder))
+    materialise_runs(config, training)
+
+
 def _lead(config: Config, wait: bool) -> Result:
     given = config.run_dir = config.run_dir.expanduser() if config.run_dir else fresh_path()
-    materialise_runs(config)
+    prepare_models(config)
     described = describe(config) | {"resume": False, "accept_changes": False}
     if config.resume and not wait and not given.exists():
         near = "".join(f" Did you mean {path}?" for path in nearest_paths(given)[:1])
@@ -88,10 +108,18 @@ def _start(config: Config, folder: RunFolder, described: Mapping[str, Any], earl
         info = {"status": "running", **environment(config.backend.hardware()), "data": data}
         info |= {"may_change": config.may_change(), "sources": sources, "accepted_changes": accepted}
         info["lineage"] = earlier.get("lineage", {}) if earlier else lineage(config)
+        info["packages_of"] = _packages_of(config)
         folder.begin(info, described, parts.state.step if earlier else -1, reported=unreported is None)
         show_notes(parts.data.notes)
         parts.state.preview = Preview(parts.runtime.tokenizer)
         _train(parts, folder, unreported)
+
+
+def _packages_of(config: Config) -> dict[str, str]:
+    """By config key, the plugin that each component is from. With that plugin's hash, it tells versions apart."""
+    packages = {entry.value: entry.package for named in registry().entries.values() for entry in named.values()}
+    found = {key: packages.get(type(part), "rlplug") for key, part in config.parts().items()}
+    return {key: package for key, package in found.items() if package != "rlplug"}
 
 
 def _restore(parts: Assembly, folder: RunFolder) -> Unreported | None:

@@ -3,6 +3,7 @@
 from rlplug.backends.causal_lm import CausalLM
 from rlplug.backends.frameworks import MLX, Torch
 from rlplug.backends.reward_model import RewardModel
+from rlplug.backends.scratch import Scratch
 from rlplug.backends.teachers import LocalTeacher, SelfTeacher
 from rlplug.backends.update_rules import SGD, Muon
 from rlplug.interfaces.compute import Backend, Model
@@ -19,7 +20,7 @@ def rlplug_backends() -> dict[str, type[Backend]]:
 
 @hookimpl
 def rlplug_models() -> dict[str, type[Model]]:
-    return {"causal_lm": CausalLM}
+    return {"causal_lm": CausalLM, "scratch": Scratch}
 
 
 @hookimpl

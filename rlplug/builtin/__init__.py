@@ -30,6 +30,8 @@ from rlplug.builtin.losses.importance import ImportanceSampling
 from rlplug.builtin.losses.reinforce import PolicyGradient
 from rlplug.builtin.losses.sapo import SAPO
 from rlplug.builtin.losses.sft import SFT
+from rlplug.builtin.tasks.countdown import Countdown
+from rlplug.builtin.rewards.countdown import CountdownReward
 from rlplug.builtin.rewards.exact import Exact
 from rlplug.builtin.rewards.format import Format
 from rlplug.builtin.rewards.keyword import Keyword
@@ -67,6 +69,7 @@ def rlplug_rewards() -> dict[str, type[rlplug.Reward]]:
         "words": Words,
         "keyword": Keyword,
         "remote": Remote,
+        "countdown": CountdownReward,
     }
 
 
@@ -113,7 +116,7 @@ def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
 
 @hookimpl
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
-    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows, "mix": Mix}
+    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows, "mix": Mix, "countdown": Countdown}
 
 
 @hookimpl

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlplug.comparison.formats import FORMATS
 from rlplug.comparison.report import compare
 from rlplug.comparison.table import LEGEND, table
 from rlplug.toolkit.terminal import printable, say
@@ -18,7 +19,15 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("folders", nargs="+", metavar="FOLDER", help="runs, sweeps, or folders that hold them")
     parser.add_argument("--baseline", help="such as grpo or loss=clipped; by default GRPO, or else the first by name")
-    parser.add_argument("--metric", default="eval/reward", help="its last value in a run counts (default: %(default)s)")
+    parser.add_argument("--metric", default="eval/reward", help="what is compared (default: %(default)s)")
+    parser.add_argument("--summary", choices=["final", "auc", "tokens", "seconds"], default="final", help="the last value, the mean over the run, or the cost of reaching --threshold")
+    parser.add_argument("--threshold", type=float, metavar="X", help="for --summary tokens or seconds")
+    parser.add_argument("--lower-is-better", action="store_true", default=None, help="by default only for a loss")
+    parser.add_argument("--margin", type=float, metavar="X", help="allows the verdict: equivalent within ±X")
+    parser.add_argument("--tune", metavar="KEY", help="takes each method at its best value of KEY, such as trainer.lr")
+    parser.add_argument("--tuning-seeds", type=int, nargs="+", metavar="N", help="by default the lowest third")
+    parser.add_argument("--tuning-metric", metavar="METRIC", help="by default what is compared")
+    parser.add_argument("--format", choices=FORMATS, help="print only the table, in this form")
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
     parser.add_argument("--html", type=Path, help="the page (default: comparison.html, in the sweep or else here)")
     parser.add_argument("--plot", type=Path, help="also write the page's plot as a PNG")
@@ -26,12 +35,15 @@ def main(arguments: Sequence[str]) -> None:
     first = Path(options.folders[0]).expanduser()
     one_sweep = len(options.folders) == 1 and not (first / "run.json").exists()
     html = options.html or (first if one_sweep else Path()) / "comparison.html"
-    summary = compare(*options.folders, baseline=options.baseline, metric=options.metric, html=html, plot=options.plot)
-    print(json.dumps(summary) if options.json else _text(summary))
+    settings = {key: value for key, value in vars(options).items() if key not in ("folders", "json", "format")}
+    summary = compare(*options.folders, **settings | {"html": html})
+    print(json.dumps(summary) if options.json else printable(FORMATS.get(options.format, text_of)(summary)))
+    for note in summary["notes"] if options.format else ():
+        say(note)
     say(f"The curves and samples are in {html}.")
 
 
-def _text(summary: Mapping[str, Any]) -> str:
+def text_of(summary: Mapping[str, Any]) -> str:
     rows = [[printable(cell, keep="") for cell in row] for row in table(summary)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     paragraphs = [

@@ -18,6 +18,7 @@ from omegaconf.errors import InterpolationResolutionError
 from rlplug.api.run import run
 from rlplug.cli.devices import slurm_is_asked, wants_a_gpu
 from rlplug.cli.job_loader import JobLoader
+from rlplug.cli.job_server import close_server
 from rlplug.cli.sweep import Sweep, run_job
 from rlplug.cli.sweep_overrides import SweepOverrides
 from rlplug.config.compose import rebuild
@@ -82,10 +83,14 @@ def _sweep(app: Any, loader: JobLoader, typed: Sequence[Override]) -> None:
     overrides = SweepOverrides.of(sweeper.get("params") or {}, typed)
     hydras = [override for override in typed if override.is_hydra_override()]
     # Hydra stores the overrides before it checks any job, so one that holds a secret has to be refused first.
-    jobs = []
+    jobs, lacked = [], []
     for sample in ([*hydras, *parse(lines)] for lines in overrides.samples(loader)):
         with loader.standing_in(loader.hydra_section(sample, RunMode.RUN), "sweep") as draft:
+            sample, errors = loader.usable(sample)
+            lacked.append(errors)
             jobs.append(loader.job(sample, loader.output_folder(draft, "sweep", sample), resumes=False))
+    for key in (key for key in lacked[0] if all(key in errors for errors in lacked)):
+        raise lacked[0][key]
     if searches := sweeper["_target_"].endswith("OptunaSweeper"):
         _check_search(jobs)
     lines = [str(override.input_line) for override in hydras] + _gpu_request(master, jobs) + ["hydra.mode=MULTIRUN"]
@@ -102,6 +107,7 @@ def _sweep(app: Any, loader: JobLoader, typed: Sequence[Override]) -> None:
         sweep.report_failures()  # Optuna raises this also if no trial succeeded.
         raise RlplugError(f"Optuna cannot search ({error}). Check the swept ranges.") from error
     finally:
+        close_server()
         sweep.tidy()
     if searches and "best_value" in (best := read_yaml(root / "optimization_results.yaml")):
         say(f"The best trial had {best['best_params']}, with a final eval/reward of {best['best_value']:.4g}.")
@@ -145,7 +151,7 @@ def _job(loader: JobLoader, config: DictConfig) -> float | None:
     # It is composed again, since only now does Hydra know what `${hydra:job.num}` and its like stand for.
     hydra = HydraConfig.get()
     search_path = [line for line in hydra.overrides.hydra if line.startswith(SEARCH_PATH)]
-    job = loader.job(parse([*search_path, *hydra.overrides.task]), config.run_dir)
+    job = loader.job(loader.usable(parse([*search_path, *hydra.overrides.task]))[0], config.run_dir)
     launcher = str(hydra.launcher._target_).rpartition(".")[2]
     described = describe(job, absolute=False)
     return run_job(described, in_parallel=launcher != "BasicLauncher", shares_gpus=launcher == "JoblibLauncher")

@@ -20,6 +20,8 @@ from rlplug.cli.sweep_overrides import SweepOverrides
 from rlplug.config.compose import compose
 from rlplug.config.hydra_loader import Loader, Plan
 from rlplug.config.interpolation import Cache, Resolver, escaped
+from rlplug.config.merge import UnknownOption
+from rlplug.interfaces.keys import within
 from rlplug.config.overrides import parse
 from rlplug.config.presets import HYDRA, SEARCH_PATH, Given, stack
 from rlplug.config.values import describe
@@ -54,6 +56,19 @@ class JobLoader(Loader):
         keywords = {} if run_dir is None else {"run_dir": Path(run_dir)}
         return compose(replace(self._given(overrides), keywords=keywords), self.cache, resumes)
 
+    def usable(self, overrides: Sequence[Override]) -> tuple[list[Override], dict[str, UnknownOption]]:
+        """For a sweep's job: without the options that its components lack, which another job's may have."""
+        kept, errors = list(overrides), dict[str, UnknownOption]()
+        while True:
+            try:
+                self.job(kept, resumes=False)
+            except UnknownOption as error:
+                if len(rest := [x for x in kept if not within(x.key_or_group, [error.key])]) == len(kept):
+                    raise
+                kept, errors[error.key] = rest, error
+            else:
+                return kept, errors
+
     def load_configuration(
         self,
         config_name: str | None,
@@ -71,6 +86,9 @@ class JobLoader(Loader):
         config = self.hydra_section(parsed, run_mode)
         with self.standing_in(config, "sweep" if self.sweep else "run") as draft:
             if self.sweep and swept is not None:
+                parsed, lacked = self.usable(parsed)
+                # Jobs that differed only there are now one, whose folder the later ones find finished.
+                swept = {key: value for key, value in swept.items() if not within(key, lacked)}
                 job = self.job(parsed, self.sweep[0].folder(swept, self.job(parsed, resumes=False)))
             elif run_dir := self.output_folder(draft, "run", parsed):
                 job, config.hydra.run.dir = self.job(parsed, run_dir), escaped(run_dir)

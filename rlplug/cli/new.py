@@ -19,7 +19,7 @@ from rlplug.interfaces.hookspecs import KINDS
 from rlplug.runs.folder import read_yaml
 from rlplug.toolkit.terminal import say
 
-CHOICES = ("advantage", "loss", "reward", "selector", "generator")
+CHOICES = ("advantage", "loss", "reward", "selector", "generator", "task")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -28,21 +28,23 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("name", metavar="NAME", help="of the package and, without any rlplug- before it, of its method")
     parser.add_argument("--kind", choices=CHOICES, default="advantage", help="of the component (default: %(default)s)")
+    parser.add_argument("--prove", action="store_true", help="then tests it against GRPO on the proving ground")
     options = parser.parse_args(arguments)
     package, kind = options.name, options.kind
+    if options.prove and kind == "task":
+        raise RlplugError("The proving ground has a task of its own. Leave out --prove.")
     name = _method_name(package, kind)
     words = {"package": package, "name": name, "kind": kind, "hook": KINDS[kind][1]}
     words["Class"] = name.title().replace("_", "")
     words["preset"] = _preset(kind, name)
-    # Two rewards can be compared only by one measure.
-    words["sweep"] = f"rlplug train -m algorithm=grpo,{name} seed=0,1,2 run_dir=runs/{name}"
-    words["sweep"] += " eval.reward=exact" * (kind == "reward")
+    words["group"] = "experiment" if kind == "task" else "algorithm"
+    words["trial"] = f"rlplug train experiment={name} --dry-run" if kind == "task" else f"rlplug prove algorithm={name}"
     module = f"rlplug_{name}"
     layout = {
         "pyproject.toml": ["pyproject"],
         "README.md": ["readme"],
         f"{module}/__init__.py": [kind, "hooks"],
-        f"{module}/presets/algorithm/{name}.yaml": ["preset"],
+        f"{module}/presets/{words['group']}/{name}.yaml": ["preset"],
         f"tests/test_{name}.py": ["test"],
     }
     try:
@@ -61,14 +63,17 @@ def main(arguments: Sequence[str]) -> None:
         f"Your {kind} is in {package}/{module}/__init__.py. Next:\n\n"
         f"  pip install -e ./{package}\n"
         f"  rlplug check {package}\n"
-        f"  {words['sweep']}\n"
-        f"  rlplug compare runs/{name}"
+        f"  {words['trial']}"
     )
+    if options.prove:
+        from rlplug.cli import prove
+
+        prove.main([f"{kind}={package}/{module}/__init__.py:{words['Class']}"])
 
 
 def _preset(kind: str, name: str) -> str:
     """GRPO's own with one change, so that a sweep against it tests only that."""
-    preset = read_yaml(registry().find("algorithm", "grpo"))
+    preset = {} if kind == "task" else read_yaml(registry().find("algorithm", "grpo"))
     assign(preset, kind, name)
     return yaml.safe_dump(preset, sort_keys=False)
 
@@ -79,7 +84,7 @@ def _method_name(package: str, kind: str) -> str:
     unusable = keyword.iskeyword(name.title()) or name in ("type", "null", "inf", "nan", "on", "off", "yes", "no")
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or unusable:
         raise RlplugError(f"'{package}' cannot name a method. Use letters, digits and hyphens, as in rank-grpo.")
-    for taken in (kind, "algorithm"):
+    for taken in (kind, "algorithm", "experiment"):
         if entry := registry().entries[taken].get(name):
             raise RlplugError(f"The package {entry.package} already has the {taken} '{name}'. Choose another name.")
     if any(any(metadata.distributions(name=rival)) for rival in (package, f"rlplug-{name}")):

@@ -14,11 +14,13 @@ import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlplug.api.run import run
 from rlplug.cli.devices import own_gpu
+from rlplug.cli.job_server import can_fork, fork_jobs, run_forked
 from rlplug.config.compose import rebuild
 from rlplug.config.stored import aligned, canonical, origin_of
 from rlplug.config.values import describe
@@ -82,28 +84,24 @@ class Sweep:
             raise RlplugError(f"These jobs failed. With resume=true, the sweep tries them again.{causes}")
 
 
-def run_job(described: Mapping[str, Any], in_parallel: bool, shares_gpus: bool = False) -> float | None:
+def run_job(
+    described: Mapping[str, Any],
+    in_parallel: bool,
+    shares_gpus: bool = False,
+    quiet: bool = False,
+    environment: Mapping[str, str] = {},
+) -> float | None:
     """Returns the final evaluation reward, or None after a failure, which it records beside the job's folder."""
     folder = Path(described["run_dir"])
-    terminal.say(f"Job {folder.name}", "bold")
+    if not quiet:
+        terminal.say(f"Job {folder.name}", "bold")
     error_file(folder).unlink(missing_ok=True)
-    program = f"from {__name__} import serve; serve({in_parallel})"
+    program = f"from {__name__} import serve; serve({in_parallel}, {quiet}, {can_fork(described)})"
     placed: AbstractContextManager[dict[str, str]] = (
         own_gpu(described, folder.parent) if shares_gpus else nullcontext({})
     )
-    command = [sys.executable, "-P", "-c", program]
-    with (
-        placed as gpu,
-        subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=os.environ | gpu) as process,
-    ):
-        assert process.stdin is not None
-        with suppress(BrokenPipeError):  # Its status tells.
-            print(json.dumps(described), file=process.stdin, flush=True)
-        try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            process.communicate()  # Closes its input, and lets it finish its records.
-            raise
+    with placed as gpu:
+        status = (run_forked if can_fork(described) else _run_anew)(program, described, {**os.environ, **environment, **gpu})
     if status == 0:
         return next(reversed(Result(folder, RunFolder(folder).metrics()).series("eval/reward")), None)
     if not error_file(folder).exists():
@@ -112,14 +110,34 @@ def run_job(described: Mapping[str, Any], in_parallel: bool, shares_gpus: bool =
     return None
 
 
-def serve(in_parallel: bool) -> None:
-    """The job's own process."""
-    described, ending = json.loads(sys.stdin.readline()), threading.Event()
+def _run_anew(program: str, described: Mapping[str, Any], environment: Mapping[str, str]) -> int:
+    with subprocess.Popen([sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True, env=environment) as process:
+        with suppress(BrokenPipeError):  # Its status tells.
+            print(json.dumps(described), file=process.stdin, flush=True)
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            process.communicate()  # Closes its input, and lets it finish its records.
+            raise
+
+
+def serve(in_parallel: bool, quiet: bool, forks: bool) -> None:
+    """The job's own process, or the one that forks it."""
+    job = partial(_take, in_parallel, quiet)
+    if forks:
+        fork_jobs(job)
+    else:
+        job(json.loads(sys.stdin.readline()))
+
+
+def _take(in_parallel: bool, quiet: bool, described: dict[str, Any]) -> None:
+    ending = threading.Event()
     threading.Thread(target=_end_with_sweep, args=(ending,), daemon=True).start()
     folder = Path(described["run_dir"])
     terminal.show_log()
     if in_parallel:
         terminal.share_with_others(folder.name)
+    terminal.console.quiet = quiet
     try:
         # A sweeper may propose the same values twice, and a cluster may start a job again.
         run(rebuild(described | {"resume": True}), wait=True)

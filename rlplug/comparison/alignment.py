@@ -1,6 +1,7 @@
 """Takes out of runs' configs what differs only by rlplug's version or by where their files were."""
 
 import json
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, replace
@@ -20,23 +21,34 @@ def comparable(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
 
 
 def _by_content(runs: Sequence[Run], configs: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """Gives files of equal content one location in `configs`, and names each location whose content has changed."""
+    """In `configs`, gives files of equal content one location, and marks each version of one that has changed."""
+    found = [each for run, config in zip(runs, configs, strict=True) for each in _sources(run, config)]
     first: dict[tuple[str, str, str], str] = {}
     contents: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for run, config in zip(runs, configs, strict=True):
-        for key, source in run.info.get("sources", {}).items():
-            if not (place := _place(config, key)):
-                continue
-            section, name = place
+    for key, section, name, content, is_hashed in found:
+        path, inner = split(section[name])
+        # Classes and functions that a module's name stands for share that module's hash.
+        if is_hashed and (inner or not (":" in path or name == TYPE)):
+            section[name] = first.setdefault((key, content, inner), section[name])
+        contents[key, section[name]].add(content)
+    for key, section, name, content, _ in found:
+        if len(contents[key, section[name]]) > 1:
+            section[name] += f"@{zlib.crc32(content.encode()):08x}"
+    for (key, location), versions in contents.items():
+        if len(versions) > 1:
+            yield f"{key} ({location}) changed between runs, so each version is a method of its own."
+
+
+def _sources(run: Run, config: dict[str, Any]) -> Iterator[tuple[str, Any, Any, str, bool]]:
+    """Each key, where its text is, its content, and whether that is files' hashes."""
+    sources = run.info.get("sources", {})
+    for key, source in sources.items():
+        if place := _place(config, key):
             content = json.dumps(sorted(source["hashes"].values()) if "hashes" in source else source.get("commit"))
-            contents[key, section[name]].add(content)
-            path, inner = split(section[name])
-            # Classes and functions that a module's name stands for share that module's hash.
-            if source.get("hashes") and (inner or not (":" in path or name == TYPE)):
-                section[name] = first.setdefault((key, content, inner), section[name])
-    for (key, location), found in contents.items():
-        if len(found) > 1:
-            yield f"{key} ({location}) changed between runs."
+            yield key, *place, content, bool(source.get("hashes"))
+    for key, package in run.info.get("packages_of", {}).items():
+        if key not in sources and (place := _place(config, key)) and package in run.info["plugins"]:
+            yield key, *place, str(run.info["plugins"][package]["source_hash"]), False
 
 
 def _place(config: Any, key: str) -> tuple[Any, Any] | None:

@@ -9,6 +9,8 @@ from scipy import stats
 
 LEVEL = 0.05
 FEWEST_SEEDS = 3
+MOST_SEEDS = 10_000
+POWER = 0.8
 Interval = tuple[float, float]
 
 
@@ -21,11 +23,20 @@ class Difference:
     """At 95%, for this difference alone."""
     p: float | None = None
     """After Holm's correction for all the comparisons. None with too few seeds."""
+    error: float | None = None
+    """The standard error, where a t-test was used."""
+    freedom: float | None = None
+    equivalent_within: float | None = None
+    """The margin, if two one-sided tests put the difference within it."""
+    more_seeds: int | None = None
+    """If it is unclear, how many more of each would find a difference of this size four times in five."""
 
     @property
     def verdict(self) -> str:
         if self.p is None:
             return "too few seeds"
+        if self.equivalent_within is not None:
+            return f"equivalent within ±{self.equivalent_within:g}"
         return "unclear" if self.p > LEVEL else "higher" if self.mean > 0 else "lower"
 
 
@@ -40,15 +51,40 @@ def interval(values: Sequence[float]) -> Interval | None:
     return float(mean - half), float(mean + half)
 
 
-def differences(baseline: Mapping[int, float], others: Sequence[Mapping[int, float]]) -> list[Difference]:
+def differences(
+    baseline: Mapping[int, float], others: Sequence[Mapping[int, float]], margin: float | None = None
+) -> list[Difference]:
     """Each is results by seed."""
     found = [_difference(baseline, other) for other in others]
-    ranked = sorted((each.p, place) for place, each in enumerate(found) if each.p is not None)
-    floor = 0.0
-    for rank, (p, place) in enumerate(ranked):
-        floor = min(max(floor, p * (len(ranked) - rank)), 1.0)
-        found[place] = replace(found[place], p=floor)
+    within = _holm([_p_within(each, margin) if margin else None for each in found])
+    for place, (each, p) in enumerate(zip(found, _holm([each.p for each in found]), strict=True)):
+        is_equivalent = (p_within := within[place]) is not None and p_within <= LEVEL
+        each = replace(each, p=p, equivalent_within=margin if is_equivalent else None)
+        found[place] = replace(each, more_seeds=_more_seeds(each, LEVEL / len(found))) if each.verdict == "unclear" else each
     return found
+
+
+def _holm(values: Sequence[float | None]) -> list[float | None]:
+    ranked, corrected, floor = sorted((p, place) for place, p in enumerate(values) if p is not None), list(values), 0.0
+    for rank, (p, place) in enumerate(ranked):
+        corrected[place] = floor = min(max(floor, p * (len(ranked) - rank)), 1.0)
+    return corrected
+
+
+def _p_within(difference: Difference, margin: float) -> float | None:
+    """Schuirmann's two one-sided tests."""
+    if not difference.error:
+        return None
+    return float(stats.t.sf((margin - abs(difference.mean)) / difference.error, difference.freedom))
+
+
+def _more_seeds(difference: Difference, level: float) -> int | None:
+    if not difference.error:
+        return None
+    seeds = np.arange(difference.seeds + 1, MOST_SEEDS)
+    shift = abs(difference.mean) / difference.error * np.sqrt(seeds / difference.seeds)
+    enough = shift >= stats.t.ppf(1 - level / 2, seeds - 1) + stats.t.ppf(POWER, seeds - 1)
+    return int(seeds[enough][0] - difference.seeds) if enough.any() else None
 
 
 def _difference(baseline: Mapping[int, float], other: Mapping[int, float]) -> Difference:
@@ -61,9 +97,11 @@ def _difference(baseline: Mapping[int, float], other: Mapping[int, float]) -> Di
         return replace(unpaired, p=2 / comb(len(ours) + len(theirs), len(ours)) if ours[0] != theirs[0] else 1.0)
     if len(gaps) >= FEWEST_SEEDS:
         if np.ptp(gaps) > 1e-12:
-            return Difference(float(np.mean(gaps)), len(gaps), True, interval(gaps), stats.ttest_1samp(gaps, 0).pvalue)
+            p, error = stats.ttest_1samp(gaps, 0).pvalue, float(stats.sem(gaps))
+            return Difference(float(np.mean(gaps)), len(gaps), True, interval(gaps), p, error, len(gaps) - 1)
         # Equal gaps are a coarse metric's coincidence, not certainty, so only their signs count.
         return Difference(gaps[0], len(gaps), True, p=2.0 ** (1 - len(gaps)) if abs(gaps[0]) > 1e-12 else 1.0)
     welch = stats.ttest_ind(ours, theirs, equal_var=False)
     low, high = welch.confidence_interval(1 - LEVEL)
-    return replace(unpaired, interval=(float(low), float(high)), p=float(welch.pvalue))
+    error, bounds = float(np.hypot(stats.sem(ours), stats.sem(theirs))), (float(low), float(high))
+    return replace(unpaired, interval=bounds, p=float(welch.pvalue), error=error, freedom=float(welch.df))

@@ -37,8 +37,8 @@ def draw(comparison: Comparison) -> bytes:
         labels = [textwrap.fill(method.label, 28, max_lines=3) for method in methods]
         finals.set_yticks(range(len(methods)), labels)
         finals.set_ylim(len(methods) - 0.5, -0.5)
-        finals.set_title("Final: each seed, and the 95% interval", loc="left", fontsize=11)
-        finals.set_xlabel(metric)
+        finals.set_title("Each seed, and the 95% interval", loc="left", fontsize=11)
+        finals.set_xlabel(comparison.measure.name)
         finals.grid(alpha=0.3, axis="x")
         figure.legend(curves[0].lines, labels, loc="outside upper center", ncols=min(len(methods), 4), frameon=False)
         figure.savefig(png := io.BytesIO(), format="png", dpi=110)

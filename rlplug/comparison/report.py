@@ -1,7 +1,8 @@
 """`rlplug.compare`. What it needs is imported late, so that importing rlplug stays quick."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlplug.interfaces.errors import RlplugError
 
@@ -12,11 +13,26 @@ def compare(
     metric: str = "eval/reward",
     html: str | Path | None = None,
     plot: str | Path | None = None,
+    summary: Literal["final", "auc", "tokens", "seconds"] = "final",
+    threshold: float | None = None,
+    lower_is_better: bool | None = None,
+    margin: float | None = None,
+    tune: str | None = None,
+    tuning_seeds: Sequence[int] | None = None,
+    tuning_metric: str | None = None,
 ) -> dict[str, Any]:
-    """What `rlplug compare --json` prints. `html` and `plot` are files to write the page and its plot to."""
+    """What `rlplug compare --json` prints. The keywords are that command's options."""
     from rlplug.comparison import verdict
+    from rlplug.comparison.measures import Measure
 
-    comparison = verdict.compare(folders, baseline, metric)
+    if margin is not None and not margin > 0:
+        raise RlplugError("--margin must be above 0.")
+    if not tune and (tuning_seeds or tuning_metric):
+        raise RlplugError("Name the option to choose on those seeds, as in --tune trainer.lr.")
+    measure = Measure(metric, summary, threshold, metric.endswith("loss") if lower_is_better is None else lower_is_better)
+    chooser = Measure(tuning_metric, falls=tuning_metric.endswith("loss")) if tuning_metric else measure
+    tuning = verdict.Tuning(tune, tuning_seeds, chooser) if tune else None
+    comparison = verdict.compare(folders, baseline, measure, margin, tuning)
     if html or plot:
         from rlplug.comparison.page import page
         from rlplug.comparison.plot import draw

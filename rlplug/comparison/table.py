@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 LEGEND = (
-    "Final results, with 95% intervals. Differences are from the baseline, paired by seed; "
+    "Results, with 95% intervals. Differences are from the baseline, paired by seed; "
     "p has Holm's correction. Tokens (generated) and time are a run's, without evaluation."
 )
 
 
 def table(summary: Mapping[str, Any]) -> list[list[str]]:
     """The header, then a row for each method."""
-    rows = [["method", "seeds", summary["metric"], "difference", "p", "verdict", "tokens", "time"]]
+    rows = [["method", "seeds", summary["measure"], "difference", "p", "verdict", "tokens", "time"]]
     for method in summary["methods"]:
         against = ["", "", "baseline"]
         if difference := method["difference"]:

@@ -5,12 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import combinations
+from math import isclose
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rlplug.comparison.alignment import comparable
 from rlplug.comparison.inference import FEWEST_SEEDS, Difference, differences, interval
+from rlplug.comparison.measures import Measure
+from rlplug.comparison.tuning import at_their_best
 from rlplug.comparison.runs import ABSENT, Run, Settings, grouped, load_runs, typed
 from rlplug.config.locations import shortest
 from rlplug.interfaces.errors import RlplugError, unknown
@@ -24,7 +28,7 @@ class Method:
     settings: Settings
     runs: list[Run]
     finals: dict[int, float]
-    """The metric's last value, by seed. The best value would favour the noisiest method."""
+    """The measure, by seed."""
     difference: Difference | None = None
 
     def summary(self) -> dict[str, Any]:
@@ -44,16 +48,22 @@ class Method:
 
 @dataclass(frozen=True)
 class Comparison:
-    metric: str
+    measure: Measure
     methods: list[Method]
     """The baseline comes first."""
     left_out: dict[Path, str]
     caveats: list[str]
     """Differences between runs that count as one method all the same."""
 
+    @property
+    def metric(self) -> str:
+        return self.measure.metric
+
     def summary(self) -> dict[str, Any]:
         content = {
             "metric": self.metric,
+            "measure": self.measure.name,
+            "lower_is_better": self.measure.lower_is_better,
             "baseline": self.methods[0].label,
             "methods": [method.summary() for method in self.methods],
             "verdicts": [self._verdict(method) for method in self.methods[1:]],
@@ -68,9 +78,13 @@ class Comparison:
         if difference.p is None:
             return f"{method.label}: too few seeds to tell. Run at least {FEWEST_SEEDS} of it and of {baseline}."
         if difference.verdict == "unclear":
-            return f"{method.label}: if it differs from {baseline}, {difference.seeds} seeds are too few to tell."
-        size = abs(difference.mean)
-        return f"{method.label}: {self.metric} is {difference.verdict} than with {baseline}, by {size:.3g}."
+            more = f" A difference of this size needs about {difference.more_seeds:,} more." if difference.more_seeds else ""
+            return f"{method.label}: if it differs from {baseline}, {difference.seeds} seeds are too few to tell.{more}"
+        if difference.equivalent_within is not None:
+            return f"{method.label}: {self.measure.name} is within ±{difference.equivalent_within:g} of {baseline}'s."
+        size, name = abs(difference.mean), self.measure.name
+        meaning = f" That is {'better' if difference.mean < 0 else 'worse'}." if self.measure.lower_is_better else ""
+        return f"{method.label}: {name} is {difference.verdict} than with {baseline}, by {size:.3g}.{meaning}"
 
     def _notes(self) -> Iterator[str]:
         runs, settings = [run for method in self.methods for run in method.runs], [m.settings for m in self.methods]
@@ -88,7 +102,15 @@ class Comparison:
             if len({run.info["plugins"][package]["source_hash"] for run in runs if package in run.info["plugins"]}) > 1:
                 yield f"The code of {package} changed between runs."
         yield from self.caveats
+        for one, other in combinations(self.methods, 2):
+            if steps := _steps_with_equal_gradients(one, other):
+                yield (
+                    f"{one.label} and {other.label} gave the same gradient norms in their first {steps} steps, so they "
+                    "may be one method. Losses differ only with several updates a rollout: set trainer.minibatches=4."
+                )
         for method in self.methods:
+            if short := sum(map(self.measure.falls_short, method.runs)):
+                yield f"{short} runs of {method.label} never reached the threshold, and count with all that they spent."
             if len(method.runs) > len(method.finals):
                 yield f"{method.label} repeats a seed. Its repeats are averaged, and count once."
             if any(run.total("eval/groups/dropped") for run in method.runs):
@@ -104,8 +126,29 @@ class Comparison:
             yield "A method whose bad runs fail looks better than it is."
 
 
-def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) -> Comparison:
-    runs, left_out = load_runs(folders)
+def _steps_with_equal_gradients(one: Method, other: Method) -> int:
+    """Of the first few, after which rounding may have set even equal methods apart. 0 unless all are equal."""
+    norms = [{x.seed: [row["grad_norm"] for row in x.series("grad_norm")[:5]] for x in each.runs} for each in (one, other)]
+    pairs = [pair for seed in norms[0].keys() & norms[1].keys() for pair in zip(norms[0][seed], norms[1][seed], strict=False)]
+    are_equal = any(ours for ours, _ in pairs) and all(isclose(*pair, rel_tol=1e-4) for pair in pairs)
+    return min(len(own) for each in norms for own in each.values()) if are_equal else 0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    key: str
+    seeds: Sequence[int] | None
+    measure: Measure
+
+
+def compare(
+    folders: Sequence[str | Path],
+    baseline: str | None,
+    measure: Measure,
+    margin: float | None = None,
+    tuning: Tuning | None = None,
+) -> Comparison:
+    (runs, left_out), metric = load_runs(folders), measure.metric
     if not runs:
         listed = "".join(f"\n  {path}: {why}" for path, why in left_out.items())
         raise RlplugError(f"No run has finished, so there is nothing to compare.{listed}")
@@ -118,21 +161,24 @@ def compare(folders: Sequence[str | Path], baseline: str | None, metric: str) ->
     left_out |= {run.path: f"has no {metric} at its last step" for run in runs if run not in measured}
 
     measured, caveats = comparable(measured)
+    if tuning:
+        measured, notes = at_their_best(measured, tuning.key, tuning.seeds, tuning.measure)
+        caveats += notes
     methods = []
     for label, (settings, members) in grouped(measured).items():
         by_seed = defaultdict(list)
         for run in members:
-            by_seed[run.seed].append(run.metrics[-1][metric])
+            by_seed[run.seed].append(measure.of(run))
         methods.append(Method(label, settings, members, {seed: fmean(values) for seed, values in by_seed.items()}))
     first = _baseline(methods, baseline)
     others = [method for method in methods if method is not first]
-    for method, difference in zip(others, differences(first.finals, [m.finals for m in others]), strict=True):
+    for method, difference in zip(others, differences(first.finals, [m.finals for m in others], margin), strict=True):
         method.difference = difference
-    return Comparison(metric, [first, *others], left_out, caveats)
+    return Comparison(measure, [first, *others], left_out, caveats)
 
 
 def _baseline(methods: list[Method], given: str | None) -> Method:
-    """By its label, or by any of its settings or their values. The default never depends on the results."""
+    """By its label, by one of its runs, or by any of its settings or their values. The default never depends on the results."""
 
     def words(method: Method) -> set[str]:
         return {word for key, value in method.settings.items() for word in (value, f"{typed(key)}={value}")}
@@ -143,6 +189,7 @@ def _baseline(methods: list[Method], given: str | None) -> Method:
     wanted = {re.sub(r"(?<![^=])\d+\.?\d*e-?\d+$", lambda number: repr(float(number[0])), word) for word in wanted}
     for fits in (
         lambda method: method.label == given,
+        lambda method: any(run.path.resolve() == Path(given).resolve() for run in method.runs),
         lambda method: wanted <= {*method.label.split(), *method.label.replace("=", " ").split()},
         lambda method: wanted <= words(method),
         lambda method: set(map(_respelled, wanted)) <= words(method),

@@ -21,6 +21,14 @@ from rlplug.interfaces.hookspecs import KEYS, UNNAMED
 from rlplug.interfaces.keys import TYPE, join
 
 
+class UnknownOption(RlplugError):
+    """The chosen component lacks it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 @dataclass(frozen=True)
 class Layer:
     value: Any
@@ -51,7 +59,8 @@ class Merger:
                 raise RlplugError(f"{path} is a section. Set one of: {', '.join(join(path, key) for key in hints)}.")
             for option in layer.value if layer.strict else ():
                 if option not in hints:
-                    raise _unknown_option(cls, option, path, name)
+                    error = _unknown_option(cls, option, path, name)
+                    raise UnknownOption(str(error), join(path, option)) if name else error
         layers = [replace(x, value=stored_defaults(cls) | x.value) if x.origin else x for x in layers]
         options = {}
         for f in options_of(cls):

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from rlplug.api import configure
-from rlplug.api.lineage import materialise_runs
+from rlplug.api.run import prepare_models
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.hub import DEFAULT_MODEL
 from rlplug.backends.hf.pretrained import Pretrained
@@ -78,7 +78,7 @@ def examine(overrides: Sequence[str], show: Callable[[Report], None] = lambda re
     config = configure(*overrides)
     if not isinstance(config.backend, Framework) or not isinstance(config.model, Pretrained):
         raise RlplugError("rlplug doctor knows model=causal_lm on torch and MLX. For other components: rlplug check")
-    materialise_runs(config)
+    prepare_models(config)
     report = Report(config.backend.hardware(), _machine())
     named = config.model.name != DEFAULT_MODEL or any(x.lstrip("+").startswith("model.name=") for x in overrides)
     show(report)

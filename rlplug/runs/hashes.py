@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 MODEL_FILES = ("*.safetensors", "*config.json", "*token*", "*.model", "vocab*", "merges.txt", "chat_template*", "*.py")
@@ -27,7 +28,7 @@ def hash_location(path: Path) -> dict[str, str]:
 def hash_definition(value: Any) -> str | None:
     """Of a class's or a function's own text, since the script around it changes in order to resume.
 
-    None where Python has no source, as for what was typed at a prompt.
+    Where Python has no source, as for a class in a notebook, it is of the compiled code.
     """
     try:
         if value.__name__ != "<lambda>":
@@ -37,8 +38,22 @@ def hash_definition(value: Any) -> str | None:
             line = value.__code__.co_firstlineno
             text = "".join(ast.unparse(node) for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line)
     except (OSError, TypeError, SyntaxError):
-        return None
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+        text = _compiled(value)
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+def _compiled(value: Any) -> str:
+    """What a class, a function or a constant does, without where it was written."""
+    if isinstance(value, type):
+        own = {name: item for name, item in vars(value).items() if name == "__call__" or not name.startswith("_" * 2)}
+        return "".join(f"{name}={text};" for name, item in own.items() if (text := _compiled(item)))
+    if code := getattr(getattr(value, "fget", value), "__code__", None):
+        return _compiled(code) + _compiled(getattr(value, "__defaults__", None) or ())
+    if isinstance(value, CodeType):
+        return f"{value.co_code.hex()}{value.co_names}{_compiled(value.co_consts)}"
+    if isinstance(value, tuple | frozenset):
+        return ",".join((list if isinstance(value, tuple) else sorted)(map(_compiled, value)))
+    return repr(value) if isinstance(value, int | float | str | bytes) else ""
 
 
 def module_file(stem: Path) -> Path | None:

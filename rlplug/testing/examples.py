@@ -38,6 +38,10 @@ def built_in_example(kind: str, name: str, bench: Bench) -> dict[str, Any]:
             return {"generator.path": recorded.run_dir}
         case "optimizer", "sgd":
             return {"trainer.optimizer.momentum": 0.9}
+        case "reward", "countdown":
+            return {"task": "countdown", "task.levels": [2]}
+        case "model", "scratch":
+            return {"model.width": 16, "model.layers": 1}
         case "reward", "keyword":
             return {"reward.keyword.keywords": ["it"]}
         case "reward", "model":

@@ -1,12 +1,14 @@
 """What must hold of a loss. Gradients come from the real update of a tiny model, on each installed back end."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from unittest.mock import patch
 
 import numpy as np
 
-from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Group, Request, Stop, Task
+from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.types import DEFAULT_POLICY, Floats, Group, LossInputs, LossOutput, Request, Stop, Task
 from rlplug.testing.bench import BACKENDS, Subject, expect
 from rlplug.training.loop import score
 from rlplug.training.metrics import Metrics
@@ -36,7 +38,7 @@ def micro_batches(subject: Subject) -> None:
     for runtime in _runtimes(subject):
         expect(
             (gap := _split_gap(runtime, [3, 3, 3])) < 1e-3,
-            f"Three replies of 3 tokens should give the same gradient together and {ALONE}. It differs by {gap:.1%}. "
+            f"Replies of 3 tokens should give the same gradient together and {ALONE}. It differs by {gap:.1%}. "
             "A row's terms may depend only on that row; compute whatever spans turns in prepare().",
         )
 
@@ -90,10 +92,10 @@ def _runtimes(subject: Subject) -> Iterator[LiveRuntime]:
     return (subject.shared(backend=name).runtime for name in ([declared] if declared else BACKENDS))
 
 
-def _group(runtime: LiveRuntime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3) -> Group:
+def _group(runtime: LiveRuntime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3, seed: int = 0) -> Group:
     """Rewards follow the advantages. With `drift`, the old policy is far enough for some clips to bind."""
     rng, request = (
-        np.random.default_rng(0),
+        np.random.default_rng(seed),
         Request(Task("task", "prompt"), [5, 6, 7], runtime.config.generator.sampling),
     )
     turns = [request.reply(rng.integers(1, 200, length).tolist(), [0.0] * length, "", Stop.END) for length in lengths]
@@ -122,10 +124,24 @@ def _gradient(runtime: LiveRuntime, groups: Sequence[Group]) -> Floats:
 
 
 def _split_gap(runtime: LiveRuntime, lengths: Sequence[int]) -> float:
-    groups = [_group(runtime, lengths, [1, -1.5, 2])]
-    with patch.object(runtime.policy(DEFAULT_POLICY), "_max_tokens", 1):
-        apart = _gradient(runtime, groups)
-    return _gap(_gradient(runtime, groups), apart)
+    """Each field of the loss's inputs differs between the rows, so that a statistic of any shows which are together."""
+    rng, loss, groups = np.random.default_rng(1), runtime.config.loss, []
+    for seed, advantages in enumerate(([1, -1.5, 2], [-0.3, 0.7, -2.5], [0.2, 3, -0.8])):
+        groups.append(_group(runtime, lengths, advantages, seed=seed))
+    for turn in (turn for group in groups for turn in group.turns):
+        turn.sampler_logprobs = turn.sampler_logprobs + rng.normal(rng.normal(0, 0.5), 0.2, len(turn.ids))
+        if turn.ref_logprobs is not None:
+            turn.ref_logprobs = turn.ref_logprobs + rng.normal(rng.normal(0, 0.5), 0.2, len(turn.ids))
+    compute = loss.compute
+
+    def with_varied_entropy(inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
+        """A tiny model's is nearly the same everywhere."""
+        return compute(replace(inputs, entropy=inputs.entropy * xp.sigmoid(inputs.advantages)), xp)
+
+    with patch.object(loss, "compute", with_varied_entropy):
+        with patch.object(runtime.policy(DEFAULT_POLICY), "_max_tokens", 1):
+            apart = _gradient(runtime, groups)
+        return _gap(_gradient(runtime, groups), apart)
 
 
 def _flat(gradients: dict[str, Floats]) -> Floats:

@@ -1,5 +1,6 @@
 """Checks on the paths that users type."""
 
+import os
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -20,3 +21,10 @@ def nearest_paths(path: Path) -> list[str]:
     missing = next(part for part in [path, *path.parents] if part.parent.is_dir())
     names = get_close_matches(missing.name, [entry.name for entry in missing.parent.glob("*")], n=3)
     return [str(missing.with_name(name) / path.relative_to(missing)) for name in names]
+
+
+def cache_folder() -> Path:
+    """For what rlplug makes once and can make again."""
+    folder = Path(os.environ.get("RLPLUG_CACHE") or "~/.cache/rlplug").expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

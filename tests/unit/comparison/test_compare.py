@@ -254,4 +254,5 @@ def test_files_go_by_their_recorded_content(record, tmp_path):
         sources = {"model.name": {"location": place, "hashes": {"model.safetensors": digest}}}
         file.write_text(json.dumps(json.loads(file.read_text()) | {"sources": sources}))
     summary = rlplug.compare(tmp_path)
-    assert len(summary["methods"]) == 1 and "model.name (/here/tiny) changed between runs." in summary["notes"]
+    assert sorted(seeds_by_label(summary).values()) == [["0", "1"], ["2"]]
+    assert any(note.startswith("model.name (/here/tiny) changed between runs") for note in summary["notes"])

@@ -1,0 +1,89 @@
+"""`rlplug prove OVERRIDES...`"""
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from rlplug.api import configure
+from rlplug.api.run import prepare_models
+from rlplug.cli.compare import text_of
+from rlplug.cli.job_server import close_server
+from rlplug.cli.sweep import Sweep, run_job
+from rlplug.comparison.report import compare
+from rlplug.config.values import describe
+from rlplug.interfaces.interrupts import in_threads
+from rlplug.interfaces.settings import Config
+from rlplug.runs.run_dirs import fresh_path
+from rlplug.toolkit.terminal import say
+
+GROUND = "experiment=proving_ground"
+SEVERAL_UPDATES = "trainer.minibatches=4"
+"""With one update a rollout the ratio is 1, and most losses give GRPO's gradient."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="rlplug prove", description="Runs a method and a baseline on the proving ground, and gives a verdict."
+    )
+    parser.add_argument("method", nargs="+", metavar="OVERRIDE", help="such as advantage=rank.py:Rank")
+    parser.add_argument("--baseline", default="algorithm=grpo", help="its overrides (default: %(default)s)")
+    parser.add_argument("--both", default="", help=f"overrides for both, such as {SEVERAL_UPDATES}")
+    parser.add_argument("--seeds", type=int, choices=range(1, 1001), default=10, metavar="N", help="10 by default")
+    parser.add_argument("--metric", default="eval/reward", help="as for rlplug compare")
+    parser.add_argument("--run-dir", type=Path, help="given again, the runs that it holds are kept")
+    options = parser.parse_intermixed_args(arguments)
+    root, both = (options.run_dir or fresh_path()).expanduser(), shlex.split(options.both)
+    sides = [shlex.split(options.baseline), options.method]
+    baseline, method = (configure(GROUND, *both, *side) for side in sides)
+    if type(method.loss) is not type(baseline.loss) and method.trainer.epochs * method.trainer.minibatches == 1:
+        say(f"Both get {SEVERAL_UPDATES}, since losses differ only once the policy has moved from the sampler.")
+        both.append(SEVERAL_UPDATES)
+    jobs = [job for seed in range(options.seeds) for job in (_job(root, side, both, seed) for side in sides)]
+    run_jobs(root, jobs)
+    folders = [str(job.run_dir) for job in jobs]
+    summary = compare(*folders, baseline=folders[0], metric=options.metric, html=root / "comparison.html")
+    print(text_of(summary))
+    say(f"The runs are in {root}, with their curves in comparison.html.")
+
+
+def _job(root: Path, side: Sequence[str], both: Sequence[str], seed: int) -> Config:
+    return job_in(root, [GROUND, *both], [*side, f"seed={seed}"])
+
+
+def job_in(root: Path, shared: Sequence[str], own: Sequence[str]) -> Config:
+    """Its folder is named from its `own` overrides."""
+    config = configure(*shared, *own)
+    config.run_dir = Sweep(root).folder(dict(x.partition("=")[::2] for x in own), config)
+    return config
+
+
+def run_jobs(root: Path, jobs: Iterable[Config]) -> None:
+    """One on each core. Those that have finished before are left as they are."""
+    described: dict[Path | None, Mapping[str, Any]] = {}
+    for job in jobs:
+        prepare_models(job)  # Here, where it has all the cores.
+        described[job.run_dir] = describe(job)
+    root.mkdir(parents=True, exist_ok=True)
+    (sweep := Sweep(root)).begin(resume=True)
+    queue, stopping = iter(list(enumerate(described.values(), 1))), Event()
+
+    def work(_: int) -> None:
+        try:
+            for number, job in queue:
+                if stopping.is_set():
+                    return
+                reward = run_job(job, in_parallel=True, quiet=True, environment={"OMP_NUM_THREADS": "1"})
+                outcome = "no eval/reward" if reward is None else f"eval/reward {reward:.3f}"
+                say(f"{number}/{len(described)} {Path(job['run_dir']).name}: {outcome}")
+        finally:
+            close_server()
+
+    try:
+        in_threads(work, range(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1))
+    finally:
+        stopping.set()
+    sweep.report_failures()
