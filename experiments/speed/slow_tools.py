@@ -59,7 +59,12 @@ def main() -> None:
         model = save_model(Path(folder, "model"))
         for number, (name, (tool, generator)) in enumerate(cases.items()):
             *_, row = rlplug.train(
-                *["trainer.steps=2", "trainer.prompts_per_step=4", "trainer.eval_every=0", "trainer.checkpoint_every=0"],
+                *[
+                    "trainer.steps=2",
+                    "trainer.prompts_per_step=4",
+                    "trainer.eval_every=0",
+                    "trainer.checkpoint_every=0",
+                ],
                 *[f"model.name={model}", f"run_dir={folder}/{number}", *sys.argv[1:]],
                 generator=generator,
                 sampler=Calling(tool),

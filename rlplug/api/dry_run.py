@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from rlplug.api.assembly import assemble
-from rlplug.api.run import prepare_models
 from rlplug.api.resource_errors import explain_resource_errors
+from rlplug.api.run import prepare_models
 from rlplug.interfaces.component import blame
 from rlplug.interfaces.methods import Generator, TaskSource
 from rlplug.interfaces.networks import Tokenizer

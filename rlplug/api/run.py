@@ -14,12 +14,12 @@ from rlplug.api.lineage import lineage, materialise_runs, named_experiments
 from rlplug.api.resource_errors import explain_resource_errors
 from rlplug.api.resuming import check_unchanged
 from rlplug.api.steps import take_steps
-from rlplug.config.compose import compose
 from rlplug.config import from_python
+from rlplug.config.compose import compose
 from rlplug.config.registry import registry
-from rlplug.interfaces.seeding import derive
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import Config, Trainer
 from rlplug.runs.curves import draw_curves
 from rlplug.runs.folder import RunFolder

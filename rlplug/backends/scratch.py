@@ -63,7 +63,9 @@ class Scratch(CausalLM):
         tokens = list(dict.fromkeys([END, UNKNOWN, *map(str, range(self.numbers)), *self.characters]))
         tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN))
         longest_first = sorted((token for token in tokens[2:] if len(token) > 1), key=len, reverse=True)
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join([*map(re.escape, longest_first), r"[\s\S]"])), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(
+            Regex("|".join([*map(re.escape, longest_first), r"[\s\S]"])), "isolated"
+        )
         tokenizer.decoder = decoders.Fuse()
         tokenizer.add_special_tokens([END])
         tokenizer.save(str(folder / "tokenizer.json"))
@@ -93,6 +95,8 @@ class Scratch(CausalLM):
             shapes |= {f"{block}.mlp.{name}_proj": (3 * width, width) for name in ("gate", "up")}
             shapes |= {f"{block}.{name}_layernorm": (width,) for name in ("input", "post_attention")}
             shapes[f"{block}.mlp.down_proj"] = (width, 3 * width)
-        weights = {name: rng.normal(0, 0.5 * x[1] ** -0.5, x) if len(x) > 1 else np.ones(x) for name, x in shapes.items()}
+        weights = {
+            name: rng.normal(0, 0.5 * x[1] ** -0.5, x) if len(x) > 1 else np.ones(x) for name, x in shapes.items()
+        }
         tensors = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from rlplug.backends.causal_lm import CausalLM, FrozenLM
+from rlplug.backends.causal_lm import FrozenLM
 from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.hub import fetch, model_folder
 from rlplug.backends.hf.tokenizer import ChatTokenizer

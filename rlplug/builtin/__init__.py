@@ -30,7 +30,6 @@ from rlplug.builtin.losses.importance import ImportanceSampling
 from rlplug.builtin.losses.reinforce import PolicyGradient
 from rlplug.builtin.losses.sapo import SAPO
 from rlplug.builtin.losses.sft import SFT
-from rlplug.builtin.tasks.countdown import Countdown
 from rlplug.builtin.rewards.countdown import CountdownReward
 from rlplug.builtin.rewards.exact import Exact
 from rlplug.builtin.rewards.format import Format
@@ -45,6 +44,7 @@ from rlplug.builtin.selectors.curriculum import Curriculum
 from rlplug.builtin.selectors.informative import Informative
 from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
+from rlplug.builtin.tasks.countdown import Countdown
 from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
 from rlplug.builtin.tasks.mix import Mix
@@ -116,7 +116,15 @@ def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
 
 @hookimpl
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
-    return {"arithmetic": Arithmetic, "gsm8k": GSM8K, "math": MATH, "file": File, "rows": Rows, "mix": Mix, "countdown": Countdown}
+    return {
+        "arithmetic": Arithmetic,
+        "gsm8k": GSM8K,
+        "math": MATH,
+        "file": File,
+        "rows": Rows,
+        "mix": Mix,
+        "countdown": Countdown,
+    }
 
 
 @hookimpl

@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": "evaluate a run's checkpoint, or any model",
     "export": "write a run's policy as a Hugging Face folder",
     "compare": "tell whether a method beats a baseline",
+    "prove": "test a method against GRPO on the proving ground",
     "check": "run the conformance kit on a plugin package",
     "new": "write a working plugin package",
     "doctor": "check that rlplug computes rightly on this machine",

@@ -20,7 +20,12 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("folders", nargs="+", metavar="FOLDER", help="runs, sweeps, or folders that hold them")
     parser.add_argument("--baseline", help="such as grpo or loss=clipped; by default GRPO, or else the first by name")
     parser.add_argument("--metric", default="eval/reward", help="what is compared (default: %(default)s)")
-    parser.add_argument("--summary", choices=["final", "auc", "tokens", "seconds"], default="final", help="the last value, the mean over the run, or the cost of reaching --threshold")
+    parser.add_argument(
+        "--summary",
+        choices=["final", "auc", "tokens", "seconds"],
+        default="final",
+        help="the last value, the mean over the run, or the cost of reaching --threshold",
+    )
     parser.add_argument("--threshold", type=float, metavar="X", help="for --summary tokens or seconds")
     parser.add_argument("--lower-is-better", action="store_true", default=None, help="by default only for a loss")
     parser.add_argument("--margin", type=float, metavar="X", help="allows the verdict: equivalent within ±X")

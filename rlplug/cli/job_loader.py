@@ -21,11 +21,11 @@ from rlplug.config.compose import compose
 from rlplug.config.hydra_loader import Loader, Plan
 from rlplug.config.interpolation import Cache, Resolver, escaped
 from rlplug.config.merge import UnknownOption
-from rlplug.interfaces.keys import within
 from rlplug.config.overrides import parse
 from rlplug.config.presets import HYDRA, SEARCH_PATH, Given, stack
 from rlplug.config.values import describe
 from rlplug.interfaces.errors import RlplugError, first_line
+from rlplug.interfaces.keys import within
 from rlplug.interfaces.settings import Config
 
 UNSET = "."

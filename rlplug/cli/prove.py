@@ -83,7 +83,9 @@ def run_jobs(root: Path, jobs: Iterable[Config]) -> None:
             close_server()
 
     try:
-        in_threads(work, range(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1))
+        in_threads(
+            work, range(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+        )
     finally:
         stopping.set()
     sweep.report_failures()

@@ -101,7 +101,9 @@ def run_job(
         own_gpu(described, folder.parent) if shares_gpus else nullcontext({})
     )
     with placed as gpu:
-        status = (run_forked if can_fork(described) else _run_anew)(program, described, {**os.environ, **environment, **gpu})
+        status = (run_forked if can_fork(described) else _run_anew)(
+            program, described, {**os.environ, **environment, **gpu}
+        )
     if status == 0:
         return next(reversed(Result(folder, RunFolder(folder).metrics()).series("eval/reward")), None)
     if not error_file(folder).exists():
@@ -111,7 +113,9 @@ def run_job(
 
 
 def _run_anew(program: str, described: Mapping[str, Any], environment: Mapping[str, str]) -> int:
-    with subprocess.Popen([sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", program], stdin=subprocess.PIPE, text=True, env=environment
+    ) as process:
         with suppress(BrokenPipeError):  # Its status tells.
             print(json.dumps(described), file=process.stdin, flush=True)
         try:

@@ -16,12 +16,27 @@ def as_csv(summary: Mapping[str, Any]) -> str:
     """With the numbers unrounded, and each in a column of its own."""
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
     ends = ["low", "high"]
-    writer.writerow(["method", "seeds", "mean", *ends, "difference", *(f"difference_{x}" for x in ends), "p", "verdict", "tokens", "seconds"])
+    writer.writerow(
+        [
+            "method",
+            "seeds",
+            "mean",
+            *ends,
+            "difference",
+            *(f"difference_{x}" for x in ends),
+            "p",
+            "verdict",
+            "tokens",
+            "seconds",
+        ]
+    )
     for method in summary["methods"]:
         difference = method["difference"] or {"mean": None, "interval": None, "p": None, "verdict": "baseline"}
         estimates = [x for each in (method, difference) for x in (each["mean"], *(each["interval"] or [None] * 2))]
         costs = method["tokens"], method["seconds"]
-        writer.writerow([method["label"], len(method["finals"]), *estimates, difference["p"], difference["verdict"], *costs])
+        writer.writerow(
+            [method["label"], len(method["finals"]), *estimates, difference["p"], difference["verdict"], *costs]
+        )
     return out.getvalue().rstrip("\n")
 
 

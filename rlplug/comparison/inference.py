@@ -60,7 +60,9 @@ def differences(
     for place, (each, p) in enumerate(zip(found, _holm([each.p for each in found]), strict=True)):
         is_equivalent = (p_within := within[place]) is not None and p_within <= LEVEL
         each = replace(each, p=p, equivalent_within=margin if is_equivalent else None)
-        found[place] = replace(each, more_seeds=_more_seeds(each, LEVEL / len(found))) if each.verdict == "unclear" else each
+        found[place] = (
+            replace(each, more_seeds=_more_seeds(each, LEVEL / len(found))) if each.verdict == "unclear" else each
+        )
     return found
 
 

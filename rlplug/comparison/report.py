@@ -29,7 +29,9 @@ def compare(
         raise RlplugError("--margin must be above 0.")
     if not tune and (tuning_seeds or tuning_metric):
         raise RlplugError("Name the option to choose on those seeds, as in --tune trainer.lr.")
-    measure = Measure(metric, summary, threshold, metric.endswith("loss") if lower_is_better is None else lower_is_better)
+    measure = Measure(
+        metric, summary, threshold, metric.endswith("loss") if lower_is_better is None else lower_is_better
+    )
     chooser = Measure(tuning_metric, falls=tuning_metric.endswith("loss")) if tuning_metric else measure
     tuning = verdict.Tuning(tune, tuning_seeds, chooser) if tune else None
     comparison = verdict.compare(folders, baseline, measure, margin, tuning)

@@ -20,9 +20,14 @@ def at_their_best(
     methods: dict[object, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run, settings in zip(runs, settings_of(runs), strict=True):
         methods[tuple(item for item in settings.items() if item[0] != key)][written(run.config.get(key))].append(run)
-    kept, notes = [], [f"{key} is each method's best by {measure.name} on the seeds {sorted(seeds)}, which are not tested."]
+    kept, notes = (
+        [],
+        [f"{key} is each method's best by {measure.name} on the seeds {sorted(seeds)}, which are not tested."],
+    )
     for by_value in methods.values():
-        tuning = {value: [x for x in own if x.seed in seeds and x.series(measure.metric)] for value, own in by_value.items()}
+        tuning = {
+            value: [x for x in own if x.seed in seeds and x.series(measure.metric)] for value, own in by_value.items()
+        }
         if len(by_value) > 1 and not all(tuning.values()):
             value, own = next((value, by_value[value]) for value, own in tuning.items() if not own)
             raise RlplugError(f"{own[0].path} has {key}={value}, which no tuning seed has run. Set --tuning-seeds.")

@@ -14,8 +14,8 @@ from typing import Any
 from rlplug.comparison.alignment import comparable
 from rlplug.comparison.inference import FEWEST_SEEDS, Difference, differences, interval
 from rlplug.comparison.measures import Measure
-from rlplug.comparison.tuning import at_their_best
 from rlplug.comparison.runs import ABSENT, Run, Settings, grouped, load_runs, typed
+from rlplug.comparison.tuning import at_their_best
 from rlplug.config.locations import shortest
 from rlplug.interfaces.errors import RlplugError, unknown
 
@@ -78,7 +78,11 @@ class Comparison:
         if difference.p is None:
             return f"{method.label}: too few seeds to tell. Run at least {FEWEST_SEEDS} of it and of {baseline}."
         if difference.verdict == "unclear":
-            more = f" A difference of this size needs about {difference.more_seeds:,} more." if difference.more_seeds else ""
+            more = (
+                f" A difference of this size needs about {difference.more_seeds:,} more."
+                if difference.more_seeds
+                else ""
+            )
             return f"{method.label}: if it differs from {baseline}, {difference.seeds} seeds are too few to tell.{more}"
         if difference.equivalent_within is not None:
             return f"{method.label}: {self.measure.name} is within ±{difference.equivalent_within:g} of {baseline}'s."
@@ -128,8 +132,12 @@ class Comparison:
 
 def _steps_with_equal_gradients(one: Method, other: Method) -> int:
     """Of the first few, after which rounding may have set even equal methods apart. 0 unless all are equal."""
-    norms = [{x.seed: [row["grad_norm"] for row in x.series("grad_norm")[:5]] for x in each.runs} for each in (one, other)]
-    pairs = [pair for seed in norms[0].keys() & norms[1].keys() for pair in zip(norms[0][seed], norms[1][seed], strict=False)]
+    norms = [
+        {x.seed: [row["grad_norm"] for row in x.series("grad_norm")[:5]] for x in each.runs} for each in (one, other)
+    ]
+    pairs = [
+        pair for seed in norms[0].keys() & norms[1].keys() for pair in zip(norms[0][seed], norms[1][seed], strict=False)
+    ]
     are_equal = any(ours for ours, _ in pairs) and all(isclose(*pair, rel_tol=1e-4) for pair in pairs)
     return min(len(own) for each in norms for own in each.values()) if are_equal else 0
 

@@ -92,7 +92,9 @@ def _runtimes(subject: Subject) -> Iterator[LiveRuntime]:
     return (subject.shared(backend=name).runtime for name in ([declared] if declared else BACKENDS))
 
 
-def _group(runtime: LiveRuntime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3, seed: int = 0) -> Group:
+def _group(
+    runtime: LiveRuntime, lengths: Sequence[int], advantages: Sequence[float], drift: float = 0.3, seed: int = 0
+) -> Group:
     """Rewards follow the advantages. With `drift`, the old policy is far enough for some clips to bind."""
     rng, request = (
         np.random.default_rng(seed),

@@ -5,14 +5,13 @@ from rlplug.interfaces.interrupts import in_threads
 from rlplug.interfaces.teachers import hinted_prompt
 from rlplug.runs.records import read_rollouts
 from rlplug.toolkit.async_worker import AsyncWorker, Disturbed, ProcessLost
-from rlplug.toolkit.episode_generator import EpisodeGenerator
-from rlplug.toolkit.global_random import seed_globals, separate_global_generators
-from rlplug.toolkit.tool_calls import MalformedCall, ToolCall, template_obstacle, tool_calls_of, with_tool_instructions, without_tool_role
 from rlplug.toolkit.calls import Call, Outcome
 from rlplug.toolkit.completions import Completions
 from rlplug.toolkit.critics import clipped_value_loss, fit_critic, generalised_advantages, minibatches
 from rlplug.toolkit.divergences import generalised_jsd, log_teacher_kl, top_k_jsd
+from rlplug.toolkit.episode_generator import EpisodeGenerator
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
+from rlplug.toolkit.global_random import seed_globals, separate_global_generators
 from rlplug.toolkit.http import HttpError, request_json
 from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
@@ -22,28 +21,30 @@ from rlplug.toolkit.retries import Unavailable, with_retries
 from rlplug.toolkit.row_source import RowSource
 from rlplug.toolkit.rows import Row, file_rows, hub_rows
 from rlplug.toolkit.targets import explain, load_target
+from rlplug.toolkit.tool_calls import (
+    MalformedCall,
+    ToolCall,
+    template_obstacle,
+    tool_calls_of,
+    with_tool_instructions,
+    without_tool_role,
+)
 from rlplug.toolkit.worker import Worker, WorkerError, check_target
 
 __all__ = [
     "AsyncWorker",
-    "Disturbed",
-    "ProcessLost",
-    "EpisodeGenerator",
-    "seed_globals",
-    "separate_global_generators",
-    "MalformedCall",
-    "ToolCall",
-    "template_obstacle",
-    "tool_calls_of",
-    "with_tool_instructions",
-    "without_tool_role",
     "Call",
     "CompletionReader",
     "Completions",
+    "Disturbed",
+    "EpisodeGenerator",
     "HttpError",
+    "MalformedCall",
     "Outcome",
+    "ProcessLost",
     "Row",
     "RowSource",
+    "ToolCall",
     "Unavailable",
     "Worker",
     "WorkerError",
@@ -69,8 +70,14 @@ __all__ = [
     "name_tasks",
     "read_rollouts",
     "request_json",
+    "seed_globals",
+    "separate_global_generators",
     "tagged_answer",
+    "template_obstacle",
+    "tool_calls_of",
     "top_k_jsd",
     "unknown",
     "with_retries",
+    "with_tool_instructions",
+    "without_tool_role",
 ]

@@ -81,4 +81,6 @@ class EpisodeGenerator(Generator):
                 last.at_fault, last.reward_failed = self.on_failure == "lowest", self.on_failure != "lowest"
         if failed:
             first = failed[0]
-            logger.warning("%d of %d episodes failed. On task %s: %s", len(failed), len(episodes), first.task.id, first.failure)
+            logger.warning(
+                "%d of %d episodes failed. On task %s: %s", len(failed), len(episodes), first.task.id, first.failure
+            )

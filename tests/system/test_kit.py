@@ -1,7 +1,7 @@
 """The conformance kit passes all our components, and catches broken ones."""
 
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import pytest
@@ -206,6 +206,38 @@ def test_it_catches(fault):
     component, name, message = BROKEN[fault]
     with pytest.raises(AssertionError, match=f"fails {name}: .*{message}"):
         assert_conforms(component)
+
+
+def with_constants_and_queries(self, groups, runtime):
+    turns = [turn for group in groups for turn in group.turns]
+    queries = {turn: rlplug.Query(candidates=np.array(turn.ids)[:, None] + 1) for turn in turns}
+    return Prepared({"first": {turn: float(turn.ids[0]) for turn in turns}}, queries=queries)
+
+
+FIELDS = {f.name: lambda x, xp, name=f.name: getattr(x, name) for f in fields(rlplug.LossInputs)} | {
+    "constants": lambda x, xp: x.constants["first"],
+    "outputs": lambda x, xp: xp.sum(x.outputs["candidate_logprobs"], axis=2),
+    "same_group": lambda x, xp: xp.sum(x.same_group * x.lengths, axis=0)[:, None] / xp.sum(x.same_group),
+}
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_it_catches_a_statistic_of_the_micro_batch_in_each_input(name):
+    """Such as keeping the tokens above the mean entropy."""
+
+    def terms(x, xp):
+        value = xp.stop_gradient(FIELDS[name](x, xp)) * x.mask
+        mean = xp.sum(value) / xp.sum(x.mask * 0 + 1 if name == "mask" else x.mask)
+        if name in ("mask", "same_group"):  # Nothing is above their mean.
+            return -x.advantages * x.logprobs * mean
+        return -x.advantages * x.logprobs * xp.where(value > mean, 1.0, 0.5)
+
+    members = {"prepare": with_constants_and_queries} if name in ("constants", "outputs") else {}
+    broken = loss(
+        terms, needs=lambda self: rlplug.Needs(ref_logprobs=True), whole_groups=name == "same_group", **members
+    )
+    failed = {finding.check: finding.detail for finding in check(broken) if finding.outcome == "failed"}
+    assert "It differs by" in failed.get("micro_batches", failed.get("masks", "")), failed
 
 
 def test_a_method_may_declare_that_a_check_does_not_apply():

@@ -15,7 +15,7 @@ import yaml
 from helpers import ROOT
 
 import rlplug
-from rlplug.cli import main
+from rlplug.cli import main, prove
 from rlplug.doctor import report
 from rlplug.testing import assert_conforms
 
@@ -94,6 +94,9 @@ def run_line(words):
         case ["rlplug", "doctor", *options]:  # test_doctor.py runs the checks on tiny models.
             with patch.object(report, "CHECKS", {}):
                 assert main(["doctor", *options]) == 0
+        case ["rlplug", "prove", *options]:  # test_proving_ground.py trains its model, and runs the jobs.
+            with patch.object(prove, "run_jobs", side_effect=SystemExit), pytest.raises(SystemExit):
+                main(["prove", *options])
         case ["python", script, *_]:
             subprocess.run([sys.executable, "-m", "py_compile", ROOT / script], check=True)
         case ["rlplug", *arguments]:

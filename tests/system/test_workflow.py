@@ -42,7 +42,7 @@ def test_the_manuals_five_commands_work_in_a_row(toy, tmp_path, without_torch):
     assert "algorithm=ranked" in (tmp_path / "runs/ranked/comparison.html").read_text()
 
 
-@pytest.mark.parametrize("kind", ["loss", "reward", "selector", "generator"])
+@pytest.mark.parametrize("kind", ["loss", "reward", "selector", "generator", "task"])
 def test_each_kind_of_new_component_conforms(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["new", f"rlplug-my-{kind}", "--kind", kind]) == 0

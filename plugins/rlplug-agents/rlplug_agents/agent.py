@@ -82,4 +82,7 @@ def _environment() -> dict[str, str]:
     """OpenAI's clients want a key, its agents would upload traces, and a proxy would get the loopback's requests."""
     defaults = {"OPENAI_API_KEY": "unused", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"no_proxy": direct, "NO_PROXY": direct}
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {
+        "no_proxy": direct,
+        "NO_PROXY": direct,
+    }

@@ -36,7 +36,9 @@ class Renderer:
 
     def after(self, turn: Turn, length: int, chat: ChatRequest) -> list[int]:
         """`turn` is the message before the one at `length`."""
-        (history, options), (added, _) = (self._adapted(x, chat) for x in (chat.messages[: length - 1], chat.messages[length:]))
+        (history, options), (added, _) = (
+            self._adapted(x, chat) for x in (chat.messages[: length - 1], chat.messages[length:])
+        )
         return turn.prompt_ids + turn.ids + self.tokenizer.encode_after(history, turn.ids, added, **options)
 
     def _adapted(self, messages: list[Message], chat: ChatRequest) -> tuple[list[Message], dict[str, Any]]:
@@ -49,7 +51,9 @@ class Renderer:
         if (key := json.dumps(tools)) not in self._takes_tools:
             obstacle = template_obstacle(self.tokenizer, tools, self.options)
             if obstacle and all(self._takes_tools.values()):
-                logger.warning("The model's chat template %s. The system message describes the tools instead.", obstacle)
+                logger.warning(
+                    "The model's chat template %s. The system message describes the tools instead.", obstacle
+                )
             self._takes_tools[key] = not obstacle
         return self._takes_tools[key]
 

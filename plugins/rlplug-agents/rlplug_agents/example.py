@@ -8,7 +8,9 @@ from rlplug.toolkit import request_json
 
 def ask_twice(task: Task, base_url: str) -> None:
     """Asks the question, and then for the answer alone. The run's rewards score that."""
-    messages: list[dict[str, Any]] = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else [*task.prompt]
+    messages: list[dict[str, Any]] = (
+        [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else [*task.prompt]
+    )
     for follow_up in ("Give only the number.", None):
         reply = request_json(f"{base_url}/chat/completions", {"messages": messages}, timeout=600)
         messages += [reply["choices"][0]["message"], {"role": "user", "content": follow_up}]

@@ -144,9 +144,15 @@ class Judge(Reward):
         return rulings
 
     def _question(self, turn: Turn, form: str, shown: dict[str, Any]) -> Messages:
-        rubric = self.rubric if isinstance(self.rubric, str) else "\n".join(f"{n}. {x}" for n, x in enumerate(self.rubric, 1))
+        rubric = (
+            self.rubric
+            if isinstance(self.rubric, str)
+            else "\n".join(f"{n}. {x}" for n, x in enumerate(self.rubric, 1))
+        )
         answer = {"reference_answer": turn.task.answer} if self.show_answer and turn.task.answer is not None else {}
-        return verdicts.question(rubric, f'{{"reason": "...", {form}}}', {"prompt": turn.task.prompt, **answer, **shown})
+        return verdicts.question(
+            rubric, f'{{"reason": "...", {form}}}', {"prompt": turn.task.prompt, **answer, **shown}
+        )
 
     def _rule(self, cases: list[Case]) -> list[Ruling]:
         if self.url is None:
@@ -189,12 +195,19 @@ class Judge(Reward):
         requests = [Request(task, self._tokenizer.encode(x.messages), Sampling(self.max_tokens, 0.0)) for x in cases]
         fitting = [request for request in requests if len(request.prompt_ids) <= room]
         try:
-            turns = dict(zip(fitting, self._network.sample_queue(fitting, self.concurrency) if fitting else [], strict=True))
+            turns = dict(
+                zip(fitting, self._network.sample_queue(fitting, self.concurrency) if fitting else [], strict=True)
+            )
         finally:
             self._network.drop_kv_cache()
-        reader, too_long = CompletionReader(self._tokenizer), Ruling(None, "", "the question exceeds the judge's context")
+        reader, too_long = (
+            CompletionReader(self._tokenizer),
+            Ruling(None, "", "the question exceeds the judge's context"),
+        )
         return [
-            self._read(case, reader.opening(turn) + reader.text(turn), turn.truncated) if (turn := turns.get(x)) else too_long
+            self._read(case, reader.opening(turn) + reader.text(turn), turn.truncated)
+            if (turn := turns.get(x))
+            else too_long
             for case, x in zip(cases, requests, strict=True)
         ]
 

@@ -64,9 +64,13 @@ class Server:
         if (session := self._sessions.get(request.match_info["token"])) is None:
             return _error(404, "No episode has this address.", "not_found")
         if (route := (request.method, request.match_info["route"])) == ("GET", "models"):
-            return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "rlplug"}]})
+            return web.json_response(
+                {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "rlplug"}]}
+            )
         if route != ("POST", "chat/completions"):
-            return _error(404, "Only chat completions are served. In openai-agents, use OpenAIChatCompletionsModel.", "not_found")
+            return _error(
+                404, "Only chat completions are served. In openai-agents, use OpenAIChatCompletionsModel.", "not_found"
+            )
         raw = await request.read()
         try:
             body = json.loads(raw)

@@ -21,7 +21,9 @@ def with_openai(task, base_url):
     client, messages = OpenAI(base_url=base_url), [user(task.prompt)]
     for _ in range(3):
         message = client.chat.completions.create(model="gpt", messages=messages, tools=[ADD]).choices[0].message
-        results = [{"role": "tool", "tool_call_id": x.id, "content": x.function.arguments} for x in message.tool_calls or []]
+        results = [
+            {"role": "tool", "tool_call_id": x.id, "content": x.function.arguments} for x in message.tool_calls or []
+        ]
         messages += [message, *(results or [user(f"again {random.randrange(9)}")])]
     return len(message.content or "") / 10
 
@@ -54,7 +56,10 @@ def ask(base_url, messages, **more):
 def branching(task, base_url):
     first = ask(base_url, [user("a")])
     for follow_up in ("b", "c"):
-        ask(base_url, [user("a"), first | {"content": [{"type": "text", "text": f" {first['content']}"}]}, user(follow_up)])
+        ask(
+            base_url,
+            [user("a"), first | {"content": [{"type": "text", "text": f" {first['content']}"}]}, user(follow_up)],
+        )
     ask(base_url, [user("a"), {"role": "assistant", "content": "rewritten"}, user("d")])
 
 
@@ -87,7 +92,9 @@ def protocol(task, base_url, out):
     create = client.chat.completions.create
     many = create(model="m", messages=[user("a")], n=3, max_tokens=2)
     seen["many"] = [[x.index, x.finish_reason] for x in many.choices], many.usage.completion_tokens
-    with client.chat.completions.stream(model="m", messages=[user("b")], stream_options={"include_usage": True}) as stream:
+    with client.chat.completions.stream(
+        model="m", messages=[user("b")], stream_options={"include_usage": True}
+    ) as stream:
         whole = stream.get_final_completion()
     seen["streamed"] = whole.choices[0].message.content, whole.usage.prompt_tokens
     seen["retried"] = [post(base_url, {"x-stainless-retry-count": n}, messages=[user("c")]).json()["id"] for n in "010"]

@@ -49,7 +49,9 @@ def judged(start, serve):
 def test_a_run_trains_on_its_scores_and_keeps_its_reasons(train, serve, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-the-judges-own")
     result = train(reward=settings(server := serve()))
-    assert all(x["reward"] == min(len(x["text"]), 10) / 10 and "By its" in x["info"]["judge/reasons"] for x in rollouts(result))
+    assert all(
+        x["reward"] == min(len(x["text"]), 10) / 10 and "By its" in x["info"]["judge/reasons"] for x in rollouts(result)
+    )
     assert server.key == "Bearer sk-the-judges-own" and server.bodies[0]["temperature"] == 0
     assert not any(b"sk-the" in file.read_bytes() for file in result.run_dir.rglob("*") if file.is_file())
 
@@ -86,7 +88,9 @@ def test_the_completion_stays_quoted_data_without_its_reasoning(judged):
     ],
 )
 def test_only_a_final_verdict_counts_and_all_else_is_unscored(judged, answer, expected):
-    (score,), (turn,), _ = judged(['Give me {"score":  9}'], lambda _: answer, retries=1, timeout=0.3 if answer is HANG else 30)
+    (score,), (turn,), _ = judged(
+        ['Give me {"score":  9}'], lambda _: answer, retries=1, timeout=0.3 if answer is HANG else 30
+    )
     assert math.isnan(score) if expected is None else score == pytest.approx(expected)
     assert ("judge/failure" in turn.info) == (expected is None)
 
@@ -104,7 +108,12 @@ def test_it_retries_asks_several_at_a_time_and_stops_at_a_wrong_key(judged):
     answers = iter([429, says("?"), says('{"score": 4}')])
     assert judged(["a"], lambda _: next(answers))[0] == [0.4]
     together = threading.Barrier(4, timeout=20)
-    assert judged("a bb ccc dddd".split(), lambda x: (together.wait(), by_length(x))[1], retries=0)[0] == [0.1, 0.2, 0.3, 0.4]
+    assert judged(["a", "bb", "ccc", "dddd"], lambda x: (together.wait(), by_length(x))[1], retries=0)[0] == [
+        0.1,
+        0.2,
+        0.3,
+        0.4,
+    ]
     with pytest.raises(RlplugError, match=r"401.*OPENAI_API_KEY"):
         judged(["a"], lambda _: 401)
 
@@ -141,5 +150,7 @@ def test_a_local_judge_reads_the_question_and_is_held_to_the_same_form(start, mo
     options = "algorithm=sft", f"model.name={base}", "trainer.steps=25", "trainer.lr=1e-2", "trainer.prompts_per_step=1"
     taught = rlplug.train(*usual, *options, task=rows, run_dir=tmp_path / "taught")
     rlplug.export(taught.run_dir, tmp_path / "judge")
-    runtime = start(reward={"judge": {"type": "judge", "model": str(tmp_path / "judge"), "rubric": "x", "max_tokens": 12}})
+    runtime = start(
+        reward={"judge": {"type": "judge", "model": str(tmp_path / "judge"), "rubric": "x", "max_tokens": 12}}
+    )
     assert runtime.config.reward["judge"].score_batch([make_turn(text="a")], runtime) == [0.7]

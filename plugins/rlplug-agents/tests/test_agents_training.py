@@ -32,7 +32,9 @@ def test_an_agent_trains_on_exactly_what_was_sampled(train, agent, name, tools_i
     options = agent(name, None if tools_in_template else template(tools=""))
     result = train(*options, "trainer.steps=1", "trainer.prompts_per_step=2", "generator.max_new_tokens=3")
     (row,), turns = result.metrics, turns_of(read_rollouts(result.run_dir, 1))
-    assert row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 and row["tokens/generated"] == sum(len(x.ids) for x in turns)
+    assert (
+        row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 and row["tokens/generated"] == sum(len(x.ids) for x in turns)
+    )
     children = [turn for turn in turns if turn.parent]
     assert len(turns) - len(children) == 8, "each episode is one chain"
     assert all(x.prompt_ids[: len(before := x.parent.prompt_ids + x.parent.ids)] == before for x in children)
@@ -76,7 +78,9 @@ def test_an_agent_that_fails_costs_only_its_own_episode(start, agent, caplog, ho
     (group,) = runtime.rollout(runtime.tasks[:1])
     failed = np.array(["failure" in episode[-1].info for episode in group.episodes()])
     assert 0 < failed.sum() < 5 and [len(episode) for episode in group.episodes()] == list(2 - failed)
-    assert (group.returns()[~failed] % 2 == 1).all() and (group.returns()[failed] == group.returns()[~failed].min()).all()
+    assert (group.returns()[~failed] % 2 == 1).all() and (
+        group.returns()[failed] == group.returns()[~failed].min()
+    ).all()
     assert runtime._state.metrics.take()["episode/failed"] == failed.sum()
     assert {"raise": "ZeroDivisionError", "exit": "status 3"}.get(how, "took over 3 s") in caplog.text
 
@@ -119,7 +123,11 @@ def test_how_a_completion_reads(start, agent, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("answering", "Return the episode's reward"), ("elsewhere", "never called the model"), ("user", r"NAME\(task, base_url\)")],
+    [
+        ("answering", "Return the episode's reward"),
+        ("elsewhere", "never called the model"),
+        ("user", r"NAME\(task, base_url\)"),
+    ],
 )
 def test_a_wrongly_written_agent_stops_the_run(train, agent, name, message):
     with pytest.raises(RlplugError, match=message):

@@ -9,15 +9,21 @@ from rlplug_envs.control.mlp import MLP
 from rlplug_envs.seeds import Seeds
 from rlplug_envs.text.dialogue import Dialogue
 from rlplug_envs.text.environment import Environment
-from rlplug_envs.text.openenv import OpenEnv
 from rlplug_envs.text.guessing import Guessing
+from rlplug_envs.text.openenv import OpenEnv
 from rlplug_envs.text.products import Products
 from rlplug_envs.text.tools import Tools
 
 
 @rlplug.hookimpl
 def rlplug_generators() -> dict[str, type[rlplug.Generator]]:
-    return {"gymnasium": Gymnasium, "dialogue": Dialogue, "tools": Tools, "environment": Environment, "openenv": OpenEnv}
+    return {
+        "gymnasium": Gymnasium,
+        "dialogue": Dialogue,
+        "tools": Tools,
+        "environment": Environment,
+        "openenv": OpenEnv,
+    }
 
 
 @rlplug.hookimpl

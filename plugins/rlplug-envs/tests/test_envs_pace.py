@@ -2,10 +2,10 @@
 
 import os
 import random
-import time
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,7 +46,12 @@ def test_quick_tools_stay_on_the_main_thread(chat):
 
 
 def test_a_slow_episode_holds_up_no_other_and_its_time_is_limited(chat):
-    options = "generator=dialogue", f"generator.env={SAMPLES}:Waiting", "generator.group_size=2", "generator.batch_wait=0.05"
+    options = (
+        "generator=dialogue",
+        f"generator.env={SAMPLES}:Waiting",
+        "generator.group_size=2",
+        "generator.batch_wait=0.05",
+    )
     with loaded(*options, *SEEDS, *chat, "generator.env_kwargs.others=4") as runtime:
         assert [list(group.returns()) for group in runtime.rollout(runtime.tasks[:3])] == [[3, 3]] * 3
     with loaded(*options, *SEEDS, *chat, "generator.env_kwargs.others=99", "generator.episode_timeout=2") as runtime:
@@ -67,7 +72,9 @@ def test_an_episode_is_not_charged_for_the_samplers_time_and_concurrency_is_boun
 
     sizes = []
     with loaded(*chat, "task.largest=2", sampler=Slow(replies=["a"])) as runtime:
-        runtime.play(episodes := runtime.episodes(runtime.tasks[:1] * 5), play, rlplug.Pace(2, timeout=0.3, batch_wait=9))
+        runtime.play(
+            episodes := runtime.episodes(runtime.tasks[:1] * 5), play, rlplug.Pace(2, timeout=0.3, batch_wait=9)
+        )
     assert sizes == [2, 2, 1] and not any(x.failure for x in episodes) and len({x.turns[0].seed for x in episodes}) == 5
 
 
@@ -88,7 +95,12 @@ def test_a_class_for_trls_environment_factory_runs_unchanged(chat):
 
     rows = [{"prompt": [{"role": "user", "content": "count"}], "target": n, "id": n} for n in (3, 5)]
     replies = [call("increment", step=2) + call("increment", step=-1), call("increment", step=1), "done"]
-    options = "generator=environment", f"generator.env={SAMPLES}:Counting", "generator.group_size=2", "task.eval_fraction=0"
+    options = (
+        "generator=environment",
+        f"generator.env={SAMPLES}:Counting",
+        "generator.group_size=2",
+        "task.eval_fraction=0",
+    )
     with loaded(*options, *chat, task=rows, sampler=Scripted(replies=replies), reward=closeness) as runtime:
         for _ in range(2):  # The second rollout has used instances.
             hit, missed = runtime.rollout(runtime.tasks)
@@ -113,9 +125,19 @@ def openenv(sessions, action):
 
 def test_an_openenv_server_keeps_each_episodes_state_even_with_fewer_sessions_than_episodes(chat, tmp_path):
     with openenv(2, "text") as (options, server):
-        result = rlplug.train(*options, *chat, "trainer.steps=1", "trainer.prompts_per_step=1", "trainer.eval_every=0", "generator.group_size=4", run_dir=tmp_path)
+        result = rlplug.train(
+            *options,
+            *chat,
+            "trainer.steps=1",
+            "trainer.prompts_per_step=1",
+            "trainer.eval_every=0",
+            "generator.group_size=4",
+            run_dir=tmp_path,
+        )
         assert result.metrics[0]["logprob_gap"] < 1e-5 and result.metrics[0]["grad_norm"] > 0
-        with loaded(*options, *chat, "generator.group_size=3", sampler=Scripted(replies=["a", "bb", "<think>x</think>c"])) as runtime:
+        with loaded(
+            *options, *chat, "generator.group_size=3", sampler=Scripted(replies=["a", "bb", "<think>x</think>c"])
+        ) as runtime:
             (group,) = runtime.rollout(runtime.tasks[:1])
             assert [[turn.reward for turn in episode] for episode in group.episodes()] == [[1, 3, 4]] * 3
             assert runtime.decode(group.turns[1].prompt_ids) == "user:seed 3\nassistant:a\nuser:total 1\nassistant:"

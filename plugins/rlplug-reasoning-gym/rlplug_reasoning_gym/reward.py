@@ -102,7 +102,9 @@ class Scorer(Reward):
         if lines and lines[-1] is None:
             results.append(TIMED_OUT)
         if not results:
-            raise RlplugError(f"reasoning-gym does not run in the sandbox ({done.status}): {done.stderr.strip()[-300:]}")
+            raise RlplugError(
+                f"reasoning-gym does not run in the sandbox ({done.status}): {done.stderr.strip()[-300:]}"
+            )
         return dict(zip(jobs, results, strict=False))
 
     def _checked_sandbox(self) -> Any:

@@ -83,5 +83,7 @@ class ReasoningGym(TaskSource):
         system, tasks = [{"role": "system", "content": self.system}] if self.system else [], dict[str, Task]()
         for index, (question, answer) in enumerate(entries):
             prompt, source = [*system, {"role": "user", "content": question}], name if len(self._names) > 1 else None
-            tasks.setdefault(question, Task(f"{name}-{index}", prompt, answer, origin | {"index": index}, source=source))
+            tasks.setdefault(
+                question, Task(f"{name}-{index}", prompt, answer, origin | {"index": index}, source=source)
+            )
         return list(tasks.values())

@@ -66,7 +66,9 @@ def test_a_mix_follows_its_weights_holds_out_by_source_and_is_the_same_in_any_pr
     split = load("1")
     assert split == load("2") and split.by_source
     assert Counter(task.source for task in split.train) == {"chain_sum": 30, "ransom_note": 10}
-    assert len(split.held_out) == 10 and not {str(x.prompt) for x in split.train} & {str(x.prompt) for x in split.held_out}
+    assert len(split.held_out) == 10 and not {str(x.prompt) for x in split.train} & {
+        str(x.prompt) for x in split.held_out
+    }
 
 
 def test_a_mistyped_name_gets_the_nearest():

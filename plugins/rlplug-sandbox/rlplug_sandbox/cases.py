@@ -72,7 +72,9 @@ def stub_of(task: Task) -> str:
 
 
 def _cases(tests: Any, task: Task) -> list[Case]:
-    name = (_decoded(task.data.get("metadata") or {}) or {}) if isinstance(task.data.get("metadata"), str | dict) else {}
+    name = (
+        (_decoded(task.data.get("metadata") or {}) or {}) if isinstance(task.data.get("metadata"), str | dict) else {}
+    )
     function = name.get("func_name") if isinstance(name, dict) else None
     if isinstance(tests, Mapping) and "inputs" in tests:  # APPS and TACO
         pairs = zip(tests["inputs"], tests["outputs"], strict=True)
@@ -92,7 +94,11 @@ def _cases(tests: Any, task: Task) -> list[Case]:
                 raise ValueError(f"{test!r:.40} asserts nothing")
             cases.append(Asserted(f"{setup}\n{test}\n{f'check({entry})' if checks else ''}", stub_of(task), entry))
         elif called := test.get("fn_name") or (test.get("testtype") == "functional" and function):
-            arguments = [json.loads(line) for line in test["input"].splitlines()] if isinstance(test["input"], str) else test["input"]
+            arguments = (
+                [json.loads(line) for line in test["input"].splitlines()]
+                if isinstance(test["input"], str)
+                else test["input"]
+            )
             cases.append(_called(called, arguments, [_decoded(test["output"])]))
         elif test.get("testtype") == "functional":
             raise ValueError("functional tests need func_name in the column metadata")

@@ -40,7 +40,9 @@ def bubblewrap(folder: Path, scratch_mb: int, filter_descriptor: int) -> list[st
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     command += ["--proc", "/proc", "--dev", "/dev", "--size", str(scratch_mb * 2**20), "--tmpfs", "/tmp"]
     for place in ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"):
-        command += ["--symlink", os.readlink(place), place] if os.path.islink(place) else ["--ro-bind-try", place, place]
+        command += (
+            ["--symlink", os.readlink(place), place] if os.path.islink(place) else ["--ro-bind-try", place, place]
+        )
     for place in _readable():
         command += ["--ro-bind", place, place]
     command += ["--ro-bind", str(folder), "/sandbox", "--chdir", "/tmp"]

@@ -76,7 +76,9 @@ def serve(source: str) -> None:
         try:
             answer = pack([None, OPERATIONS[name](*arguments)], refer)
         except Exception as error:
-            answer = pack([next(x.__name__ for x in type(error).__mro__ if hasattr(builtins, x.__name__)), str(error)], refer)
+            answer = pack(
+                [next(x.__name__ for x in type(error).__mro__ if hasattr(builtins, x.__name__)), str(error)], refer
+            )
         said.write(json.dumps(answer) + "\n")
 
 

@@ -59,7 +59,9 @@ def leaves_nothing_behind(tmp_path, monkeypatch):
             {
                 "public_test_cases": json.dumps([{"input": "[1]\n[2]", "output": "[1, 2]", "testtype": "functional"}]),
                 "private_test_cases": base64.b64encode(
-                    zlib.compress(pickle.dumps(json.dumps([{"input": "1\n1", "output": "2", "testtype": "functional"}])))
+                    zlib.compress(
+                        pickle.dumps(json.dumps([{"input": "1\n1", "output": "2", "testtype": "functional"}]))
+                    )
                 ).decode(),
                 "metadata": '{"func_name": "add"}',
             },
@@ -221,7 +223,10 @@ def test_the_program_is_the_last_block_after_the_reasoning(start):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"checks": ["assert 1"]}, r"reward\.code\.tests_key .* checks"), ({"tests": ["add(1, 2)"]}, "row-.* asserts nothing")],
+    [
+        ({"checks": ["assert 1"]}, r"reward\.code\.tests_key .* checks"),
+        ({"tests": ["add(1, 2)"]}, "row-.* asserts nothing"),
+    ],
 )
 def test_tests_that_cannot_be_used_stop_the_run_at_its_start(start, row, message):
     with pytest.raises(RlplugError, match=message):
@@ -231,4 +236,6 @@ def test_tests_that_cannot_be_used_stop_the_run_at_its_start(start, row, message
 def test_it_is_a_tool_too():
     from rlplug_sandbox.tools import run_python
 
-    assert run_python("print(6 * 7)") == "42" and run_python("print(1)\n1 / 0") == "1\nZeroDivisionError: division by zero"
+    assert (
+        run_python("print(6 * 7)") == "42" and run_python("print(1)\n1 / 0") == "1\nZeroDivisionError: division by zero"
+    )

@@ -75,7 +75,9 @@ class Countdown(TaskSource):
 def attempts(numbers: tuple[int, ...]) -> dict[int, list[str]]:
     """Every right chain of steps, by the value that it reaches."""
     found = defaultdict(list)
-    for (value, *others), signs in product(dict.fromkeys(permutations(numbers)), product(OPERATIONS, repeat=len(numbers) - 1)):
+    for (value, *others), signs in product(
+        dict.fromkeys(permutations(numbers)), product(OPERATIONS, repeat=len(numbers) - 1)
+    ):
         text = str(value)
         for sign, other in zip(signs, others, strict=True):
             if not 0 <= (value := OPERATIONS[sign](value, other)) <= LARGEST_VALUE:

@@ -13,36 +13,8 @@ import rlplug
 from rlplug import RlplugError
 from rlplug.cli import main
 from rlplug.comparison.inference import differences
-from rlplug.config.values import describe
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="y"> $\\frac{$ [red] \x1b[2J {{ 7*7 }}'
-
-
-@pytest.fixture
-def record(tmp_path):
-    """Writes a run whose evaluations are `curve`."""
-
-    def write(name, curve, *overrides, status="finished", **settings):
-        (folder := tmp_path / "runs" / name).mkdir(parents=True)
-        config = rlplug.configure(*overrides, run_dir=folder, **settings)
-        (folder / "config.yaml").write_text(yaml.safe_dump(describe(config), sort_keys=False))
-        (folder / "run.json").write_text(
-            json.dumps(
-                {
-                    "format": 1,
-                    "status": status,
-                    "data": {"hashes": {}},
-                    "plugins": {},
-                    "may_change": config.may_change(),
-                }
-            )
-        )
-        costs = {"tokens/generated": 100, "time/step": 30}
-        rows = [{"step": n, "eval/reward": x, "tokens/total": 100 * n} | costs for n, x in enumerate(curve)]
-        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return folder
-
-    return write
 
 
 def claims(rng, methods, seeds, shift=0.0, spreads=None, draw=None):

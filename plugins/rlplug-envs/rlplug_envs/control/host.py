@@ -13,9 +13,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from rlplug import RlplugError
-from rlplug.toolkit import explain, load_target
+from rlplug.toolkit import explain, load_target, seed_globals
 from rlplug_envs.control.types import Spaces
-from rlplug.toolkit import seed_globals
 
 Env = gym.Env[Any, Any]
 _load_once = cache(load_target)

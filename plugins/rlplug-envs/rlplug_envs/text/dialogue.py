@@ -38,4 +38,6 @@ class Dialogue(Chains):
         return None if messages is None else list(messages)
 
     async def end(self, episode: Episode, runtime: Runtime) -> None:
-        add_rewards(await self._hosted.call("finish", episode.number, episode.seed, task=episode.task), episode.turns[-1])
+        add_rewards(
+            await self._hosted.call("finish", episode.number, episode.seed, task=episode.task), episode.turns[-1]
+        )

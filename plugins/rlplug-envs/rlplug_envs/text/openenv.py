@@ -44,7 +44,9 @@ class OpenEnv(Chains):
         try:
             action = request_json(f"{self._base}/schema", timeout=self.timeout)["action"]
         except (RlplugError, LookupError, TypeError) as error:
-            raise RlplugError(f"No OpenEnv server gives its schema ({error}). Start it, or set generator.url.") from error
+            raise RlplugError(
+                f"No OpenEnv server gives its schema ({error}). Start it, or set generator.url."
+            ) from error
         fields = {name: kind for name, kind in action.get("properties", {}).items() if name != "metadata"}
         if self.action_key and self.action_key not in fields:
             raise RlplugError(f"generator.action_key must be one of the action's fields: {', '.join(fields)}.")
@@ -141,7 +143,13 @@ class OpenEnv(Chains):
         seen = data.get("observation") or {}
         if self.observation_key and self.observation_key not in seen:
             raise RlplugError(f"generator.observation_key must be one of the observation's fields: {', '.join(seen)}.")
-        shown = seen[self.observation_key] if self.observation_key else next(iter(seen.values())) if len(seen) == 1 else seen
+        shown = (
+            seen[self.observation_key]
+            if self.observation_key
+            else next(iter(seen.values()))
+            if len(seen) == 1
+            else seen
+        )
         return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
 
 

@@ -97,7 +97,9 @@ class ToolUse(Chains):
             return []  # The model could not read the results, so nothing is run.
         if len(calls) > self.max_calls:
             calls[self.max_calls :] = [MalformedCall(f"only {self.max_calls} calls are run in one turn")]
-        messages = [{"role": "tool", "content": await self._answer(*pair, episode, runtime)} for pair in enumerate(calls)]
+        messages = [
+            {"role": "tool", "content": await self._answer(*pair, episode, runtime)} for pair in enumerate(calls)
+        ]
         return messages if self._in_template else without_tool_role(messages)
 
     async def end(self, episode: Episode, runtime: Runtime) -> None:
