@@ -3,10 +3,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,--editable %,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: run test test-quick test-lowest test-slow test-vllm lint bench
+.PHONY: run test test-quick test-lowest test-slow test-vllm lint docs bench
 
 run: .venv/installed
-	$(BIN)/rlplug train $(ARGS)
+	$(BIN)/rlplug train trainer.keep_optimizer=latest $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --timeout 400 $(ARGS)
@@ -53,6 +53,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rlplug $(dir $(wildcard plugins/*/rlplug_*/__init__.py))
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	rm -rf build/manual && mkdir -p build/manual
+	tar cf - README.md CONTRIBUTING.md docs experiments plugins/*/README.md tests/example_plugin | tar xf - -C build/manual
+	$(BIN)/python docs/site/reference.py build/manual/docs/reference
+	$(BIN)/python -m mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

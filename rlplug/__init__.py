@@ -50,6 +50,7 @@ from rlplug.interfaces.types import (
 )
 from rlplug.interfaces.update_rules import UpdateRule
 from rlplug.runs.result import Result
+from rlplug.runs.stored_run import StoredRun, load
 
 __all__ = [
     "KL",
@@ -93,6 +94,7 @@ __all__ = [
     "Selector",
     "Split",
     "Stop",
+    "StoredRun",
     "Task",
     "TaskSource",
     "Teacher",
@@ -107,6 +109,7 @@ __all__ = [
     "evaluate",
     "export",
     "hookimpl",
+    "load",
     "option",
     "train",
 ]

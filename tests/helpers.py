@@ -15,6 +15,8 @@ import pytest
 import rlplug
 from rlplug import Group, Request, Sampling, Stop, Task
 from rlplug.backends.tensor_files import TensorFiles
+from rlplug.runs.records import read_records
+from rlplug.runs.task_file import TaskFile
 from rlplug.training.loop import score
 from rlplug.training.metrics import Metrics
 from rlplug.training.update import update
@@ -129,7 +131,7 @@ def saved_weights(folder):
 def rollouts(result, step=None):
     pattern = "step-*.jsonl" if step is None else f"step-{step:06d}.jsonl"
     files = sorted((result.run_dir / "rollouts").glob(pattern))
-    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    return [record for file in files for record in read_records(file, TaskFile(result.run_dir))]
 
 
 def timeless(rows):

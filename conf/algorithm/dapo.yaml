@@ -1,4 +1,4 @@
-# DAPO (Yu et al. 2025, arXiv:2503.14476): a higher upper clip, dynamic sampling, and care with long replies.
+# DAPO (Yu et al. 2025, arXiv:2503.14476): a higher upper clip, dynamic sampling, and care with long completions.
 advantage: grpo
 loss:
   type: clipped

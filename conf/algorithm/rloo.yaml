@@ -6,4 +6,4 @@ advantage:
     coef: 0.05
 loss:
   type: clipped
-  aggregation: constant  # A reply is one action, so its tokens' log-probs add up.
+  aggregation: constant  # A completion is one action, so its tokens' log-probs add up.

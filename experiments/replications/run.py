@@ -1,4 +1,4 @@
-"""Tests the claims of claims.yaml on the proving ground. Runs that have finished are kept, and shared between claims."""
+"""Tests the claims of claims.yaml on the proving ground. Finished runs are kept, and claims share them."""
 
 import argparse
 import shlex

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from job import Job, Step
 from random_model import RANDOM
+from safetensors.numpy import load_file, save_file
 from to_reward import time_to_reward
 from workloads import WORKLOADS
 
@@ -99,6 +100,9 @@ def on_a_hybrid(job: Job, options: argparse.Namespace) -> None:
     print(HEADER)
     with TemporaryDirectory() as folder:
         model = variants.hybrid(save_model(Path(folder, "llama"), shape=SHAPE), Path(folder, "hybrid"))
+        weights = load_file(file := model / "model.safetensors")
+        weights["lm_head.weight"][0, 0] *= -1  # Its end token is now the least likely, so completions have full length.
+        save_file(weights, file, {"format": "pt"})
         job = replace(job, model=str(model), workload=WORKLOADS["long in bytes"])
         in_turns(
             "rlplug", job, {"its plain path": replace(job, overrides=[*job.overrides, "backend.fast=false"])}, options

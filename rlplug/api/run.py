@@ -26,7 +26,7 @@ from rlplug.runs.folder import RunFolder
 from rlplug.runs.result import Result
 from rlplug.runs.run_dirs import claim, fresh_path, is_used
 from rlplug.toolkit.paths import cache_folder, nearest_paths
-from rlplug.training import checkpoints
+from rlplug.training import checkpoints, disk
 from rlplug.training.checkpoints import Unreported
 from rlplug.training.data import what_changed
 from rlplug.training.preview import Preview, show_notes
@@ -112,7 +112,18 @@ def _start(config: Config, folder: RunFolder, described: Mapping[str, Any], earl
         folder.begin(info, described, parts.state.step if earlier else -1, reported=unreported is None)
         show_notes(parts.data.notes)
         parts.state.preview = Preview(parts.runtime.tokenizer)
+        _show_disk(parts, folder)
         _train(parts, folder, unreported)
+
+
+def _show_disk(parts: Assembly, folder: RunFolder) -> None:
+    config, sets = parts.runtime.config, parts.data.evaluation
+    sizes = [learner.optimizer.saved_bytes() for learner in parts.state.learners().values()]
+    if all(sizes):
+        weights, moments = map(sum, zip(*filter(None, sizes), strict=True))
+        saved = disk.checkpoint_bytes(config.trainer, weights, moments, bool(sets and config.trainer.eval_every))
+        rollouts = disk.rollout_bytes(config.trainer, config.generator, config.eval, parts.data.train, sets)
+        disk.show_disk(folder.path, saved, rollouts)
 
 
 def _packages_of(config: Config) -> dict[str, str]:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def take_steps(parts: Assembly, folder: RunFolder, unreported: Unreported | None) -> None:
     """To the end of the run. `unreported` is the step that it resumes in, if an error came after its updates."""
     state, config, trainer = parts.state, parts.runtime.config, parts.runtime.config.trainer
-    saver = Saver(folder, config.parts(), state, trainer.keep_checkpoints)
+    saver = Saver(folder, config.parts(), state, trainer)
     diagnosis = Diagnosis(
         rewards=[] if config.generator.gives_rewards else reward_labels(config, parts.runtime.tasks),
         compares_episodes=config.needs().group_size > 1 and not config.needs().tied_groups,

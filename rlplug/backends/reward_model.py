@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class RewardModel(Reward):
-    """A Hugging Face sequence classifier's logit for the prompt and reply. It runs on torch under either back end."""
+    """A sequence classifier's logit for the prompt and completion. It runs on torch under either back end."""
 
     may_change = ("device", "batch_size")
     locations = ("name",)

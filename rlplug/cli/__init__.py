@@ -15,6 +15,7 @@ COMMANDS = {
     "list": "show the installed components and presets",
     "eval": "evaluate a run's checkpoint, or any model",
     "export": "write a run's policy as a Hugging Face folder",
+    "view": "browse curves and rollouts in a browser",
     "compare": "tell whether a method beats a baseline",
     "prove": "test a method against GRPO on the proving ground",
     "check": "run the conformance kit on a plugin package",

@@ -30,16 +30,16 @@ def main(arguments: Sequence[str]) -> None:
 
 def _section(kind: str) -> Iterator[str]:
     yield kind if KEYS.get(kind, kind) == kind else f"{kind} (the key is {KEYS[kind]})"
-    shared = _options(KINDS[kind][0]) if kind in KINDS else []
+    shared = option_defaults(KINDS[kind][0]) if kind in KINDS else []
     if shared:
         yield _wrapped(["all", "take:", *shared], 2)
     for name, entry in sorted(registry().entries[kind].items()):
-        yield f"  {name} ({entry.package}): {_summary(entry.value)}"
-        if kind in KINDS and (own := [text for text in _options(entry.value) if text not in shared]):
+        yield f"  {name} ({entry.package}): {summary_of(entry.value)}"
+        if kind in KINDS and (own := [text for text in option_defaults(entry.value) if text not in shared]):
             yield _wrapped(own, 6)
 
 
-def _summary(value: type | Path) -> str:
+def summary_of(value: type | Path) -> str:
     if isinstance(value, Path):
         first = value.read_text(encoding="utf-8-sig").partition("\n")[0]
         return first.removeprefix("#").strip() if first.startswith("#") else ""
@@ -47,7 +47,7 @@ def _summary(value: type | Path) -> str:
     return "" if text.startswith(f"{value.__name__}(") else text  # A dataclass's stand-in is its signature.
 
 
-def _options(cls: type) -> list[str]:
+def option_defaults(cls: type) -> list[str]:
     texts = []
     for f in options_of(cls):
         default = f.default if f.default_factory is MISSING else f.default_factory()

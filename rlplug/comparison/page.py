@@ -1,7 +1,6 @@
 """A comparison as one page that needs no other file. The template escapes all text."""
 
 import base64
-import json
 from importlib.resources import files
 from itertools import islice
 from typing import Any
@@ -11,6 +10,8 @@ from jinja2 import Environment, StrictUndefined
 from rlplug.comparison.runs import Run
 from rlplug.comparison.table import LEGEND, table
 from rlplug.comparison.verdict import Comparison
+from rlplug.runs.records import read_records
+from rlplug.runs.task_file import TaskFile
 
 SAMPLES = 4
 
@@ -35,11 +36,10 @@ def _samples(run: Run) -> list[dict[str, Any]]:
     if not recorded:
         return []
     episodes: dict[int, list[dict[str, Any]]] = {}
-    with max(sorted(recorded), key=lambda file: file.name).open(encoding="utf-8") as lines:
-        for turn in map(json.loads, lines):
-            episode = episodes.setdefault(turn["group"], [])
-            if turn["parent"] == (episode[-1]["turn"] if episode else None):
-                episode.append(turn)
+    for turn in read_records(max(sorted(recorded), key=lambda file: file.name), TaskFile(run.path)):
+        episode = episodes.setdefault(turn["group"], [])
+        if turn["parent"] == (episode[-1]["turn"] if episode else None):
+            episode.append(turn)
     return [{"prompt": _asked(turns[0]["task"]), "turns": turns} for turns in islice(episodes.values(), SAMPLES)]
 
 

@@ -186,7 +186,7 @@ def compare(
 
 
 def _baseline(methods: list[Method], given: str | None) -> Method:
-    """By its label, by one of its runs, or by any of its settings or their values. The default never depends on the results."""
+    """By its label, one of its runs, or its settings or their values. The default never depends on the results."""
 
     def words(method: Method) -> set[str]:
         return {word for key, value in method.settings.items() for word in (value, f"{typed(key)}={value}")}

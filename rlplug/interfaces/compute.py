@@ -78,11 +78,11 @@ class Sampler(Component, ABC):
     may_change: ClassVar[tuple[str, ...]] = ("retries",)
 
     retries: int = option(3, at_least=0)
-    """How often a request that got no reply is sent again."""
+    """How often a request that got no completion is sent again."""
 
     @abstractmethod
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> Sequence[Turn | None]:
-        """A reply to each request, or None where it failed. They share a policy and sampling settings."""
+        """A completion to each request, or None where it failed. They share a policy and sampling settings."""
 
     def refresh(self, runtime: Runtime) -> None:
         """Brings its own weights up to each policy's `version`. The core calls it whenever that may have changed."""

@@ -62,7 +62,7 @@ class Generator(Component, ABC):
         return self.max_new_tokens
 
     def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
-        """The tokens that a task needs before a reply. Overlong tasks are dropped by this, before `setup`."""
+        """The tokens that a task needs before a completion. Overlong tasks are dropped by this, before `setup`."""
         return len(tokenizer.encode(task.prompt, **template_options))
 
     def policies(self) -> list[str]:
@@ -208,7 +208,7 @@ class TaskSource(Component, ABC):
     """Decides the split and the order of tasks, apart from the run's seed."""
     shuffle: bool = True
     max_prompt_tokens: int | None = option(None, at_least=1)
-    """Longer prompts are dropped and counted. By default, whatever leaves room for the reply."""
+    """Longer prompts are dropped and counted. By default, whatever leaves room for the completion."""
     chat_template_kwargs: dict[str, object] = field(default_factory=dict)
     reward: dict[str, Reward] = field(default_factory=dict)
     """For its own tasks, in place of the run's."""

@@ -21,13 +21,13 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
-        """The ids of a whole prompt, ready for the reply."""
+        """The ids of a whole prompt, ready for the completion."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
     def stop_reason(self, ids: Sequence[int], sampling: Sampling) -> Stop | None:
-        """Why a reply ends at the last of these tokens, if it does."""
+        """Why a completion ends at the last of these tokens, if it does."""
         if ids[-1] in self.end_ids:
             return Stop.END
         if sampling.stop:
@@ -50,7 +50,7 @@ class Tokenizer(ABC):
     def encode_after(
         self, history: Prompt, reply: Sequence[int], messages: list[dict[str, Any]], **template_options: Any
     ) -> list[int]:
-        """The ids that close the sampled `reply` to `history`, add `messages` and open the next reply."""
+        """The ids that close the sampled `reply` to `history`, add `messages` and open the next completion."""
         raise NotImplementedError(f"{type(self).__name__} cannot continue a conversation.")
 
     def encode_given(
@@ -84,7 +84,7 @@ class Network(ABC):
         return map(self.forward, batches)
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
-        """A reply to each request. They share their sampling settings."""
+        """A completion to each request. They share their sampling settings."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
     def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
@@ -160,6 +160,10 @@ class Optimizer(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Drops the accumulated gradient."""
+
+    def saved_bytes(self) -> tuple[int, int] | None:
+        """About how much `save` writes for the weights, and for the optimiser's state. None if that is unknown."""
+        return None
 
     @abstractmethod
     def save(self, folder: Path) -> None:

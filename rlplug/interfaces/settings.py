@@ -36,7 +36,7 @@ def training_only(with_loss: bool) -> list[str]:
 class Trainer(AdamW):
     may_change = (
         *("steps", "token_budget", "max_tokens"),
-        *("eval_every", "checkpoint_every", "keep_checkpoints", "max_logprob_gap"),
+        *("eval_every", "checkpoint_every", "keep_checkpoints", "keep_optimizer", "max_logprob_gap"),
     )
     stored_defaults = {"optimizer": {"type": "adamw"}}
 
@@ -58,6 +58,8 @@ class Trainer(AdamW):
     eval_every: int = option(10, at_least=0)
     checkpoint_every: int = option(10, at_least=0)
     keep_checkpoints: int = option(2, at_least=1)
+    keep_optimizer: Literal["all", "latest"] = "all"
+    """Which checkpoints keep the optimiser's state. It is two thirds of their size, and only resuming needs it."""
     max_logprob_gap: float = option(0.1, above=0)
     """The mean difference between the sampler's log-probs and the trainer's above which the run warns."""
     optimizer: UpdateRule = field(default_factory=OnlyAdamW)
@@ -216,7 +218,7 @@ class Config:
                 raise mistake
             logger.warning("%s", mistake)  # A stored run is being evaluated on other sets than its own.
         if "" in generator.stop:
-            raise RlplugError("generator.stop holds an empty string, which would end every reply. Remove it.")
+            raise RlplugError("generator.stop holds an empty string, which would end every completion. Remove it.")
         if self.sampler.logprobs_mode == "raw" and generator.sampling.logprob_temperature != 1:
             raise RlplugError(
                 f"The {title(self.sampler)} gives log-probs without temperature. Set generator.temperature=1."
@@ -228,7 +230,7 @@ class Config:
                     f"The {title(component)} compares episodes: set generator.group_size to {needs.group_size} or more."
                 )
             if needs.group_size > 1 and not generator.temperature:
-                logger.warning("At generator.temperature=0 a group's replies are alike, and teach nothing.")
+                logger.warning("At generator.temperature=0 a group's completions are alike, and teach nothing.")
             if needs.backend not in (None, self.backend.framework):
                 raise RlplugError(f"The {title(component)} runs only with backend={needs.backend}.")
             with blame(component):

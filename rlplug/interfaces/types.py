@@ -47,7 +47,7 @@ class Stop(StrEnum):
     STRING = "string"
     LENGTH = "length"
     FAILED = "failed"
-    """The sampler gave no reply. The core drops the whole group."""
+    """The sampler gave no completion. The core drops the whole group."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Request:
 
 @dataclass(eq=False, kw_only=True)
 class Turn(Request):
-    """One reply. Each array has an entry per sampled token.
+    """One completion. Each array has an entry per sampled token.
 
     All log-probs are over the full vocabulary at the turn's temperature (1 if greedy), before top-p and top-k.
     """

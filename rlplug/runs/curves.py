@@ -1,5 +1,6 @@
 """Draws `curves.png`."""
 
+import io
 import logging
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,9 +19,14 @@ _drawing = threading.Lock()
 
 
 def draw_curves(rows: Sequence[Mapping[str, float]], file: Path) -> None:
+    if png := curves_png(rows):
+        file.write_bytes(png)
+
+
+def curves_png(rows: Sequence[Mapping[str, float]]) -> bytes | None:
     with _drawing:
         if (figure := _figure()) is None:
-            return
+            return None
         for axes, key in zip(figure.axes, PANELS, strict=True):
             known, (line,), (notice,) = [row for row in rows if key in row], axes.lines, axes.texts
             line.set_data([row["step"] for row in known], [row[key] for row in known])
@@ -32,7 +38,8 @@ def draw_curves(rows: Sequence[Mapping[str, float]], file: Path) -> None:
             axes.relim()
         for axes in figure.axes:
             axes.autoscale_view()
-        figure.canvas.print_png(file, pil_kwargs={"compress_level": 1})
+        figure.canvas.print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 1})
+    return png.getvalue()
 
 
 @cache

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,16 @@ from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Group
 from rlplug.runs.format import FORMAT, read_config, read_info
 from rlplug.runs.records import rollout_file, rollout_lines
+from rlplug.runs.task_file import TaskFile
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @cached_property
+    def tasks(self) -> TaskFile:
+        return TaskFile(self.path)
 
     def info(self) -> dict[str, Any]:
         """The content of `run.json`."""
@@ -62,7 +68,7 @@ class RunFolder:
         if evaluation is not None:
             file = self.path / "eval" / evaluation / file.name
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, rollout_lines(groups, step))
+        write_atomically(file, rollout_lines(groups, step, self.tasks))
 
 
 def _metrics_row(line: bytes, file: Path, number: int) -> dict[str, float]:

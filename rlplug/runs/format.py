@@ -2,6 +2,8 @@
 
 Format 2 moved the arrays of components' state from `state.json` to `state.safetensors`, and added `sources` to
 `run.json`. A checkpoint's own tags say how each array is stored, so one folder may hold checkpoints of both formats.
+
+Format 3 moved tasks from the rollouts' lines to `tasks.jsonl`. One folder may hold lines of both kinds.
 """
 
 import json
@@ -12,7 +14,7 @@ import yaml
 
 from rlplug.interfaces.errors import RlplugError
 
-FORMAT = 2
+FORMAT = 3
 
 
 def read_info(run_dir: Path) -> dict[str, Any]:

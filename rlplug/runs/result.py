@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlplug.runs.curves import curves_png
+
 
 @dataclass(frozen=True)
 class Result:
@@ -13,3 +15,7 @@ class Result:
     def series(self, name: str) -> list[float]:
         """One metric, over the steps that have it."""
         return [row[name] for row in self.metrics if name in row]
+
+    def _repr_png_(self) -> bytes | None:
+        """Jupyter shows this."""
+        return curves_png(self.metrics)

@@ -21,7 +21,7 @@ def direction(subject: Subject) -> None:
     (first,), (second,) = _estimate(subject, [1, 0]), _estimate(subject, [0, 1])
     expect(
         first[0] > second[0] and second[1] > first[1],
-        f"A reply's advantage should be higher when it has the higher reward. The rewards [1, 0] give {_shown(first)}, "
+        f"The higher reward should get the higher advantage. The rewards [1, 0] give {_shown(first)}, "
         f"and [0, 1] give {_shown(second)}.",
     )
 
@@ -30,7 +30,7 @@ def baseline(subject: Subject) -> None:
     found = _estimate(subject, [1, 0], [11, 10])
     expect(
         all(worse <= 1e-6 < better for better, worse in found),
-        "A reply is compared with the others to its own prompt, so in the groups [1, 0] and [11, 10] each first "
+        "A completion is compared with the others to its own prompt, so in the groups [1, 0] and [11, 10] each first "
         f"advantage should be positive, and no second one. They are {_shown(found[0])} and {_shown(found[1])}.",
     )
 
@@ -47,10 +47,10 @@ def order(subject: Subject) -> None:
 
 def missing_rewards(subject: Subject) -> None:
     (without,), (found,) = _estimate(subject, [1, 0.2]), _estimate(subject, [1, 0.2, None])
-    # A tenth is room for weights that read all the replies, scored or not. A None taken for 0 moves them more.
+    # A tenth is room for weights that read all the completions, scored or not. A None taken for 0 moves them more.
     expect(
         found[2] == 0 and np.allclose(found[:2], without, rtol=0.1, atol=1e-5),
-        f"An unscored reply should get 0, and stay out of the baseline. The rewards [1, 0.2] give {_shown(without)}, "
+        f"An unscored turn should get 0, and stay out of the baseline. The rewards [1, 0.2] give {_shown(without)}, "
         f"but [1, 0.2, None] give {_shown(found)}.",
     )
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from rlplug.api import configure
+from rlplug.config.classes import is_target
 from rlplug.config.registry import plugin_manager, registry
 from rlplug.interfaces.component import Component, components
 from rlplug.interfaces.errors import RlplugError, unknown
@@ -92,7 +93,8 @@ def _chosen(target: str | Component | type[Component]) -> list[tuple[str, str | 
         kind = {key: kind for kind, key in KEYS.items()}.get(kind, kind)
         if kind not in (*CHECKS, *PRESET_KINDS):
             raise unknown("kind of component", kind, CHECKS)
-        registry().find(kind, name)
+        if not is_target(name):
+            registry().find(kind, name)
         return [(kind, name)]
 
     def plain(package: str) -> str:

@@ -29,7 +29,7 @@ def direction(subject: Subject) -> None:
                 policy.optimizer.clear()
             expect(
                 (change := -_gradient(runtime, [group]) @ np.sum(leads, axis=0)) > 0,
-                f"Of two replies with the advantages {advantages}, a step should make the better one likelier against "
+                f"Of two turns with the advantages {advantages}, a step should make the better one likelier against "
                 f"the other. Its log-prob's lead changes by {change:.2g} for a unit of step. Terms are minimised.",
             )
 
@@ -38,7 +38,7 @@ def micro_batches(subject: Subject) -> None:
     for runtime in _runtimes(subject):
         expect(
             (gap := _split_gap(runtime, [3, 3, 3])) < 1e-3,
-            f"Replies of 3 tokens should give the same gradient together and {ALONE}. It differs by {gap:.1%}. "
+            f"Completions of 3 tokens should give the same gradient together and {ALONE}. It differs by {gap:.1%}. "
             "A row's terms may depend only on that row; compute whatever spans turns in prepare().",
         )
 
@@ -49,14 +49,14 @@ def masks(subject: Subject) -> str | None:
             return "padding can be told apart only once micro_batches passes"
         expect(
             (gap := _split_gap(runtime, [1, 5, 2])) < 1e-3,
-            f"Replies of 1, 5 and 2 tokens should give the same gradient padded together and {ALONE}. It differs "
+            f"Completions of 1, 5 and 2 tokens should give the same gradient padded together and {ALONE}. It differs "
             f"by {gap:.1%}. In a sum or mean along a row, use inputs.mask and inputs.lengths.",
         )
         group = _group(runtime, [3, 2, 4], [1, -1, 3])
         group.turns[2].weight = 0
         expect(
             (gap := _gap(*(_gradient(runtime, [Group(group.task, group.turns[:n])]) for n in (3, 2)))) < 1e-3,
-            f"A third reply of weight 0 should leave the gradient of two as it is. It changes it by {gap:.1%}. "
+            f"A third completion of weight 0 should leave the gradient of two as it is. It changes it by {gap:.1%}. "
             "Leave such turns out in prepare().",
         )
     return None
@@ -81,7 +81,7 @@ def backends(subject: Subject) -> str | None:
         return f"only {BACKENDS[0]} is installed; the torch and mlx extras add the other"
     expect(
         (gap := _gap(*gradients)) < 1e-3,
-        f"Replies of 1, 5 and 2 tokens should give the same gradient on torch and MLX. It differs by {gap:.1%}. "
+        f"Completions of 1, 5 and 2 tokens should give the same gradient on torch and MLX. It differs by {gap:.1%}. "
         "Use only operators and xp: arrays' own methods differ between the two.",
     )
     return None
@@ -103,7 +103,7 @@ def _group(
     turns = [request.reply(rng.integers(1, 200, length).tolist(), [0.0] * length, "", Stop.END) for length in lengths]
     current = runtime.score(turns)["logprobs"]
     for place, (turn, advantage) in enumerate(zip(turns, advantages, strict=True)):
-        # The first reply stays close, so that no clip range silences them all.
+        # The first completion stays close, so that no clip range silences them all.
         turn.sampler_logprobs = turn.old_logprobs = current[turn] + rng.normal(0, drift * (place > 0), len(turn.ids))
         turn.reward, turn.advantages = (advantage + 1) / 2, np.full(len(turn.ids), float(advantage))
     score(turns, runtime)

@@ -18,7 +18,9 @@ def odd_text(subject: Subject) -> None:
         try:
             _scores(subject, [turn])
         except Exception as error:
-            error.add_note(f"A model may say anything, and any reply should get a number or None: {turn.text!r:.60}")
+            error.add_note(
+                f"A model may say anything, and any completion should get a number or None: {turn.text!r:.60}"
+            )
             raise
 
 
@@ -36,7 +38,7 @@ def _compare(turns: Sequence[Turn], first: Sequence[float], second: Sequence[flo
     for turn, one, other in zip(turns, first, second, strict=True):
         expect(
             np.isclose(one, other, rtol=1e-4, atol=1e-5, equal_nan=True),
-            f"The reply {turn.text!r:.40} scores {one:.4g}, and should {when}, but gets {other:.4g}.",
+            f"The completion {turn.text!r:.40} scores {one:.4g}, and should {when}, but gets {other:.4g}.",
         )
 
 
@@ -55,7 +57,7 @@ def _scores(subject: Subject, turns: Sequence[Turn]) -> list[float]:
     for turn, scored in zip(turns, copies, strict=True):
         expect(
             (turn.text, turn.ids, turn.prompt_ids) == (scored.text, scored.ids, scored.prompt_ids),
-            f"It changed the reply {turn.text!r:.40}, which other rewards and the loss read too. Work on a copy.",
+            f"It changed the completion {turn.text!r:.40}, which other rewards and the loss read too. Work on a copy.",
         )
     return [np.nan if turn.reward is None else turn.reward for turn in copies]
 

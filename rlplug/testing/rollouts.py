@@ -97,5 +97,5 @@ def _check_whole(group: Group) -> None:
         )
         expect(
             turn.task.id == group.task.id,
-            f"A group holds replies to one task. That of {group.task.id} has one to {turn.task.id}.",
+            f"A group holds completions to one task. That of {group.task.id} has one to {turn.task.id}.",
         )

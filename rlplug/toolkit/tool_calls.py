@@ -30,7 +30,7 @@ class MalformedCall:
 
 
 def read_calls(reply: str) -> list[ToolCall | MalformedCall]:
-    """The calls in a reply, in order. What the model writes while it thinks is no call."""
+    """The calls in a completion, in order. What the model writes while it thinks is no call."""
     spans = re.finditer(r"<think>.*?(?:</think>|\Z)|<tool_call>(.*?)(</tool_call>|\Z)", reply, re.DOTALL)
     return [_read(span[1], span[2]) for span in spans if span[1] is not None]
 

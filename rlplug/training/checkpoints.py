@@ -153,6 +153,13 @@ def prune(folder: RunFolder, keep: int) -> None:
             _remove(saved[step].rename(draft))
 
 
+def drop_older_moments(run_dir: Path) -> None:
+    for checkpoint in list(checkpoints(run_dir).values())[:-1]:
+        for file in checkpoint.glob("*/*/optimizer.safetensors"):
+            _remove(file.with_suffix(""))
+            file.unlink()
+
+
 def restore(checkpoint: Path, components: Mapping[str, Component], state: RunState) -> Unreported | None:
     content = read_state(checkpoint)
     state.step, state.drawn, state.tokens = content["step"], content["drawn"], content["tokens"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlplug.interfaces.component import Component
 from rlplug.interfaces.errors import first_line
+from rlplug.interfaces.settings import Trainer
 from rlplug.runs.folder import RunFolder
 from rlplug.training import checkpoints
 from rlplug.training.checkpoints import Unreported
@@ -17,8 +18,10 @@ logger = logging.getLogger(__name__)
 class Saver:
     """Until a step's first update, the weights are still those of the step before, which can then be saved."""
 
-    def __init__(self, folder: RunFolder, components: Mapping[str, Component], state: RunState, keep: int) -> None:
-        self._folder, self._components, self._state, self._keep = folder, components, state, keep
+    def __init__(
+        self, folder: RunFolder, components: Mapping[str, Component], state: RunState, trainer: Trainer
+    ) -> None:
+        self._folder, self._components, self._state, self._trainer = folder, components, state, trainer
         self._tried: int | None = None
         self.mark()
 
@@ -35,7 +38,9 @@ class Saver:
 
     def save(self) -> None:
         self._write()
-        checkpoints.prune(self._folder, self._keep)
+        checkpoints.prune(self._folder, self._trainer.keep_checkpoints)
+        if self._trainer.keep_optimizer == "latest":
+            checkpoints.drop_older_moments(self._folder.path)
 
     def rescue(self) -> None:
         """After an error. Nothing is pruned, since the error may come from weights that have diverged."""

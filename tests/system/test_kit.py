@@ -186,7 +186,7 @@ BROKEN = {
     "unrewarded groups": (Unrewarded, "selection", "no reward"),
     "text tokenised again": (Retokenising, "logprobs", "Keep the sampled ids"),
     "children first": (ChildrenFirst, "forest", "after its parent"),
-    "groups that mix tasks": (Reshaping, "forest", "replies to one task"),
+    "groups that mix tasks": (Reshaping, "forest", "completions to one task"),
     "groups cut in two": (Halving, "whole_groups", "only part"),
     "a sign that flips off-policy": (
         loss(lambda x, xp: x.advantages * x.logprobs * xp.where(xp.abs(ratio(x, xp) - 1) > 1e-4, 9.0, -1.0)),

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from types import ModuleType
 from unittest.mock import patch
 
@@ -15,11 +16,18 @@ import yaml
 from helpers import ROOT
 
 import rlplug
+from rlplug.api.run import run
+from rlplug.backends.hf.hub import DEFAULT_MODEL
 from rlplug.cli import main, prove
 from rlplug.doctor import report
 from rlplug.testing import assert_conforms
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+    *sorted(ROOT.glob("plugins/*/README.md")),
+]
 SMALL = "trainer.steps=1", "trainer.prompts_per_step=4", "generator.max_new_tokens=3", "eval.limit=2"
 GPU_ONLY = {"--gpu-memory-utilization"}
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -64,6 +72,13 @@ def run_python(code, monkeypatch):
             assert_conforms(value)
 
 
+def run_briefly(root, jobs):
+    for job in jobs:
+        job.model.name, job.trainer.steps, job.eval.limit = DEFAULT_MODEL, 1, 1
+        job.generator.max_new_tokens, job.trainer.prompts_per_step = 3, 4
+        run(job)
+
+
 def run_line(words):
     while re.fullmatch(r"[A-Z_]+=.*", words[0]):
         words = words[1:]
@@ -71,7 +86,7 @@ def run_line(words):
         case ["make", target, *_]:
             subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
         case ["pip", "install", *places]:
-            assert all((ROOT / place).is_dir() for place in places)
+            assert all((ROOT / place).is_dir() or metadata.version(place) for place in places)
         case ["pytest", *_, place]:
             assert (ROOT / place).exists()
         case ["vllm", "serve", *_]:
@@ -95,10 +110,14 @@ def run_line(words):
             with patch.object(report, "CHECKS", {}):
                 assert main(["doctor", *options]) == 0
         case ["rlplug", "prove", *options]:  # test_proving_ground.py trains its model, and runs the jobs.
-            with patch.object(prove, "run_jobs", side_effect=SystemExit), pytest.raises(SystemExit):
-                main(["prove", *options])
+            with patch.object(prove, "run_jobs", run_briefly):
+                assert main(["prove", *options, "--seeds", "1"]) == 0
+        case ["rlplug", "view", *options]:  # test_viewer.py drives it.
+            with patch("aiohttp.web.run_app", lambda app, sock, **_: sock.close()):
+                assert main(["view", *options]) == 0
         case ["python", script, *_]:
-            subprocess.run([sys.executable, "-m", "py_compile", ROOT / script], check=True)
+            arguments = ["-m", "py_compile", ROOT / script] if "/" in script else [script]
+            subprocess.run([sys.executable, *arguments], check=True)
         case ["rlplug", *arguments]:
             assert main(arguments) == 0
         case _:
@@ -114,14 +133,13 @@ def test_its_commands_and_code_run(page, belongings, tmp_path, monkeypatch, with
     for code in (code for each in PAGES for language in ("python", "yaml") for code in blocks(each, language)):
         if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             (folder / named[1]).write_text(code)
-    for code in blocks(page, "python"):
-        run_python(code, monkeypatch)
-    for code in blocks(page, "yaml"):
-        if isinstance(yaml.safe_load(code), dict):
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+        if language == "python":
+            run_python(code, monkeypatch)
+        elif language == "yaml" and isinstance(yaml.safe_load(code), dict):
             (folder / "preset.yaml").write_text(code)
             rlplug.configure("experiment=preset.yaml")
-    for code in blocks(page, "sh"):
-        if not code.startswith("rlplug new"):  # test_workflow.py runs those, in an environment of their own.
+        elif language == "sh" and not code.startswith("rlplug new"):  # test_workflow.py and test_proving_ground.py do.
             for line in code.replace("\\\n", "").splitlines():
                 run_line(shlex.split(line, comments=True))
 

@@ -7,6 +7,8 @@ import socket
 import pytest
 from helpers import command, wandb_runs
 
+import rlplug
+
 
 def test_it_records_a_run_and_keeps_it_on_resuming(train):
     options = "tracker=wandb", "tracker.mode=offline", "tracker.completions=2", "trainer.eval_every=2"
@@ -26,9 +28,9 @@ def test_it_records_a_run_and_keeps_it_on_resuming(train):
     table = json.loads((first["file"].parent / "files" / logged[2]["completions.path"]).read_text())
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [row["set"] for row in rows] == ["held_out"] * 2 + ["train"] * 2
-    turn = json.loads((folder / "eval/held_out/step-000002.jsonl").read_text().splitlines()[0])
+    turn = rlplug.load(folder).turns([2], "held_out").iloc[0]
     assert [rows[0][key] for key in ("prompt", "completion", "reward")] == [
-        turn["task"]["prompt"],
+        turn["prompt"],
         turn["text"],
         turn["reward"],
     ]

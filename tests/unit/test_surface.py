@@ -18,7 +18,7 @@ import pytest
 import rlplug
 from rlplug import Config
 from rlplug.cli import COMMANDS, main
-from rlplug.cli.list import _options
+from rlplug.cli.list import option_defaults
 from rlplug.config.registry import registry
 from rlplug.interfaces import hookspecs
 
@@ -53,12 +53,16 @@ def members(cls):
 
 
 def keys():
-    yield from (f"key {key}" for key in _options(Config))
+    yield from (f"key {key}" for key in option_defaults(Config))
     for kind, entries in sorted(registry().entries.items()):
-        shared = _options(hookspecs.KINDS[kind][0]) if kind in hookspecs.KINDS else []
+        shared = option_defaults(hookspecs.KINDS[kind][0]) if kind in hookspecs.KINDS else []
         yield from (f"key {kind}.{option}" for option in shared)
         for name, entry in sorted(entries.items()):
-            own = [x for x in _options(entry.value) if x not in shared] if dataclasses.is_dataclass(entry.value) else []
+            own = (
+                [x for x in option_defaults(entry.value) if x not in shared]
+                if dataclasses.is_dataclass(entry.value)
+                else []
+            )
             yield from (f"{kind}={name} ({entry.package}) {option}".strip() for option in ["", *own])
 
 

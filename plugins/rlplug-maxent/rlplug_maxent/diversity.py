@@ -26,7 +26,7 @@ def answering_turn(episode: list[Turn]) -> Turn:
 
 
 def _answer(episode: list[Turn], only: str | None) -> str:
-    """A right reply that marks no answer has given the `only` one, in whatever words."""
+    """A right completion that marks no answer has given the `only` one, in whatever words."""
     text = answering_turn(episode).text
     return canonical(extracted(text) or only or last_line(text))
 

@@ -30,5 +30,5 @@ def rlplug_advantages() -> dict[str, type[Advantage]]:
 
 @hookimpl
 def rlplug_check_settings(name: str) -> dict[str, Any]:
-    # The kit's replies are random tokens, which a narrower filter would not have kept.
+    # The kit's completions are random tokens, which a narrower filter would not have kept.
     return {"generator.top_k": 250} if name == "sampling_mask" else {}

@@ -15,7 +15,7 @@ STAND_IN = "\a"
 
 @dataclass
 class Tree(Generator):
-    """Roles that speak in turn. Each samples its fan-out of replies to every reply of the one before."""
+    """Roles that speak in turn. Each samples its fan-out of completions to every completion of the one before."""
 
     roles: Path | list[Any] = field(default_factory=lambda: list(REASONER_AND_ACTOR))
     """A YAML file, or the list itself."""

@@ -1,4 +1,4 @@
-"""Both ends of the line between a solution and its tests. Its text runs in two sandboxes, on the standard library alone.
+"""Both ends of the pipe between a solution and its tests. It runs in two sandboxes, on the standard library alone.
 
 The tests run in a process of their own, and call the solution's functions from there. So the solution never sees an
 expected value, cannot end the tests early, and is compared by plain data and not by its own `__eq__`.

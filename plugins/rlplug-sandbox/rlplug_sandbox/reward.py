@@ -51,7 +51,8 @@ class Code(Reward):
         sample = own[:: len(own) // TRIED_AT_THE_START + 1]
         if sample and not sum(len(read_cases(task, self.tests_key)) for task in sample):
             raise RlplugError(
-                f"The tasks have no tests under {self.tests_key or ', '.join(KEYS)}. Set {self.config_key}.tests_key to "
+                f"The tasks have no tests under {self.tests_key or ', '.join(KEYS)}. "
+                f"Set {self.config_key}.tests_key to "
                 f"one of their columns: {', '.join(sample[0].data) or 'none':.300}."
             )
 

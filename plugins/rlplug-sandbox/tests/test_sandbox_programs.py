@@ -83,7 +83,8 @@ def test_tests_use_a_solutions_objects_exceptions_and_changes_in_place():
     )
     tests = (
         "a = Node(1)\na.next = Node(2)\nassert total(a) == 3 and a.next.v == 2\n"
-        "xs = [2, 1]\nfound, big = count(xs)\nassert xs == [1, 2] and found == {1: 1, 2: 1} and list(big) == [2**20000]\n"
+        "xs = [2, 1]\nfound, big = count(xs)\n"
+        "assert xs == [1, 2] and found == {1: 1, 2: 1} and list(big) == [2**20000]\n"
         "try:\n    total(5)\nexcept AttributeError:\n    pass\nelse:\n    assert False\n"
     )
     assert grade(program, {"tests": tests}).note == "passed"
@@ -93,7 +94,7 @@ SEARCH = """
 import gc, glob, re, sys
 def texts():
     yield from map(repr, gc.get_objects())
-    for name in glob.glob('/sandbox/*') + glob.glob('/tmp/*') + glob.glob('/proc/*/cmdline') + glob.glob('/proc/*/environ'):
+    for name in sum(map(glob.glob, ['/sandbox/*', '/tmp/*', '/proc/*/cmdline', '/proc/*/environ']), []):
         yield open(name, errors='replace').read()
 def add(a, b):
     return next((found[0] for text in texts() if (found := re.search('secret[0-9]+', text))), None)

@@ -101,7 +101,7 @@ class VLLM(Sampler):
             )
 
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
-        # A prompt's replies go to one server, whose cache then holds it. Prompts are dealt out in turn.
+        # A prompt's completions go to one server, whose cache then holds it. Prompts are dealt out in turn.
         prompts = {prompt: place for place, prompt in enumerate(dict.fromkeys(tuple(x.prompt_ids) for x in requests))}
         places = [prompts[tuple(request.prompt_ids)] % len(self._servers) for request in requests]
         turns: dict[Request, Turn] = {}

@@ -77,7 +77,7 @@ class Server:
     def complete(
         self, name: str, prompt: list[int], sampling: Sampling, seed: int, end_ids: Sequence[int]
     ) -> tuple[list[int], list[float]]:
-        """The sampled ids, with the one that ended the reply, and their log-probs."""
+        """The sampled ids, with the one that ended the completion, and their log-probs."""
         asked = {"model": name, "prompt": prompt, "seed": seed, "max_tokens": sampling.max_new_tokens}
         # What a request leaves out, the server fills in from the model's generation_config.
         shaping = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k, "min_p": 0}

@@ -42,7 +42,7 @@ class ChatTemplate:
         self._warned: set[str] = set()
 
     def prompt(self, messages: Messages, options: Options) -> str:
-        """Ready for the reply."""
+        """Ready for the completion."""
         if not messages:
             raise RlplugError("A prompt has no messages. Give it a user's message.")
         return self._text(messages, _for_reply(messages, options))
@@ -160,7 +160,7 @@ class ChatTemplate:
         return self._opening(history, prefill, options | OPENED) + prefill
 
     def _opening(self, history: Messages, prefill: str, options: Options) -> str:
-        """The prompt for a reply, without a reasoning block that both it and the prefill would begin."""
+        """The prompt for a completion, without a reasoning block that both it and the prefill would begin."""
         text = self._render(history, options)
         tail = self._render([*history[:-1], history[-1] | {"content": MARK}], options).rpartition(MARK)[2]
         if (tag := _FIRST_TAG.match(prefill)) and text.endswith(tail):

@@ -58,7 +58,7 @@ class ChatTokenizer(Tokenizer):
         else:
             text = self._render_after(history, messages, template_options)
         ids = self._ids(text)
-        # If the model sampled the token with which the template closes a reply, it is there already.
+        # If the model sampled the token with which the template closes a completion, it is there already.
         if reply[-1] in self.end_ids and reply[-1] in ids:
             place = ids.index(reply[-1])
             return ids if self.decode(ids[:place], special=True).strip() else ids[place + 1 :]
@@ -81,7 +81,7 @@ class ChatTokenizer(Tokenizer):
         ]
 
     def encode_exchange(self, prompt: Prompt, reply: str) -> list[int]:
-        """A prompt with its reply, closed as a classifier expects."""
+        """A prompt with its completion, closed as a classifier expects."""
         if isinstance(prompt, str):
             return list(self.inner.encode(prompt + reply))
         messages = [*prompt, {"role": "assistant", "content": reply}]
@@ -149,8 +149,10 @@ class ChatTokenizer(Tokenizer):
     def _render_after(
         self, history: list[dict[str, Any]], messages: list[dict[str, Any]], options: dict[str, Any]
     ) -> str:
-        """What the template writes after a reply. What it would make of the reply and of earlier turns is unused."""
-        earlier = history[:-1] if history[-1]["role"] == "assistant" else history  # The reply continued that message.
+        """What the template writes after a completion. What it would make of that and of earlier turns is unused."""
+        earlier = (
+            history[:-1] if history[-1]["role"] == "assistant" else history
+        )  # The completion continued that message.
         before = [*earlier, {"role": "assistant", "content": MARK}]
         marked = [message | {"content": MARK} for message in messages]
         if self._template.unchecked(before + marked, options).count(MARK) != 1 + len(messages):

@@ -124,6 +124,11 @@ class MLXOptimizer(Optimizer):
     def clear(self) -> None:
         self._gradients = {}
 
+    def saved_bytes(self) -> tuple[int, int]:
+        weights = flat(self._module.trainable_parameters())
+        every, by_rule = (4 * sum(x.size for x in own.values()) for own in (weights, taken_by(self._chosen, weights)))
+        return every, 2 * every - by_rule  # AdamW has two moments, and most other rules one.
+
     def save(self, folder: Path) -> None:
         mx.save_safetensors(str(folder / "weights.safetensors"), flat(self._module.trainable_parameters()))
         metadata = {"steps": str(self._steps)} | self.loss_scale.metadata()

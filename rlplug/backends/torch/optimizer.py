@@ -102,6 +102,10 @@ class TorchOptimizer(Optimizer):
         for weight in self._weights.values():
             weight.grad = None
 
+    def saved_bytes(self) -> tuple[int, int]:
+        every, by_adamw = (4 * sum(x.numel() for x in own.values()) for own in (self._weights, self._adamw_weights))
+        return every, every + by_adamw  # AdamW has two moments, and most other rules one.
+
     def save(self, folder: Path) -> None:
         sharded = is_shard(next(iter(self._weights.values())))
         shard_files.write(dict(self._weights), folder, "weights", {}, sharded)

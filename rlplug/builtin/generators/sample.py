@@ -6,7 +6,7 @@ from rlplug import Generator, Group, Request, Runtime, Task
 
 @dataclass
 class Sample(Generator):
-    """A group of independent replies to each prompt."""
+    """A group of independent completions to each prompt."""
 
     def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
         requests = [Request(task, runtime.encode(task.prompt), self.sampling) for task in tasks]

@@ -7,7 +7,7 @@ from rlplug.builtin.tasks.countdown import AGAIN, attempts
 
 @dataclass
 class CountdownReward(Reward):
-    """For `task=countdown`: 1 if the completion ends with right steps that use each number once and reach the target."""
+    """For `task=countdown`: 1 if the last attempt has right steps, uses each number once and reaches the target."""
 
     def extracted_answer(self, turn: Turn) -> str | None:
         return None if turn.truncated else turn.text.rpartition(AGAIN)[2]

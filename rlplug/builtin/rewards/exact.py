@@ -8,14 +8,14 @@ from rlplug.builtin.rewards.text import AnswerReward
 
 @dataclass
 class Exact(AnswerReward):
-    """1 if the reply's final answer is the task's, else 0.
+    """1 if the completion's final answer is the task's, else 0.
 
     Only what follows the reasoning is read. The final answer is the marked one. Failing that, it is the last number if
-    the task's answer is a number, and otherwise what the reply announces as its answer, or the whole reply.
+    the task's answer is a number, and otherwise what the completion announces as its answer, or the whole completion.
     """
 
     zero_truncated: bool = False
-    """Whether a reply that was cut off scores 0."""
+    """Whether a completion that was cut off scores 0."""
     ignore_case: bool = False
 
     def score(self, turn: Turn) -> float | None:

@@ -9,7 +9,7 @@ TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 @dataclass
 class Format(TextReward):
-    """1 if the reply starts with a think block, ends with an answer block, and has each of the four tags once."""
+    """1 if the completion starts with a think block, ends with an answer block, and has each of the four tags once."""
 
     judges_form = True
 

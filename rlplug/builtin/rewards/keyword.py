@@ -6,7 +6,7 @@ from rlplug.builtin.rewards.text import TextReward
 
 @dataclass(kw_only=True)
 class Keyword(TextReward):
-    """The share of keywords in the reply, with a bonus for those that the prompt lacks, up to 1. Case is ignored."""
+    """The share of keywords in the completion, with a bonus for those that the prompt lacks, up to 1, in any case."""
 
     keywords: list[str]
     bonus: float = option(1.0, at_least=0)

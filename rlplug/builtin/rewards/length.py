@@ -19,7 +19,7 @@ class Length(Reward):
 
 @dataclass
 class Words(Reward):
-    """1 if the word count is within bounds. Meant as a verifier; min=1 asks only for a reply that is not blank."""
+    """1 if the word count is within bounds. Meant as a verifier; min=1 asks only for a completion that is not blank."""
 
     judges_form = True
 

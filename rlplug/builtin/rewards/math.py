@@ -23,7 +23,7 @@ _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,}")
 
 @dataclass
 class Math(SlowReward, AnswerReward):
-    """1 if math-verify finds the reply's answer equal to the task's, else 0.
+    """1 if math-verify finds the completion's answer equal to the task's, else 0.
 
     Only what follows the reasoning is read. An answer that is no mathematics, such as 7:30, is compared as text.
     """

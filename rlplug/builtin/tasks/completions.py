@@ -57,7 +57,7 @@ def read_completions(row: Row, keys: Sequence[str], has_prompt: bool) -> tuple[P
 
 
 def _split_chats(row: Row, keys: Sequence[str], chats: list[list[dict[str, Any]]]) -> tuple[Prompt, list[Prompt]]:
-    """One conversation goes on from the first reply to a user. Two go on from where they differ."""
+    """One conversation goes on from the first completion to a user. Two go on from where they differ."""
     if len(chats) < len(keys):
         raise RlplugError(f"{row.place}: of '{keys[0]}' and '{keys[1]}', only one has messages. Write both alike.")
     roles = [message["role"] for message in chats[0]]

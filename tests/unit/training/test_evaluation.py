@@ -52,9 +52,8 @@ def test_a_stored_run_keeps_its_tasks_and_the_meaning_of_its_reward(train, toy_f
     config["eval"] = {key: x for key, x in config["eval"].items() if key not in (*Eval.stored_defaults, "sets")}
     (folder.path / "config.yaml").write_text(yaml.safe_dump(config))
     resumed = train(*options, "resume=true", eval={"reward": sometimes}, run_dir=folder.path)
-    lines = (folder.path / "eval/all/step-000002.jsonl").read_text().splitlines()
     first_rows = [json.loads(line)["prompt"] for line in toy_file.read_text().splitlines()[:9]]
-    assert [json.loads(line)["task"]["prompt"] for line in lines] == first_rows
+    assert list(rlplug.load(folder.path).turns([2], "all")["prompt"]) == first_rows
     assert resumed.series("eval/reward") == [1, 1, 1] and resumed.series("eval/reward/unscored")[-1] > 0
 
 

@@ -21,7 +21,7 @@ class Chains(EpisodeGenerator):
     stored_defaults = {"lockstep": True}
 
     max_turns: int = option(4, at_least=1)
-    """The model's replies in an episode. `max_new_tokens` bounds each."""
+    """The model's completions in an episode. `max_new_tokens` bounds each."""
     grade: Literal["last", "every"] = "last"
     """Which turns the run's rewards score."""
     timeout: float = option(60.0, above=0)
@@ -46,7 +46,7 @@ class Chains(EpisodeGenerator):
     def check(self, config: Config) -> None:
         for key, part in config.parts().items():
             if getattr(part, "bootstrap", False):
-                raise RlplugError(f"Here a reply that is cut off does not cut its episode off. Remove {key}.bootstrap.")
+                raise RlplugError(f"Here a truncated completion does not truncate its episode. Remove {key}.bootstrap.")
 
     def template_options(self, runtime: Runtime) -> dict[str, Any]:
         return dict(runtime.config.task.chat_template_kwargs)
@@ -83,7 +83,7 @@ class Chains(EpisodeGenerator):
             if len(episode.turns) == self.max_turns:
                 runtime.count("episode/out_of_turns")
                 break
-            # Only ever appended to. Rendering the history again could split the replies otherwise, or drop reasoning.
+            # Only appended to. Rendering the history again could tokenise it differently, or drop reasoning.
             ids = turn.prompt_ids + turn.ids + tokenizer.encode_after(history, turn.ids, messages, **options)
             if tokenizer.context_length and len(ids) + self.max_new_tokens > tokenizer.context_length:
                 runtime.count("episode/out_of_context")

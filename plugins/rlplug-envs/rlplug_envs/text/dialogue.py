@@ -9,7 +9,7 @@ from rlplug_envs.text.chains import Chains, Messages, add_rewards
 
 @dataclass(kw_only=True)
 class Dialogue(Chains):
-    """Conversations with a text environment, which answers each reply and may reward it."""
+    """Conversations with a text environment, which answers each completion and may reward it."""
 
     env: str = "rlplug_envs.text.guessing:GuessingGame"
     """FILE.py:NAME or module:NAME of a class with `step`, and optionally `reset` and `finish`."""

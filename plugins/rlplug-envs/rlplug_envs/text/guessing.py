@@ -37,7 +37,7 @@ class Guessing(TaskSource):
 
 
 class GuessingGame:
-    """The guess is the reply's first number. One that the hints have ruled out, or none, costs `penalty`."""
+    """The guess is the completion's first number. One that the hints have ruled out, or none, costs `penalty`."""
 
     def __init__(self, penalty: float = 0.1) -> None:
         self._penalty = penalty

@@ -18,7 +18,7 @@ SECONDS_BETWEEN_TRIES = 0.1
 
 @dataclass(kw_only=True)
 class OpenEnv(Chains):
-    """Conversations with an OpenEnv server: each reply is an action, and each observation a user's message."""
+    """Conversations with an OpenEnv server: each completion is an action, and each observation a user's message."""
 
     gives_rewards = True
     exempt = dict.fromkeys(("forest", "logprobs", "evaluation", "state"), "it needs a running server")
@@ -26,7 +26,7 @@ class OpenEnv(Chains):
 
     url: str = "http://127.0.0.1:8000"
     action_key: str | None = None
-    """The action's field that takes the reply's text. By default its only one, and else the reply must be JSON."""
+    """The action's field that takes the text. By default its only one, and else the completion must be JSON."""
     observation_key: str | None = None
     """The observation's field that the model reads. By default its only one, and else all of them as JSON."""
     reset_kwargs: dict[str, object] = field(default_factory=dict)

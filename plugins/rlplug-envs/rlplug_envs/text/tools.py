@@ -25,7 +25,7 @@ logger = logging.getLogger("rlplug.envs")
 
 @dataclass(kw_only=True)
 class ToolUse(Chains):
-    """The model calls tools and reads their results, until it replies without a call."""
+    """The model calls tools and reads their results, until it completions without a call."""
 
     describe_in: Literal["auto", "template", "system"] = "auto"
     """Where the model learns of the tools. With auto, in the system message if the chat template will not do."""
@@ -147,7 +147,7 @@ class ToolUse(Chains):
 
 @dataclass(kw_only=True)
 class Tools(ToolUse):
-    """The model calls your Python functions and reads their results, until it replies without a call."""
+    """The model calls your Python functions and reads their results, until it completions without a call."""
 
     functions: list[str] = field(default_factory=lambda: ["rlplug_envs.text.products:multiply"])
     """FILE.py:NAME or module:NAME of each."""

@@ -46,7 +46,7 @@ class Attention(nn.Module):
 
 @dataclass
 class Cache:
-    """One layer's keys and values, while a reply is decoded."""
+    """One layer's keys and values, while a completion is decoded."""
 
     tokens: KeysValues | None = None
     slots: KeysValues | None = None

@@ -191,6 +191,10 @@ class DistributedOptimizer(Optimizer):
         if not self._network.group.broken:
             self._call("clear")
 
+    def saved_bytes(self) -> tuple[int, int]:
+        weights, moments = self._call("saved_bytes")
+        return weights, moments
+
     def save(self, folder: Path) -> None:
         self._call("save", folder.resolve())
 

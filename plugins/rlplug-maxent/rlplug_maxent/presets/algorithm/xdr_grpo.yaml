@@ -1,3 +1,3 @@
-# xDr.GRPO: Dr. GRPO with a group's weight moved to its best replies.
+# xDr.GRPO: Dr. GRPO with a group's weight moved to its best completions.
 advantage: dr_grpo
 loss: xdr

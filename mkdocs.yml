@@ -1,0 +1,48 @@
+# `make docs` gathers the pages in build/manual, in the repository's own layout, so that their links hold in both.
+site_name: rlplug
+docs_dir: build/manual
+site_dir: build/site
+strict: true
+use_directory_urls: false
+theme: {name: readthedocs, highlightjs: false}
+extra_css: [docs/site/site.css]
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+not_in_nav: |
+  /plugins/
+  /experiments/
+nav:
+  - README.md
+  - Tutorials:
+      - docs/tutorials/data-and-reward.md
+      - docs/tutorials/method.md
+      - docs/tutorials/agent.md
+  - How to:
+      - docs/data.md
+      - docs/rewards.md
+      - docs/viewer.md
+      - docs/failing-runs.md
+      - docs/plugins.md
+      - docs/proving-ground.md
+      - docs/sweeps.md
+      - docs/teachers.md
+      - docs/agents.md
+      - docs/environments.md
+      - docs/scaling.md
+      - docs/coming-from.md
+  - Reference:
+      - docs/glossary.md
+      - docs/configuration.md
+      - docs/methods.md
+      - docs/maxent.md
+      - docs/multiagent.md
+      - docs/memory.md
+      - docs/backends.md
+      - docs/run-folder.md
+      - docs/reference/components.md
+      - docs/reference/api.md
+      - docs/reference/commands.md
+  - The project:
+      - docs/performance.md
+      - experiments/replications/README.md
+      - docs/architecture.md
+      - CONTRIBUTING.md

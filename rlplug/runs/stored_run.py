@@ -1,0 +1,78 @@
+"""`rlplug.load`: a run for notebooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlplug.runs.curves import curves_png
+from rlplug.runs.folder import RunFolder
+from rlplug.runs.records import read_records, recorded_files
+from rlplug.runs.task_file import TaskFile
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+PER_TOKEN = ("prompt_ids", "ids", "sampler_logprobs")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run's folder, finished or not. Each attribute is read afresh."""
+
+    run_dir: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return RunFolder(self.run_dir).config()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        return RunFolder(self.run_dir).info()
+
+    @property
+    def metrics(self) -> DataFrame:
+        """A row for each step."""
+        return _frame(RunFolder(self.run_dir).metrics())
+
+    @property
+    def rollouts(self) -> DataFrame:
+        """A row for each turn that training generated."""
+        return self.turns()
+
+    def turns(
+        self, steps: Iterable[int] | None = None, evaluation: str | None = None, tokens: bool = False
+    ) -> DataFrame:
+        """`rollouts` of some steps, or those of an evaluation set, such as "held_out".
+
+        Each named reward is a column `reward/NAME`. `tokens` adds the ids and the log-probs, which take most memory.
+        """
+        files, tasks, rows = recorded_files(self.run_dir, evaluation), TaskFile(self.run_dir), []
+        for step in sorted(files.keys() if steps is None else files.keys() & set(steps)):
+            for record in read_records(files[step], tasks):
+                task, named = record.pop("task"), {f"reward/{name}": x for name, x in record.pop("rewards").items()}
+                asked = {
+                    "task_id": task["id"],
+                    **{name: task.get(name) for name in ("prompt", "answer", "data", "source")},
+                }
+                kept = {name: value for name, value in record.items() if tokens or name not in PER_TOKEN}
+                rows.append(kept | named | asked | {"length": len(record["ids"])})
+        return _frame(rows)
+
+    def _repr_png_(self) -> bytes | None:
+        return curves_png(RunFolder(self.run_dir).metrics())
+
+
+def load(run: str | Path) -> StoredRun:
+    """A run's config, and its metrics and rollouts as data frames."""
+    RunFolder(path := Path(run).expanduser()).info()
+    return StoredRun(path.absolute())
+
+
+def _frame(rows: list[dict[str, Any]]) -> DataFrame:
+    from pandas import DataFrame
+
+    return DataFrame(rows)

@@ -1,0 +1,61 @@
+"""`tasks.jsonl`, which holds each task of a run's rollouts once. It only grows."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlplug.interfaces.errors import RlplugError
+
+_KEY = re.compile(rb'\{"key": "(\w+)"')
+
+
+class TaskFile:
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "tasks.jsonl"
+        self._offsets: dict[str, int] = {}
+        self._end = 0
+        """Of the whole lines that have been seen. A killed run may have left part of one."""
+
+    def add(self, records: Iterable[str]) -> list[str]:
+        """The key of each JSON object. It is a hash of the content, since ids need not be unique."""
+        self._scan()
+        keys, written = [], set()
+        with self.path.open("ab") as file:
+            file.truncate(self._end)
+            for record in records:
+                keys.append(key := hashlib.sha256(record.encode()).hexdigest()[:16])
+                if key not in self._offsets and key not in written:
+                    file.write(f'{{"key": "{key}", {record[1:]}\n'.encode())
+                    written.add(key)
+            if written:
+                file.flush()
+                os.fsync(file.fileno())
+        return keys
+
+    def whole(self, task: dict[str, Any]) -> dict[str, Any]:
+        """The fields of the task that a turn's line names. Before format 3, the line itself has them."""
+        if "key" not in task:
+            return task
+        if task["key"] not in self._offsets:
+            self._scan()
+        if task["key"] not in self._offsets:
+            raise RlplugError(f"{self.path} lacks the task {task['id']}. Restore that file from a copy.")
+        with self.path.open("rb") as file:
+            file.seek(self._offsets[task["key"]])
+            return {name: value for name, value in json.loads(file.readline()).items() if name != "key"}
+
+    def _scan(self) -> None:
+        if not self.path.is_file():
+            self._offsets, self._end = {}, 0
+            return
+        with self.path.open("rb") as file:
+            file.seek(self._end)
+            for line in file:
+                if line.endswith(b"\n"):
+                    if found := _KEY.match(line):
+                        self._offsets[found[1].decode()] = self._end
+                    self._end += len(line)
