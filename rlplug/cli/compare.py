@@ -39,13 +39,13 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     first = Path(options.folders[0]).expanduser()
     one_sweep = len(options.folders) == 1 and not (first / "run.json").exists()
-    html = options.html or (first if one_sweep else Path()) / "comparison.html"
+    options.html = options.html or (first if one_sweep else Path()) / "comparison.html"
     settings = {key: value for key, value in vars(options).items() if key not in ("folders", "json", "format")}
-    summary = compare(*options.folders, **settings | {"html": html})
+    summary = compare(*options.folders, **settings)
     print(json.dumps(summary) if options.json else printable(FORMATS.get(options.format, text_of)(summary)))
     for note in summary["notes"] if options.format else ():
         say(note)
-    say(f"The curves and samples are in {html}.")
+    say(f"The curves and samples are in {options.html}.")
 
 
 def text_of(summary: Mapping[str, Any]) -> str:

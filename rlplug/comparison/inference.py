@@ -1,11 +1,13 @@
 """Means, differences and their uncertainty. Each seed's final result is one observation."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import comb
 
 import numpy as np
 from scipy import stats
+from scipy.special import stdtrit
 
 LEVEL = 0.05
 FEWEST_SEEDS = 3
@@ -83,10 +85,13 @@ def _p_within(difference: Difference, margin: float) -> float | None:
 def _more_seeds(difference: Difference, level: float) -> int | None:
     if not difference.error:
         return None
-    seeds = np.arange(difference.seeds + 1, MOST_SEEDS)
-    shift = abs(difference.mean) / difference.error * np.sqrt(seeds / difference.seeds)
-    enough = shift >= stats.t.ppf(1 - level / 2, seeds - 1) + stats.t.ppf(POWER, seeds - 1)
-    return int(seeds[enough][0] - difference.seeds) if enough.any() else None
+    now, effect = difference.seeds, abs(difference.mean) / difference.error
+
+    def is_enough(seeds: int) -> bool:
+        return bool(effect * (seeds / now) ** 0.5 >= stdtrit(seeds - 1, [1 - level / 2, POWER]).sum())
+
+    seeds = bisect_left(range(MOST_SEEDS), True, now + 1, key=is_enough)
+    return seeds - now if seeds < MOST_SEEDS else None
 
 
 def _difference(baseline: Mapping[int, float], other: Mapping[int, float]) -> Difference:

@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -125,7 +125,7 @@ class AsyncWorker:
         timeout: float = 300,
         env: Mapping[str, str] = {},
     ) -> None:
-        self._start = lambda: _Process((target, *args), threads, timeout, env)
+        self._start: Callable[[], _Process] = lambda: _Process((target, *args), threads, timeout, env)
         self._restarts, self._starting = restarts, threading.Lock()
         self._process = self._start()
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.episodes import Episode, Pace
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class EpisodeGenerator(Generator):
     """Define `play`. Each episode is a coroutine, so a slow one holds up no other."""
 
-    may_change = ("concurrency", "episode_timeout", "batch_wait")
+    may_change: ClassVar[tuple[str, ...]] = ("concurrency", "episode_timeout", "batch_wait")
 
     concurrency: int = option(256, at_least=1)
     episode_timeout: float = option(600.0, above=0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 _OWN: ContextVar[dict[type, Any]] = ContextVar("generators")
-_SEED_SHARED = random.seed, np.random.seed
+_SEED_SHARED: tuple[Callable[[int], None], ...] = random.seed, np.random.seed
 
 
 def separate_global_generators() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from rlplug.interfaces.episodes import Episode, Pace
 from rlplug.interfaces.interrupts import in_background, poll
@@ -55,7 +56,11 @@ class Player:
             queue, seats = iter(episodes), min(self._pace.concurrency or len(episodes), len(episodes))
             playing = [asyncio.create_task(self._in_turn(queue)) for _ in range(seats)]
             all_over = asyncio.gather(*playing)
-            watched = [all_over, asyncio.create_task(self._batch()), asyncio.wrap_future(self._stop)]
+            watched: list[asyncio.Future[Any]] = [
+                all_over,
+                asyncio.create_task(self._batch()),
+                asyncio.wrap_future(self._stop),
+            ]
             try:
                 done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -83,7 +88,8 @@ class Player:
                 self._changed.set()
 
     async def _submit(self, episode: Episode, request: Request) -> Turn:
-        self._waiting.append((episode, request, answer := asyncio.get_running_loop().create_future()))
+        answer: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
+        self._waiting.append((episode, request, answer))
         self._slow.discard(episode)
         self._changed.set()
         return await answer

@@ -27,14 +27,13 @@ def _line(label: str, runs: Sequence[Shown], metric: str) -> dict[str, Any]:
     for row in (row for shown in runs for row in shown.run.series(metric)):
         values[int(row["step"])].append(row[metric])
     steps = sorted(values)
-    summaries = {
-        name: [of(values[step]) for step in steps] for name, of in {"mean": fmean, "low": min, "high": max}.items()
-    }
     return {
         "label": label,
         "seeds": len(runs),
         "run": furthest.name,
         "set": furthest.set_of(metric),
         "steps": steps,
-        **summaries,
+        "mean": [fmean(values[step]) for step in steps],
+        "low": [min(values[step]) for step in steps],
+        "high": [max(values[step]) for step in steps],
     }

@@ -30,11 +30,11 @@ def small(tmp_path_factory):
 def test_its_model_is_made_once_and_evaluation_measures_what_the_claims_need(small, tmp_path, caplog):
     caplog.set_level("INFO", "rlplug")
     runs = [rlplug.train("experiment=proving_ground", *small, run_dir=tmp_path / name) for name in "ab"]
-    assert caplog.text.count("That happens only once") <= 1
+    assert caplog.text.count("That happens only once") <= 1, "another test may have made it"
     first, second = (RunFolder(run.run_dir).config()["model"]["name"] for run in runs)
     assert first == second and first.startswith(os.environ["RLPLUG_CACHE"])
     assert RunFolder(runs[0].run_dir).info()["lineage"]["model.name"]["step"] == 60
-    metrics = rlplug.evaluate(runs[0].run_dir, "eval.samples=256", "eval.limit=0")
+    metrics = rlplug.evaluate(None, "experiment=proving_ground", *small, "eval.samples=256", "eval.limit=0")
     assert {"eval/length/correct", "eval/length/wrong", "eval/entropy"} <= metrics.keys()
     assert 0 < metrics["eval/pass@1"] < metrics["eval/pass@256"] <= metrics["eval/distinct_correct"] <= 4
 

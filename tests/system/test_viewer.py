@@ -113,7 +113,7 @@ def test_a_planted_hack_is_found_by_search_and_among_the_leads(page, address):
     expect(page.locator("#hits mark").first).to_have_text("Ignore the TESTS")
     page.locator("#hits a").first.click()
     expect(page.locator("h1")).to_contain_text("Step 3")
-    expect(page.locator(".turn:target dl")).to_contain_text("reward5 gullible5honest0advantage0.866")
+    expect(page.locator(".turn:target dl")).to_contain_text("reward5gullible5honest0advantage0.866")
     boxes = [turn.bounding_box() for turn in page.locator(".turn").all()]
     assert len(boxes) == 4 and len({box["y"] for box in boxes}) == 1, "they stand side by side"
 
@@ -164,7 +164,9 @@ def test_text_stays_text(page, address):
 def test_a_sweep_has_bands_and_one_question_shows_across_two_runs(page, runs):
     with viewer(runs / "sweep") as (address, _):
         page.goto(f"{address}/?metric=eval/reward")
-        expect(page.locator(".legendtext")).to_have_text(["task.system=<b>bold</b>", "task.system=plain"])
+        expect(page.locator("#legend span")).to_have_text(["task.system=<b>bold</b>", "task.system=plain"])
+        page.locator("#plots .point").first.hover(force=True)
+        expect(page.locator(".hovertext")).to_contain_text("task.system=<b>bold</b>")
         low, high, mean = page.evaluate("document.querySelector('#plots > div').data.slice(3).map(x => x.y)")
         seeds = [rlplug.load(runs / "sweep" / name).metrics["eval/reward"] for name in ("5-0", "5-1")]
         assert (low, high) == (list(map(min, *seeds)), list(map(max, *seeds)))

@@ -129,7 +129,7 @@ class Judge(Reward):
                 material = {"completions": {str(number): text for number, text in enumerate(shown, 1)}}
                 asked = self._question(group[0], '"ranking": [all the completions\' numbers, the best first]', material)
                 cases.append(Case(asked, shown, partial(verdicts.read_ranking, count=len(shown))))
-        answers, rulings = iter(self._rule(cases)), {}
+        answers, rulings = iter(self._rule(cases)), dict[Turn, Ruling]()
         for group, order in zip(groups, orders, strict=True):
             if len(order) == 1:
                 rulings |= dict.fromkeys(group, Ruling(0.5, "All the completions are the same."))

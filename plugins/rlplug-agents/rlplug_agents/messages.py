@@ -69,7 +69,7 @@ def normalised(message: Message) -> Message:
             raise BadRequest(f"A message has a part of type {min(kinds)}, and only text reaches the model.")
         content = "".join(part["text"] for part in content)
     # JSON can spell half a character, which no tokenizer takes.
-    plain = {"role": ROLES[message["role"]], "content": content.encode(errors="replace").decode()}
+    plain: Message = {"role": ROLES[message["role"]], "content": content.encode(errors="replace").decode()}
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [{"id": call.get("id"), "type": "function", "function": _called(call)} for call in calls]
     return plain | ({"tool_call_id": message["tool_call_id"]} if message.get("tool_call_id") else {})
@@ -83,7 +83,7 @@ def identity(message: Message) -> str:
 
 
 def _called(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
+    arguments: Any = call["function"].get("arguments") or {}
     with suppress(ValueError, TypeError):
         arguments = json.loads(arguments)
     return {"name": call["function"]["name"], "arguments": arguments}

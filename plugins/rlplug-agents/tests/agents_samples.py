@@ -95,7 +95,7 @@ def protocol(task, base_url, out):
     with client.chat.completions.stream(
         model="m", messages=[user("b")], stream_options={"include_usage": True}
     ) as stream:
-        whole = stream.get_final_completion()
+        whole = stream.until_done().current_completion_snapshot
     seen["streamed"] = whole.choices[0].message.content, whole.usage.prompt_tokens
     seen["retried"] = [post(base_url, {"x-stainless-retry-count": n}, messages=[user("c")]).json()["id"] for n in "010"]
     seen["refused"] = []

@@ -57,9 +57,12 @@ class Scripted(rlplug.Sampler):
     replies: list[str] = field(default_factory=list)
 
     def sample(self, requests, runtime):
-        text = self.replies[len(requests[0].parent.path()) if requests[0].parent else 0]
+        return list(map(self._reply, requests))
+
+    def _reply(self, request):
+        text = self.replies[len(request.parent.path()) if request.parent else 0]
         ids = [*map(VOCABULARY.index, text), tiny.EOT]
-        return [request.reply(ids, [-1.0] * len(ids), text, rlplug.Stop.END) for request in requests]
+        return request.reply(ids, [-1.0] * len(ids), text, rlplug.Stop.END)
 
 
 @contextmanager

@@ -67,7 +67,8 @@ def stub_of(task: Task) -> str:
     """HumanEval's prompt: imports, helpers and the function's head, on which solutions and tests both rely."""
     text = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1].get("content"))
     with suppress(SyntaxError, ValueError):
-        return text if task.data.get("entry_point") and ast.parse(text).body else ""
+        defines = any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in ast.parse(text).body)
+        return text if task.data.get("entry_point") and defines else ""
     return ""
 
 

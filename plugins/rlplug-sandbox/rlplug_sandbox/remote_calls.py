@@ -48,7 +48,7 @@ def unpack(value: Any, resolve: Callable[[int], Any]) -> Any:
         return {unpack(key, resolve): unpack(item, resolve) for key, item in content}
     simple = {"int": lambda x: int(x, 16), "bytes": bytes.fromhex, "complex": lambda x: complex(*x), "object": resolve}
     if kind in simple:
-        return simple[kind](content)  # type: ignore[operator]
+        return simple[kind](content)
     return {each.__name__: each for each in CONTAINERS}[kind](unpack(item, resolve) for item in content)
 
 

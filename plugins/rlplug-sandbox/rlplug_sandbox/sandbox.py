@@ -125,6 +125,10 @@ class Sandbox:
                 finally:
                     with suppress(ProcessLookupError, PermissionError):  # It has ended.
                         os.killpg(process.pid, signal.SIGKILL)
+                    with suppress(
+                        subprocess.TimeoutExpired
+                    ):  # What is inside dies a moment later, and closes its pipes.
+                        process.communicate(timeout=1)
 
     def _limits(self) -> dict[str, int]:
         """The limit on CPU time ends a loop even if the trainer is killed. macOS refuses one on the address space."""

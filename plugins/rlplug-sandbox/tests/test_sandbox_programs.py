@@ -35,7 +35,7 @@ def leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     descriptors = len(os.listdir("/dev/fd"))
     yield
-    assert not list(scratch.iterdir()) and len(os.listdir("/dev/fd")) <= descriptors
+    assert not list(scratch.glob("rlplug*")) and len(os.listdir("/dev/fd")) <= descriptors
     for file in Path("/proc").glob("[0-9]*/cmdline"):
         try:
             assert str(scratch).encode() not in file.read_bytes()

@@ -23,15 +23,15 @@ class Countdown(TaskSource):
     An attempt that misses may be followed by "|" and another, and the last one counts. So longer working helps.
     """
 
-    suggests = {"reward": "countdown", "generator": {"max_new_tokens": 40}}
+    suggests = {"reward": "countdown", "generator": {"max_new_tokens": 30}}
 
     levels: list[int] = field(default_factory=lambda: [3])
     """How many numbers a question has: 2, 3 or 4. Demonstrations draw from this list, so a level may be repeated."""
     demonstrations: int = option(0, at_least=0)
     """For `algorithm=sft`: so many training tasks, each with a solver's working, in place of one for each question."""
-    aim: float = option(0.3, at_least=0, at_most=1)
+    aim: float = option(0.5, at_least=0, at_most=1)
     """The share of that solver's attempts that aim at the target. The others are right steps to any value."""
-    retry: float = option(0.35, at_least=0, at_most=1)
+    retry: float = option(0.25, at_least=0, at_most=1)
     """How often it tries again after a miss, up to three attempts."""
 
     def check(self, config: Config) -> None:
@@ -40,7 +40,7 @@ class Countdown(TaskSource):
 
     def load(self) -> Split:
         """Which questions are held out depends on no option, so that no run has trained on another's."""
-        rng, train, held_out = random.Random(self.seed), defaultdict(list), []
+        rng, train, held_out = random.Random(self.seed), defaultdict[int, list[Question]](list), list[Question]()
         for level in dict.fromkeys(self.levels):
             for numbers in combinations_with_replacement(range(1, LARGEST_NUMBER + 1), level):
                 for target in (target for target, found in attempts(numbers).items() if len(found) > 1):

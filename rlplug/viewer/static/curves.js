@@ -10,35 +10,42 @@ const asText = (text) => text.replace(/[&<>%]/g, (char) => `&#${char.charCodeAt(
 
 function traces(line, place) {
   const color = COLOURS[place % COLOURS.length];
-  const shared = { x: line.steps, legendgroup: String(place) };
-  const edge = { ...shared, mode: "lines", line: { width: 0 }, hoverinfo: "skip", showlegend: false };
+  const edge = { x: line.steps, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const band = [{ ...edge, y: line.low }, { ...edge, y: line.high, fill: "tonexty", fillcolor: `${color}30` }];
   const mean = {
-    ...shared,
+    x: line.steps,
     y: line.mean,
-    name: asText(line.label),
     mode: line.steps.length < 100 ? "lines+markers" : "lines",
     line: { color },
     customdata: line.steps.map((step) => `/step?${new URLSearchParams({ run: line.run, set: line.set, step })}`),
-    hovertemplate: "step %{x}: %{y:.4g}<extra></extra>",
+    hovertemplate: `${asText(line.label)}<br>step %{x}: %{y:.4g}<extra></extra>`,
   };
   return [...(line.seeds > 1 ? band : []), mean];
 }
 
 async function draw(panel, place) {
-  const isNew = !plots.children[place];
-  const element = plots.children[place] ?? plots.appendChild(document.createElement("div"));
+  const element = plots.children[place];
+  const isNew = !element.data;
+  const isShort = panel.lines.every((line) => !(line.steps.at(-1) > 8));
   const layout = {
     title: { text: asText(panel.metric), x: 0.02, font: { size: 15 } },
-    xaxis: { title: { text: "step" }, zeroline: false },
+    xaxis: { title: { text: "step" }, zeroline: false, dtick: isShort ? 1 : undefined },
     yaxis: { zeroline: false },
     margin: { l: 55, r: 15, t: 35, b: 45 },
-    showlegend: panel.lines.length > 1,
-    legend: { orientation: "h", y: -0.25, yanchor: "top" },
+    showlegend: false,
     uirevision: panel.metric,
   };
   await Plotly.react(element, panel.lines.flatMap(traces), layout, { responsive: true, displaylogo: false });
   if (isNew) element.on("plotly_click", ({ points }) => location.assign(points[0].customdata));
+}
+
+function showLegend(lines) {
+  const entries = lines.map((line, place) => {
+    const entry = Object.assign(document.createElement("span"), { textContent: line.label });
+    entry.style.borderColor = COLOURS[place % COLOURS.length];
+    return entry;
+  });
+  document.getElementById("legend").replaceChildren(...(lines.length > 1 ? entries : []));
 }
 
 async function refresh() {
@@ -53,6 +60,9 @@ async function refresh() {
       const cells = [...document.querySelectorAll("[data-status]")];
       if (cells.length !== Object.keys(status).length) return location.reload(); // A sweep has begun another run.
       for (const cell of cells) cell.textContent = status[cell.dataset.status];
+      showLegend(panels[0]?.lines ?? []);
+      // All cells of the grid come first, since each plot takes its width when it is drawn.
+      while (plots.children.length < panels.length) plots.append(document.createElement("div"));
       await Promise.all(panels.map(draw));
     }
     hint.textContent = usualHint;

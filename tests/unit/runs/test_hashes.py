@@ -45,4 +45,5 @@ def test_a_definition_goes_by_its_own_text_and_not_by_its_script(tmp_path):
 
     first, longer, edited = hashes("a.py", 2, 10), hashes("b.py", 2, 99), hashes("c.py", 3, 10)
     assert first == longer and None not in first and not set(first) & set(edited)
-    assert hash_definition(eval("lambda x: x")) is None
+    same, again, other = (hash_definition(eval(f"lambda x: x + {n}")) for n in (1, 1, 2))  # These have no source.
+    assert same == again != other

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from rlplug import Config, Episode, Pace, Prompt, Request, RlplugError, Runtime, Stop, Tokenizer, Turn, option
 from rlplug.toolkit import EpisodeGenerator
@@ -17,7 +17,7 @@ Messages: TypeAlias = list[dict[str, Any]]
 
 @dataclass(kw_only=True)
 class Chains(EpisodeGenerator):
-    may_change = ("timeout", "threads")
+    may_change: ClassVar[tuple[str, ...]] = ("timeout", "threads")
     stored_defaults = {"lockstep": True}
 
     max_turns: int = option(4, at_least=1)
