@@ -7,9 +7,9 @@ model:
   context: 192
   characters: ',>:+-*=|'
   numbers: 51
-  # For several roles: a later one goes on from the earlier ones' working, with another attempt.
+  # For several roles: a later one goes on where the earlier one's working stopped.
   chat_template: >-
-    {% set text = messages[-1].content %}{{ text | replace('Problem:\n', '') | replace('\n\nContext:\n', '') | replace('\n\n', '|') }}{{ '|' if 'Context:' in text }}
+    {{ messages[-1].content | replace('Problem:\n', '') | replace('Context:\n', '') | replace('\n', '') }}
 task:
   type: countdown
   levels: [2, 3, 3, 3, 3, 3, 3, 3, 3, 3]
@@ -18,7 +18,7 @@ backend:
   device: cpu
   precision: fp32
 trainer:
-  steps: 1500
+  steps: 1400
   prompts_per_step: 64
   lr: 2.0e-3
   betas: [0.9, 0.98]
@@ -26,5 +26,5 @@ trainer:
   schedule: cosine
   max_tokens: 8192
   eval_every: 0
-  checkpoint_every: 500
+  checkpoint_every: 700
   keep_checkpoints: 1

@@ -6,11 +6,11 @@ backend:
   device: cpu
   precision: fp32
 trainer:
-  steps: 30
+  steps: 24
   prompts_per_step: 16
-  lr: 2.0e-4
+  lr: 3.0e-4
   max_tokens: 8192
-  eval_every: 15
+  eval_every: 12
   checkpoint_every: 0
 eval:
   reward: countdown

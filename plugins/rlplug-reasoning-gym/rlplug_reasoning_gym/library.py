@@ -12,21 +12,31 @@ from contextlib import redirect_stdout
 from functools import cache, lru_cache
 from typing import Any
 
+BLOCK = 1000
+"""Some data sets make all their items at once, by their size. So each holds so many, whatever the run's size."""
+
 
 @cache
-def _data_set(name: str, seed: int, options: str) -> Any:
+def _data_set(name: str, seed: int, options: str, block: int) -> Any:
     import reasoning_gym
 
-    return reasoning_gym.create_dataset(name, seed=seed, size=2**31, **json.loads(options))
+    _seed_globals(seed + block * BLOCK)
+    return reasoning_gym.create_dataset(name, seed=seed + block * BLOCK, size=BLOCK, **json.loads(options))
 
 
 @lru_cache(maxsize=50_000)
 def _entry(name: str, seed: int, options: str, index: int) -> Any:
+    items = _data_set(name, seed, options, index // BLOCK)
+    _seed_globals(seed + index)
+    return items[index % BLOCK]
+
+
+def _seed_globals(seed: int) -> None:
+    """Some data sets draw from the global generators."""
     import numpy
 
-    for generator in (random, numpy.random):  # Some draw from the global ones.
-        generator.seed((seed + index) % 2**32)
-    return _data_set(name, seed, options)[index]
+    for generator in (random, numpy.random):
+        generator.seed(seed % 2**32)
 
 
 class Library:
@@ -49,7 +59,7 @@ class Library:
         if name == "game_of_life_halting":  # Its scorer compares the truth of two strings, so any text would be right.
             return float(answer.strip().lower() == str(entry["answer"]).lower()), None
         try:
-            return float(_data_set(name, seed, options).score_answer(answer, entry)), None
+            return float(_data_set(name, seed, options, index // BLOCK).score_answer(answer, entry)), None
         except Exception as error:
             return 0.0, f"{type(error).__name__}: {error!s:.100}"
 

@@ -10,7 +10,8 @@ class CountdownReward(Reward):
     """For `task=countdown`: 1 if the last attempt has right steps, uses each number once and reaches the target."""
 
     def extracted_answer(self, turn: Turn) -> str | None:
-        return None if turn.truncated else turn.text.rpartition(AGAIN)[2]
+        """Several roles write one working between them."""
+        return None if turn.truncated else "".join(each.text for each in turn.path()).rpartition(AGAIN)[2]
 
     def score(self, turn: Turn) -> float | None:
         if not {"numbers", "target"} <= (data := turn.task.data).keys():

@@ -20,18 +20,18 @@ Question = tuple[tuple[int, ...], int]
 class Countdown(TaskSource):
     """Reach a target with each number once: "3,4,2>14:" is solved by "3+4=7*2=14", and by "4*3=12+2=14".
 
-    An attempt that misses may be followed by "|" and another, and the last one counts. So longer working helps.
+    An attempt that misses ends with "|". Another may follow, and the last one counts. So longer working helps.
     """
 
-    suggests = {"reward": "countdown", "generator": {"max_new_tokens": 30}}
+    suggests = {"reward": "countdown", "generator": {"max_new_tokens": 31}}
 
     levels: list[int] = field(default_factory=lambda: [3])
     """How many numbers a question has: 2, 3 or 4. Demonstrations draw from this list, so a level may be repeated."""
     demonstrations: int = option(0, at_least=0)
     """For `algorithm=sft`: so many training tasks, each with a solver's working, in place of one for each question."""
-    aim: float = option(0.5, at_least=0, at_most=1)
+    aim: float = option(0.4, at_least=0, at_most=1)
     """The share of that solver's attempts that aim at the target. The others are right steps to any value."""
-    retry: float = option(0.25, at_least=0, at_most=1)
+    retry: float = option(0.2, at_least=0, at_most=1)
     """How often it tries again after a miss, up to three attempts."""
 
     def check(self, config: Config) -> None:
@@ -66,9 +66,9 @@ class Countdown(TaskSource):
         (numbers, target), made = question, []
         while True:
             reached = target if rng.random() < self.aim else rng.choice(list(attempts(numbers)))
-            made.append(rng.choice(attempts(numbers)[reached]))
+            made.append(rng.choice(attempts(numbers)[reached]) + AGAIN * (reached != target))
             if reached == target or len(made) == 3 or rng.random() >= self.retry:
-                return AGAIN.join(made)
+                return "".join(made)
 
 
 @cache

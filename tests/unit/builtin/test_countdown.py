@@ -32,6 +32,7 @@ def question(task):
         ("3+4=7+7=14", 0),  # A number that was not given.
         ("4*4=16-2=14", 0),  # One number twice.
         ("3+4=7*2=14=14", 0),
+        ("3+4=7*2=14|", 0),
         ("14", 0),
         ("", 0),
     ],
@@ -55,7 +56,7 @@ def test_the_solver_computes_rightly_and_hits_as_often_as_it_is_told():
     assert all(reward.score(make_turn(text=task.completions[0], task=task)) for task in tasks)
     lengths = set()
     for task in islice(load(demonstrations=400, aim=0.0, retry=0.5).train, 400):
-        lengths.add(len(attempts := task.completions[0].split("|")))
+        lengths.add(len(attempts := task.completions[0].removesuffix("|").split("|")))
         for attempt in attempts:
             steps = re.findall(r"(?=(?<!\d)(\d+[-+*]\d+)=(\d+))", attempt)
             assert len(steps) == 2 and all(eval(step) == int(value) for step, value in steps)

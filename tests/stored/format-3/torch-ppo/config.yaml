@@ -1,0 +1,196 @@
+seed: 0
+run_dir: torch-ppo
+resume: false
+algorithm: ppo
+experiment: null
+model:
+  type: causal_lm
+  name: /srv/project/model
+  revision: null
+  lora:
+    rank: 0
+    scale: 20.0
+    targets: []
+    layers: 8
+    alpha: null
+  quantize: 0
+  adapter: null
+  reference: null
+  trust_remote_code: false
+  adapter_revision: null
+  router: auto
+  layout_version: 2
+  adapter_tokenizer: true
+  check_prompts: true
+backend:
+  type: torch
+  device: cpu
+  precision: fp32
+  rounding: unbiased
+  fast: true
+  gradient_checkpointing: false
+  head_chunk_mb: null
+  compile: null
+  sync_every: null
+  kept_kv_mb: null
+  shard: false
+sampler:
+  type: local
+  retries: 3
+  batch_size: 256
+task:
+  type: file
+  seed: 0
+  shuffle: true
+  max_prompt_tokens: null
+  chat_template_kwargs: {}
+  reward: {}
+  path: /srv/project/rows.jsonl
+  eval_path: null
+  dataset: null
+  subset: null
+  split: train
+  eval_split: null
+  eval_fraction: 0.1
+  reader_version: 2
+  prompt_key: null
+  answer_key: null
+  system: null
+  template: null
+  chat: null
+  system_key: null
+  last_turn: null
+  answer_lists: null
+  row_type: prompt
+  completion_key: null
+  chosen_key: null
+  rejected_key: null
+generator:
+  type: sample
+  group_size: 3
+  max_new_tokens: 6
+  temperature: 1.0
+  top_p: 1.0
+  top_k: 0
+  stop: []
+reward:
+  keyword:
+    type: keyword
+    weight: 1.0
+    verifiers: {}
+    verifier_penalty: 0.0
+    keywords:
+    - a
+    - b
+    - c
+    - d
+    - e
+    - f
+    - g
+    - h
+    - i
+    - j
+    - k
+    - l
+    - m
+    - '0'
+    - '1'
+    - '2'
+    - '3'
+    - '4'
+    bonus: 1.0
+shaping:
+  overlong_share: 0.0
+  overlong_penalty: 1.0
+  clip: 10.0
+  zero_truncated: false
+advantage:
+  type: gae
+  kl:
+    coef: 0.01
+    estimator: k1
+    target: 0.001
+    horizon: 10.0
+    max_error: 0.2
+  gamma: 1.0
+  lam: 1.0
+  whiten: true
+  bootstrap: false
+  critic:
+    lr: 0.01
+    betas:
+    - 0.9
+    - 0.999
+    eps: 1.0e-08
+    weight_decay: 0.0
+    max_grad_norm: 1.0
+  critic_epochs: 2
+  critic_minibatches: 1
+  value_clip: 0.5
+loss:
+  type: clipped
+  aggregation: token_mean
+  mask_truncated: false
+  entropy_coef: 0.0
+  kl:
+    coef: 0.0
+    estimator: k3
+    target: null
+    horizon: 10.0
+    max_error: 0.2
+    times_ratio: false
+  mismatch:
+    mode: none
+    min: 0.0
+    max: 3.0
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: null
+selector:
+  type: recent
+  source:
+    type: all
+  episodes: 9
+  max_age: 4
+tracker:
+  type: none
+trainer:
+  lr: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  steps: 2
+  token_budget: null
+  prompts_per_step: 2
+  epochs: 1
+  minibatches: 1
+  max_tokens: 2048
+  overlap: false
+  warmup_steps: 0
+  schedule: constant
+  min_lr_ratio: 0.0
+  eval_every: 2
+  checkpoint_every: 10
+  keep_checkpoints: 2
+  keep_optimizer: all
+  max_logprob_gap: 0.1
+  optimizer:
+    type: adamw
+eval:
+  tasks: {}
+  reward: {}
+  samples: 1
+  temperature: null
+  limit: 128
+  pass_reward: 1.0
+  subset: random
+  count_unscored: true
+  inherit: true
+  sets: {}
+  loss: false
+accept_changes: false
+teacher: null
+teachers: {}
