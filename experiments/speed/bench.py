@@ -103,10 +103,10 @@ def on_a_hybrid(job: Job, options: argparse.Namespace) -> None:
         weights = load_file(file := model / "model.safetensors")
         weights["lm_head.weight"][0, 0] *= -1  # Its end token is now the least likely, so completions have full length.
         save_file(weights, file, {"format": "pt"})
-        job = replace(job, model=str(model), workload=WORKLOADS["long in bytes"])
-        in_turns(
-            "rlplug", job, {"its plain path": replace(job, overrides=[*job.overrides, "backend.fast=false"])}, options
-        )
+        for tokens in (16, 64):
+            fast = replace(job, model=str(model), workload=replace(WORKLOADS["long in bytes"], new_tokens=tokens))
+            plain = replace(fast, overrides=[*job.overrides, "backend.fast=false"])
+            in_turns(f"{tokens} tokens: rlplug", fast, {f"{tokens} tokens: its plain path": plain}, options)
 
 
 def scaling(job: Job, options: argparse.Namespace) -> None:

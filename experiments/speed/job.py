@@ -56,7 +56,7 @@ class Job:
                 raise SystemExit(f"{done.stderr[-3000:]}\n{self.trainer} ended with status {done.returncode}.")
             steps = json.loads((folder / "steps.json").read_bytes())[self.steps > 1 :]
         figures = {name: median(step[name] for step in steps) for name in steps[0]}
-        return figures | {"start": seconds - self.steps * figures["step"]}
+        return figures | {"start": seconds - self.steps * figures.get("step", 0)}
 
 
 def peak_gb(device: str) -> float:

@@ -53,7 +53,7 @@ def main() -> None:
         views = {
             "the first page, with its plots": ("/", "#plots > div:nth-child(4) .lines"),
             "the first search, with no index yet": ("/search?text=needle", "mark"),
-            "a later search": ("/search?text=abc&min_reward=2&order=longest", "mark"),
+            "a later search": ("/search?text=ab&min_reward=2&order=longest", "mark"),
             "a group": (f"/group?step={STEPS}&group={GROUPS - 1}", ".turn"),
             "the leads": ("/leads", ".leads"),
         }

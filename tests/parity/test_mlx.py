@@ -88,9 +88,11 @@ def test_a_stored_run_keeps_an_ignored_window_and_is_told(start, model, caplog):
 @pytest.mark.parametrize("loss", sorted(registry().entries["loss"]))
 def test_replayed_training_equals_torchs(train, start, model, loss, extras):
     """The rollouts come from other weights, so ratios are far from 1 and clips bind."""
-    recorded = train("trainer.steps=3", "generator.temperature=0.8", f"model.name={model(spread=0.12)}")
+    filters = ["generator.top_k=40"] * (loss == "sampling_mask")
+    recorded = train("trainer.steps=3", "generator.temperature=0.8", f"model.name={model(spread=0.12)}", *filters)
     options = [f"loss={loss}", "generator=replay", f"generator.path={recorded.run_dir}", "trainer.steps=3", *extras]
-    options += ["trainer.weight_decay=0.1"]
+    needed = {"gkd": [f"teacher.name={model(spread=0.14)}"], "sampling_mask": filters}
+    options += ["trainer.weight_decay=0.1", *needed.get(loss, [])]
 
     def first_update(backend):
         runtime = start(backend, *options)

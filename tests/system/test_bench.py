@@ -16,4 +16,4 @@ def test_it_times_both_trainers(model, tmp_path, more, peer):
     )
     options = "trl", "--gsm8k", file, "--model", model(), "--workloads", "short", "--steps", "2", "--trl-rows", "8"
     said = run(sys.executable, ROOT / "experiments/speed/bench.py", *options, "--rounds", "1", *more, cwd=tmp_path)
-    assert re.search(rf"short: rlplug .*\nshort: {peer}, 8 at a time .*\n .* times as fast", said)
+    assert re.search(rf"short: rlplug .*\nshort: {peer}, 8 at a time .*\n .* times as fast.*\n.* matmuls alone", said)

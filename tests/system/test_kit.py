@@ -11,6 +11,7 @@ import rlplug
 from rlplug import Group, LossOutput, Prepared, RlplugError
 from rlplug.builtin.generators.sample import Sample
 from rlplug.cli import main
+from rlplug.config.registry import registry
 from rlplug.testing import assert_conforms, check
 
 
@@ -18,7 +19,8 @@ from rlplug.testing import assert_conforms, check
 def test_all_our_components_pass(package):
     findings = check(package)
     assert [finding for finding in findings if finding.outcome in ("failed", "skipped")] == []
-    assert sum(finding.outcome == "passed" for finding in findings) > (1 if package == "rlplug-vllm" else 10)
+    offered = sum(entry.package == package for named in registry().entries.values() for entry in named.values())
+    assert len({finding.component for finding in findings if finding.outcome == "passed"}) == offered > 0
 
 
 def loss(terms, **members):

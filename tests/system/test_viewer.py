@@ -136,7 +136,7 @@ def test_a_click_on_a_curve_leads_to_a_dialogue(page, address, runs):
     expect(episode.locator("> .message .text")).to_have_text(["hint 1", "hint 2"])
     expect(episode.locator("> .turn")).to_have_count(3)
     assert episode.locator("> .turn").nth(1).get_attribute("id") == f"turn-{second['turn']}"
-    assert episode.locator("details .text").nth(1).text_content().endswith("u:hint 1<eot>a:")
+    assert episode.locator("details .text").nth(1).text_content().endswith("hint 1\n")
 
     page.get_by_role("link", name="log-prob").click()
     tokens = page.locator("#turn-0 .token").all()
@@ -164,8 +164,9 @@ def test_text_stays_text(page, address):
 def test_a_sweep_has_bands_and_one_question_shows_across_two_runs(page, runs):
     with viewer(runs / "sweep") as (address, _):
         page.goto(f"{address}/?metric=eval/reward")
+        expect(page.locator("#plots .point")).to_have_count(2 * 3)
         expect(page.locator("#legend span")).to_have_text(["task.system=<b>bold</b>", "task.system=plain"])
-        page.locator("#plots .point").first.hover(force=True)
+        page.evaluate("Plotly.Fx.hover(document.querySelector('#plots > div'), [{curveNumber: 2, pointNumber: 0}])")
         expect(page.locator(".hovertext")).to_contain_text("task.system=<b>bold</b>")
         low, high, mean = page.evaluate("document.querySelector('#plots > div').data.slice(3).map(x => x.y)")
         seeds = [rlplug.load(runs / "sweep" / name).metrics["eval/reward"] for name in ("5-0", "5-1")]

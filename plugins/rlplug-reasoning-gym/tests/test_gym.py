@@ -12,7 +12,15 @@ import rlplug
 from rlplug import RlplugError
 
 WITHOUT_AN_ANSWER = {"boxnet", "graph_color", "propositional_logic", "rubiks_cube", "rush_hour"}
-TRICKY = ["gsm_symbolic", "arc_agi", "game_of_life_halting", "prime_factorization", "ransom_note", "graph_color", *sorted(EXECUTING)]
+TRICKY = [
+    "gsm_symbolic",
+    "arc_agi",
+    "game_of_life_halting",
+    "prime_factorization",
+    "ransom_note",
+    "graph_color",
+    *sorted(EXECUTING),
+]
 
 
 @pytest.fixture

@@ -109,6 +109,8 @@ class Code(Reward):
         solution, tests = self.sandbox.run_pair(*(f"{_both_ends()}\n{call}" for call in calls))
         if tests.status == "ok" and _last_line(tests.stderr) == remote_calls.PASSED:
             return None
+        if solution.status == "too_much_output":  # Perhaps before the tests have even started.
+            return solution.status
         if tests.status not in ("ok", "error") or solution.status == NOT_STARTED:
             return NOT_STARTED if solution.status == NOT_STARTED else tests.status
         return _last_line(solution.stderr if "The solution ended" in tests.stderr and solution.stderr else tests.stderr)

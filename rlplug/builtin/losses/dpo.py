@@ -64,7 +64,8 @@ class DPO(Loss):
     def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         rows = xp.sum(inputs.constants["sign"] * (inputs.logprobs - inputs.ref_logprobs), axis=1)
         lead, share = xp.sum(inputs.same_group * rows, axis=1, keepdims=True), inputs.constants["share"]
-        metrics = {"dpo/margin": share * self.beta * lead, "dpo/accuracy": xp.where(lead > 0, share, 0.0)}
+        is_ahead = lead > 1e-4  # While the policy equals its reference, only rounding sets the two apart.
+        metrics = {"dpo/margin": share * self.beta * lead, "dpo/accuracy": xp.where(is_ahead, share, 0.0)}
         return LossOutput(self.of_pair(lead, xp), metrics)
 
     def of_pair(self, lead: Array, xp: ArrayNamespace) -> Array:

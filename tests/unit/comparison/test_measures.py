@@ -18,7 +18,7 @@ def sweep(record, tmp_path):
     """Both end alike, and DAPO gets there sooner. Each row of metrics costs 100 tokens and 30 seconds."""
     for seed, noise in enumerate([0, 0.01, 0.02]):
         record(f"grpo{seed}", [0, 0.2, 0.6 + noise, 0.8], algorithm="grpo", seed=seed)
-        record(f"dapo{seed}", [0, 0.8 + 2 * noise, 0.8, 0.8], algorithm="dapo", seed=seed)
+        record(f"dapo{seed}", [0, 0.8 + 3 * noise, 0.8, 0.8], algorithm="dapo", seed=seed)
     return tmp_path / "runs"
 
 
