@@ -85,14 +85,15 @@ def test_a_stored_run_keeps_an_ignored_window_and_is_told(start, model, caplog):
 @pytest.mark.parametrize(
     "extras", [[], ["loss.kl.coef=0.1", "loss.entropy_coef=0.05", "model.lora.rank=2"]], ids=["", "extras"]
 )
-@pytest.mark.parametrize("loss", sorted(registry().entries["loss"]))
+@pytest.mark.parametrize("loss", sorted(registry().entries["loss"].keys() - {"sampling_mask"}))
 def test_replayed_training_equals_torchs(train, start, model, loss, extras):
-    """The rollouts come from other weights, so ratios are far from 1 and clips bind."""
-    filters = ["generator.top_k=40"] * (loss == "sampling_mask")
-    recorded = train("trainer.steps=3", "generator.temperature=0.8", f"model.name={model(spread=0.12)}", *filters)
+    """The rollouts come from other weights, so ratios are far from 1 and clips bind.
+
+    `sampling_mask` refuses such rollouts. The kit holds its two back ends equal.
+    """
+    recorded = train("trainer.steps=3", "generator.temperature=0.8", f"model.name={model(spread=0.12)}")
     options = [f"loss={loss}", "generator=replay", f"generator.path={recorded.run_dir}", "trainer.steps=3", *extras]
-    needed = {"gkd": [f"teacher.name={model(spread=0.14)}"], "sampling_mask": filters}
-    options += ["trainer.weight_decay=0.1", *needed.get(loss, [])]
+    options += ["trainer.weight_decay=0.1", *[f"teacher.name={model(spread=0.14)}"] * (loss == "gkd")]
 
     def first_update(backend):
         runtime = start(backend, *options)

@@ -10,6 +10,7 @@ import httpx
 import pytest
 from helpers import ROOT, rollouts
 from playwright.sync_api import expect
+from tiny import VOCABULARY
 from viewing import chromium, viewer
 
 import rlplug
@@ -141,7 +142,7 @@ def test_a_click_on_a_curve_leads_to_a_dialogue(page, address, runs):
     page.get_by_role("link", name="log-prob").click()
     tokens = page.locator("#turn-0 .token").all()
     assert [float(x.get_attribute("title")) for x in tokens] == pytest.approx(said[0]["sampler_logprobs"], rel=1e-3)
-    assert "".join(x.text_content() for x in tokens).startswith(said[0]["text"])
+    assert [x.text_content() for x in tokens] == [VOCABULARY[token] for token in said[0]["ids"]]
 
 
 def test_roles_form_a_tree(page, address):
