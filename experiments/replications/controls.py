@@ -12,7 +12,14 @@ from rlplug.comparison.inference import differences
 from rlplug.comparison.runs import load_runs
 
 HANDICAP = f"advantage={Path(__file__).with_name('handicap.py')}:Handicap"
+BRIEF = "trainer.steps=12", "trainer.lr=0.00045"
+"""As in the claims, at GRPO's best learning rate there."""
 SPLITS = 2000
+
+
+def rewards(jobs: list[rlplug.Config], evaluation: int) -> np.ndarray:
+    runs, _ = load_runs([str(job.run_dir) for job in jobs])
+    return np.array([run.series("eval/reward")[evaluation]["eval/reward"] for run in runs])
 
 
 def false_claims(finals: np.ndarray, seeds: int, paired: bool) -> float:
@@ -28,16 +35,15 @@ def false_claims(finals: np.ndarray, seeds: int, paired: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run-dir", type=Path, default=Path("runs/replications"))
-    root, lr = parser.parse_args().run_dir, f"trainer.lr={rlplug.configure(GROUND).trainer.lr}"
-    grpo = [job_in(root, [GROUND], ["algorithm=grpo", lr, f"seed={seed}"]) for seed in range(40)]
-    handicapped = [job_in(root, [GROUND], [HANDICAP, lr, f"seed={seed}"]) for seed in range(10)]
-    run_jobs(root, grpo + handicapped)
+    root = parser.parse_args().run_dir
+    whole = [job_in(root, [GROUND], ["algorithm=grpo", f"seed={seed}"]) for seed in range(10)]
+    grpo = [job_in(root, [GROUND], ["algorithm=grpo", *BRIEF, f"seed={seed}"]) for seed in range(40)]
+    handicapped = [job_in(root, [GROUND], [HANDICAP, *BRIEF, f"seed={seed}"]) for seed in range(10)]
+    run_jobs(root, whole + handicapped + grpo)
 
-    runs, _ = load_runs([str(job.run_dir) for job in grpo])
-    firsts, finals = (np.array([run.series("eval/reward")[at]["eval/reward"] for run in runs]) for at in (0, -1))
-    gains = finals - firsts
-    print(f"GRPO raises pass@1 from {firsts.mean():.3f} to {finals.mean():.3f} (deviation {finals.std(ddof=1):.3f}).")
-    print(f"Its least gain is {gains[:10].min():.3f} on the first ten seeds, and {gains.min():.3f} on all.")
+    gains, finals = rewards(whole, -1) - rewards(whole, 0), rewards(grpo, -1)
+    print(f"GRPO raises pass@1 from {rewards(whole, 0).mean():.3f}, by {gains.min():.3f} to {gains.max():.3f}.")
+    print(f"Forty brief runs end at {finals.mean():.3f}, with a deviation of {finals.std(ddof=1):.3f}.")
     for seeds in (3, 5, 10, 20):
         paired, unpaired = (false_claims(finals, seeds, paired) for paired in (True, False))
         print(f"Splits of {seeds} and {seeds} claim a difference: {paired:.1%} paired, {unpaired:.1%} unpaired.")
