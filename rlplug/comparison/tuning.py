@@ -37,6 +37,6 @@ def at_their_best(
             raise RlplugError(f"{by_value[best][0].path} has its method's best {key}, {best}. Run further seeds of it.")
         values = sorted(x for own in by_value.values() if isinstance(x := own[0].config.get(key), int | float))
         if len(values) > 1 and tested[0].config.get(key) in (values[0], values[-1]):
-            notes.append(f"For {tested[0].path.name}'s method, {key}={best} is at the edge of what was tried.")
+            notes.append(f"{key}={best} is at the edge of what was tried for the method of {tested[0].path}.")
         kept += tested
     return kept, notes

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.slow
 def installed(tmp_path_factory):
     """A copy of the project, and an environment with its wheel. Other packages are borrowed by path."""
     folder = tmp_path_factory.mktemp("installed")
-    clone = shutil.copytree(ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "*.safetensors"))
+    clone = shutil.copytree(
+        ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "*.safetensors")
+    )
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, clone)
     venv.create(folder / "env", symlinks=True, with_pip=True)
     (borrowed := folder / "borrowed").mkdir()
