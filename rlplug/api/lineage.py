@@ -39,10 +39,9 @@ def materialise_runs(config: Config, training: bool = True) -> None:
 
 def named_experiments(config: Config, training: bool) -> Iterator[tuple[Component, str, str]]:
     """The options that say `experiment:NAME`, for the model that this preset trains."""
-    for component in config.parts(training).values():
-        for option in sorted(declared(type(component), "takes_runs")):
-            if isinstance(value := getattr(component, option), str) and value.startswith(EXPERIMENT):
-                yield component, option, value.removeprefix(EXPERIMENT)
+    for _, component, option, value in _model_options(config, training):
+        if isinstance(value, str) and value.startswith(EXPERIMENT):
+            yield component, option, value.removeprefix(EXPERIMENT)
 
 
 def lineage(config: Config) -> dict[str, Any]:
@@ -57,10 +56,16 @@ def lineage(config: Config) -> dict[str, Any]:
 
 
 def _named_folders(config: Config, training: bool) -> Iterator[tuple[str, Component, str, Path]]:
+    for key, component, option, value in _model_options(config, training):
+        if value and (path := Path(value).expanduser()).is_dir():
+            yield key, component, option, path
+
+
+def _model_options(config: Config, training: bool) -> Iterator[tuple[str, Component, str, Any]]:
+    """Each option that may name a run: its config key, its component, its name there, and its value."""
     for key, component in config.parts(training).items():
         for option in sorted(declared(type(component), "takes_runs")):
-            if (value := getattr(component, option)) and (path := Path(value).expanduser()).is_dir():
-                yield f"{key}.{option}", component, option, path
+            yield f"{key}.{option}", component, option, getattr(component, option)
 
 
 def _merged(checkpoint: Path, key: str, framework: str) -> Path:

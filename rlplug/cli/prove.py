@@ -42,16 +42,12 @@ def main(arguments: Sequence[str]) -> None:
     if type(method.loss) is not type(baseline.loss) and method.trainer.epochs * method.trainer.minibatches == 1:
         say(f"Both get {SEVERAL_UPDATES}, since losses differ only once the policy has moved from the sampler.")
         both.append(SEVERAL_UPDATES)
-    jobs = [job for seed in range(options.seeds) for job in (_job(root, side, both, seed) for side in sides)]
+    jobs = [job_in(root, [GROUND, *both], [*side, f"seed={seed}"]) for seed in range(options.seeds) for side in sides]
     run_jobs(root, jobs)
     folders = [str(job.run_dir) for job in jobs]
     summary = compare(*folders, baseline=folders[0], metric=options.metric, html=root / "comparison.html")
     print(text_of(summary))
     say(f"The runs are in {root}, with their curves in comparison.html.")
-
-
-def _job(root: Path, side: Sequence[str], both: Sequence[str], seed: int) -> Config:
-    return job_in(root, [GROUND, *both], [*side, f"seed={seed}"])
 
 
 def job_in(root: Path, shared: Sequence[str], own: Sequence[str]) -> Config:

@@ -8,6 +8,10 @@ from typing import Any
 
 from rlplug.comparison.table import table
 
+_CSV_COLUMNS = (
+    *("method", "seeds", "mean", "low", "high"),
+    *("difference", "difference_low", "difference_high", "p", "verdict", "tokens", "seconds"),
+)
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"≥": r"$\geq$", "≤": r"$\leq$", "<": "$<$", ">": "$>$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
@@ -15,21 +19,7 @@ _LATEX |= {"≥": r"$\geq$", "≤": r"$\leq$", "<": "$<$", ">": "$>$", "|": r"\t
 def as_csv(summary: Mapping[str, Any]) -> str:
     """With the numbers unrounded, and each in a column of its own."""
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-    ends = ["low", "high"]
-    writer.writerow(
-        [
-            "method",
-            "seeds",
-            "mean",
-            *ends,
-            "difference",
-            *(f"difference_{x}" for x in ends),
-            "p",
-            "verdict",
-            "tokens",
-            "seconds",
-        ]
-    )
+    writer.writerow(_CSV_COLUMNS)
     for method in summary["methods"]:
         difference = method["difference"] or {"mean": None, "interval": None, "p": None, "verdict": "baseline"}
         estimates = [x for each in (method, difference) for x in (each["mean"], *(each["interval"] or [None] * 2))]

@@ -53,7 +53,7 @@ class Comparison:
     """The baseline comes first."""
     left_out: dict[Path, str]
     caveats: list[str]
-    """Differences between runs that count as one method all the same."""
+    """Notes on how the runs were aligned, and on any tuning."""
 
     @property
     def metric(self) -> str:

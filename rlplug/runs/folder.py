@@ -13,7 +13,7 @@ import yaml
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Group
 from rlplug.runs.format import FORMAT, read_config, read_info
-from rlplug.runs.records import rollout_file, rollout_lines
+from rlplug.runs.records import evaluation_sets, recorded_files, rollout_file, rollout_lines
 from rlplug.runs.task_file import TaskFile
 
 
@@ -49,9 +49,9 @@ class RunFolder:
         write_atomically(self.path / "run.json", [json.dumps({"format": FORMAT, **info}, indent=2), "\n"])
         write_atomically(self.path / "config.yaml", [yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)])
         write_atomically(self.path / "metrics.jsonl", (json.dumps(row) + "\n" for row in kept))
-        for pattern, last in (("rollouts/step-*.jsonl", after_step), ("eval/*/step-*.jsonl", last_row)):
-            for file in list(self.path.glob(pattern)):
-                if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > last:
+        for evaluation in (None, *evaluation_sets(self.path)):
+            for step, file in recorded_files(self.path, evaluation).items():
+                if step > (after_step if evaluation is None else last_row):
                     file.unlink()
 
     def update_info(self, **changes: Any) -> None:

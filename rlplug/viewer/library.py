@@ -74,6 +74,10 @@ class Library:
     def get(self, name: str) -> Shown:
         if name not in self._read and name not in self.names():
             raise RlplugError(f"There is no run '{name}' in this folder.")
+        return self._current(name)
+
+    def _current(self, name: str) -> Shown:
+        """`name` is one of `names()`. Its files are read again only if they have changed."""
         folder = RunFolder(self.root / name)
         for file in (folder.path / file for file in (*DESCRIPTION, "tasks.jsonl")):
             if not file.resolve().is_relative_to(self.root):
@@ -89,7 +93,7 @@ class Library:
         runs, unreadable = [], {}
         for name in self.names():
             try:
-                runs.append(self.get(name))
+                runs.append(self._current(name))
             except (RlplugError, OSError) as error:
                 unreadable[name] = str(error)
         return runs, unreadable

@@ -36,6 +36,8 @@ class Query:
     other: str | None = None
     order: str = "step"
     start: int = 0
+    again: bool = False
+    """Whether the plots that ask for their curves have been drawn already."""
 
 
 def parsed(given: Mapping[str, Sequence[str]]) -> tuple[Query, Filters]:
@@ -43,9 +45,8 @@ def parsed(given: Mapping[str, Sequence[str]]) -> tuple[Query, Filters]:
     values: Content = {name: own if name == "metric" else own[-1] for name, own in given.items() if any(own)}
     split = {"training": TRAINING}.get(where := values.get("in", ""), where.removeprefix("eval/") or None)
     try:
-        return msgspec.convert(values, Query, strict=False), msgspec.convert(
-            values | {"split": split}, Filters, strict=False
-        )
+        query = msgspec.convert(values, Query, strict=False)
+        return query, msgspec.convert(values | {"split": split}, Filters, strict=False)
     except msgspec.ValidationError as error:
         raise RlplugError(f"The address has a wrong value ({error}).") from error
 
@@ -67,6 +68,8 @@ class Pages:
     def curves(self, query: Query, _: Filters) -> Content:
         """Not a page: the overview asks for it again and again."""
         runs, _unreadable = self._chosen(query)
+        if query.again and len(runs) == 1:
+            threading.Thread(target=self._prepare_search, args=runs, daemon=True).start()
         status = {shown.name: progress(shown) for shown in runs}
         return {"panels": curves.panels(self.library.methods(runs), query.metric), "status": status}
 
@@ -131,15 +134,9 @@ class Pages:
         runs, _unreadable = self._chosen(query)
         return {"shown": runs[0] if len(runs) == 1 else None, "found": [(x, leads(x, self.index)) for x in runs]}
 
-    def prepare_search(self, query: Query) -> None:
-        """In the background, for a single run that is being looked at."""
-
-        def index(shown: Shown) -> None:
-            with suppress(RlplugError, OSError):  # A search meets the same error, and shows it.
-                self.index.update(shown)
-
-        if len(runs := self._chosen(query)[0]) == 1:
-            threading.Thread(target=index, args=runs, daemon=True).start()
+    def _prepare_search(self, shown: Shown) -> None:
+        with suppress(RlplugError, OSError):  # A search meets the same error, and shows it.
+            self.index.update(shown)
 
     def _chosen(self, query: Query) -> tuple[list[Shown], dict[str, str]]:
         return ([self.library.get(query.run)], {}) if query.run else self.library.all()

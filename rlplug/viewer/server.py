@@ -39,11 +39,9 @@ def application(folder: Path, tokenizer: str | None = None) -> web.Application:
         try:
             query, filters = parsed({key: request.query.getall(key) for key in request.query})
             content = getattr(pages, name)(query, filters)
-            if name != "curves":
-                return html(name, query=query, given=dict(request.query), **content)
-            if "again" in request.query:  # The plots are drawn by now.
-                pages.prepare_search(query)
-            return web.json_response(content)
+            if name == "curves":
+                return web.json_response(content)
+            return html(name, query=query, given=dict(request.query), **content)
         except (RlplugError, OSError, OverflowError) as error:
             return html("error", 400, message=str(error))
 

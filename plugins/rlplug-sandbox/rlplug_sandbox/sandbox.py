@@ -125,9 +125,8 @@ class Sandbox:
                 finally:
                     with suppress(ProcessLookupError, PermissionError):  # It has ended.
                         os.killpg(process.pid, signal.SIGKILL)
-                    with suppress(
-                        subprocess.TimeoutExpired
-                    ):  # What is inside dies a moment later, and closes its pipes.
+                    # What is inside dies a moment later, and closes its pipes.
+                    with suppress(subprocess.TimeoutExpired):
                         process.communicate(timeout=1)
 
     def _limits(self) -> dict[str, int]:

@@ -150,9 +150,8 @@ class ChatTokenizer(Tokenizer):
         self, history: list[dict[str, Any]], messages: list[dict[str, Any]], options: dict[str, Any]
     ) -> str:
         """What the template writes after a completion. What it would make of that and of earlier turns is unused."""
-        earlier = (
-            history[:-1] if history[-1]["role"] == "assistant" else history
-        )  # The completion continued that message.
+        # If the history ends with the assistant's message, the completion continued that.
+        earlier = history[:-1] if history[-1]["role"] == "assistant" else history
         before = [*earlier, {"role": "assistant", "content": MARK}]
         marked = [message | {"content": MARK} for message in messages]
         if self._template.unchecked(before + marked, options).count(MARK) != 1 + len(messages):
