@@ -14,13 +14,19 @@ from rlplug.cli import main
 from rlplug.config.registry import registry
 from rlplug.testing import assert_conforms, check
 
+NEED_A_SERVER = {"rlplug-envs": ["generator=openenv"], "rlplug-vllm": ["sampler=vllm", "teacher=vllm"]}
+"""They are exempt from every check, and have tests of their own."""
+FEW_CHECKS = {"rlplug-vllm": 1, "rlplug-sandbox": 3, "rlplug-reasoning-gym": 7, "rlplug-agents": 8}
+
 
 @pytest.mark.parametrize("package", ["rlplug", *sorted(folder.name for folder in ROOT.glob("plugins/rlplug-*"))])
 def test_all_our_components_pass(package):
     findings = check(package)
     assert [finding for finding in findings if finding.outcome in ("failed", "skipped")] == []
     offered = sum(entry.package == package for named in registry().entries.values() for entry in named.values())
-    assert len({finding.component for finding in findings if finding.outcome == "passed"}) == offered > 0
+    passed = [finding.component for finding in findings if finding.outcome == "passed"]
+    assert len({*passed, *NEED_A_SERVER.get(package, ())}) == offered
+    assert len(passed) > FEW_CHECKS.get(package, 10)
 
 
 def loss(terms, **members):
