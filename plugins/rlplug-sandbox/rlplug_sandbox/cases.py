@@ -25,6 +25,19 @@ import json
 arguments, accepted = json.loads({!r})
 assert plain(getattr(owner, {!r})(*arguments)) in accepted
 """
+_LEETCODE = """
+import bisect, collections, functools, heapq, itertools, math, operator, random, re, string, sys
+from bisect import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import *
+del pow
+globals().pop({!r}, None)
+sys.setrecursionlimit(50_000)
+"""
+"""What the harnesses of APPS and LiveCodeBench give a function, but never the one that it is asked to write."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,8 @@ class Asserted:
     tests: str
     helpers: str = ""
     entry_point: str | None = None
+    preamble: str = ""
+    """Runs before the solution, in its module."""
 
 
 Case: TypeAlias = Printed | Asserted
@@ -73,14 +88,12 @@ def stub_of(task: Task) -> str:
 
 
 def _cases(tests: Any, task: Task) -> list[Case]:
-    name = (
-        (_decoded(task.data.get("metadata") or {}) or {}) if isinstance(task.data.get("metadata"), str | dict) else {}
-    )
-    function = name.get("func_name") if isinstance(name, dict) else None
+    metadata = _decoded(task.data.get("metadata"))
+    function = metadata.get("func_name") if isinstance(metadata, dict) else None
     if isinstance(tests, Mapping) and "inputs" in tests:  # APPS and TACO
         pairs = zip(tests["inputs"], tests["outputs"], strict=True)
-        if function := tests.get("fn_name"):  # Some wrap each expected value in a list.
-            return [_called(function, x, [y, *(y if isinstance(y, list) and len(y) == 1 else [])]) for x, y in pairs]
+        if function := tests.get("fn_name"):
+            return [_called(function, x, y) for x, y in pairs]
         return [Printed(_lines(x), _lines(y)) for x, y in pairs]
     if isinstance(tests, Mapping):  # open-r1
         if (tests.get("language") or "python") != "python":
@@ -90,17 +103,12 @@ def _cases(tests: Any, task: Task) -> list[Case]:
     cases: list[Case] = []
     for test in [tests] if isinstance(tests, str) else tests:
         if isinstance(test, str):
-            checks = entry and any(isinstance(x, ast.FunctionDef) and x.name == "check" for x in ast.parse(test).body)
-            if not any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(ast.parse(test))):
+            tree = ast.parse(test)
+            if not any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(tree)):
                 raise ValueError(f"{test!r:.40} asserts nothing")
-            cases.append(Asserted(f"{setup}\n{test}\n{f'check({entry})' if checks else ''}", stub_of(task), entry))
+            cases.append(Asserted("\n".join([setup, test, *_starts(tree, entry)]), stub_of(task), entry))
         elif called := test.get("fn_name") or (test.get("testtype") == "functional" and function):
-            arguments = (
-                [json.loads(line) for line in test["input"].splitlines()]
-                if isinstance(test["input"], str)
-                else test["input"]
-            )
-            cases.append(_called(called, arguments, [_decoded(test["output"])]))
+            cases.append(_called(called, test["input"], test["output"]))
         elif test.get("testtype") == "functional":
             raise ValueError("functional tests need func_name in the column metadata")
         else:
@@ -108,8 +116,22 @@ def _cases(tests: Any, task: Task) -> list[Case]:
     return cases
 
 
-def _called(function: str, arguments: list[Any], accepted: list[Any]) -> Asserted:
-    return Asserted(_CALL.format(json.dumps([list(arguments), accepted]), function))
+def _starts(tests: ast.Module, entry_point: str | None) -> list[str]:
+    """The calls that the tests leave to their harness: HumanEval's `check`, and functions written for pytest."""
+    functions = [node for node in tests.body if isinstance(node, ast.FunctionDef)]
+    calls = [f"check({entry_point})" for x in functions if x.name == "check" and entry_point]
+    calls += [f"{x.name}()" for x in functions if x.name.startswith("test") and not x.args.args]
+    made = {ast.unparse(node) for node in tests.body if isinstance(node, ast.Expr)}
+    return [call for call in calls if call not in made]
+
+
+def _called(function: str, arguments: Any, expected: Any) -> Asserted:
+    if isinstance(arguments, str):  # LiveCodeBench has each argument as a line of JSON, and the result as JSON.
+        arguments, accepted = [json.loads(x) for x in arguments.split("\n") if x.strip()], [_decoded(expected)]
+    else:  # Some of APPS and TACO wrap the result in a list.
+        accepted = [expected, *(expected if isinstance(expected, list) and len(expected) == 1 else [])]
+    call = _CALL.format(json.dumps([list(arguments), accepted]), function)
+    return Asserted(call, preamble=_LEETCODE.format(function))
 
 
 def _setup(task: Task) -> str:
@@ -118,7 +140,9 @@ def _setup(task: Task) -> str:
 
 
 def _lines(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    """Codeforces' tests end their lines as Windows does, and on Linux `input()` would keep the carriage return."""
+    text = "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    return text.replace("\r\n", "\n")
 
 
 def _cell(data: Any, key: str) -> Any:

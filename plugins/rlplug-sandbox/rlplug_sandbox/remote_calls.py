@@ -60,11 +60,12 @@ def _take_the_line() -> tuple[Any, Any]:
     return line
 
 
-def serve(source: str) -> None:
+def serve(preamble: str, source: str) -> None:
     """The solution's end. Its module is the object number 0."""
     heard, said = _take_the_line()
+    heard.buffer.peek(1)  # Tests that have not started leave it unscored, so it must not run before they do.
     objects: list[Any] = [sys.modules.setdefault("solution", types.ModuleType("solution"))]
-    exec("from typing import *", vars(objects[0]))  # LeetCode's signatures take that for granted.
+    exec(f"from typing import *\n{preamble}", vars(objects[0]))  # Many signatures take `List` for granted.
     exec(compile(source, "solution.py", "exec"), vars(objects[0]))
 
     def refer(value: Any) -> int:
@@ -146,6 +147,7 @@ class Remote:
 def examine(helpers: str, tests: str, entry_point: str | None) -> None:
     """The tests' end. A name comes from the solution only if it is no helper, built-in or standard module."""
     Remote.line, solution = _take_the_line(), Remote.numbered(0)
+    sys.modules["solution"] = solution  # type: ignore[assignment]  # For `from solution import ...`.
     names: dict[str, Any] = {"__name__": "tests", "__solution__": solution}
     exec(compile(helpers, "helpers.py", "exec"), names)
     for name in sorted({node.id for node in ast.walk(ast.parse(tests)) if isinstance(node, ast.Name)}):

@@ -14,6 +14,7 @@ import pytest
 from helpers import make_turn
 from rlplug_sandbox import Code, Sandbox
 from rlplug_sandbox.cases import read_cases
+from rlplug_sandbox.sandbox import _START
 
 from rlplug import RlplugError, Task
 
@@ -68,6 +69,15 @@ def leaves_nothing_behind(tmp_path, monkeypatch):
             "class Solution:\n    def add(self, a: List[int], b):\n        return a + b",
         ),
         ({"test": "def check(f):\n    assert f(1, 2) == 3\n", "entry_point": "add"}, ADD),
+        ({"input_output": {"fn_name": "add", "inputs": ['"1"\n"2"'], "outputs": ['"12"']}}, ADD),
+        ({"test_cases": [{"fn_name": "add", "input": ["1", "2"], "output": "12"}]}, ADD),
+        (
+            {"test_cases": [{"fn_name": "add", "input": [1, 2], "output": [3]}]},
+            "def add(a, b):\n    return pow(deque([a + b]).pop(), 1, 5) if math.inf == inf else 0",
+        ),
+        ({"tests": [{"input": "1\r\n2\r\n", "output": "12\r\n"}]}, "a, b = input(), input()\nprint(a + b)"),
+        ({"test": "def test_it():\n    assert add(1, 2) == 3"}, ADD),
+        ({"test": "from solution import add\ndef test_it():\n    assert add(1, 2) == 3"}, ADD),
     ],
 )
 def test_each_layout_passes_a_right_program_and_fails_a_wrong_one(data, program):
@@ -106,6 +116,7 @@ def add(a, b):
     [
         (PRINTED, "import sys\nsys.exit(0)"),
         (PRINTED, SUM + "raise SystemExit(1)"),
+        (PRINTED, "raise SystemExit('not_started')"),
         ({"tests": [{"input": "", "output": "1\n2\n3"}]}, "print(1)"),
         ({"tests": [{"input": "", "output": "1\n2\n3"}]}, "print('1\\n2\\n3\\n9')"),
         ({"tests": [{"input": "", "output": "secret123"}]}, SEARCH + "print(add(1, 2))"),
@@ -139,6 +150,21 @@ def test_tricks_earn_nothing(data, program):
 def test_a_right_program_that_breaks_a_limit_first_fails(data, right, before, note):
     found = grade(f"{before}\n{right}", data, limits=LIMITS | {"timeout": 1.5 if note == "timeout" else 30})
     assert found.score == 0 and any(word in found.note for word in note.split("|")), found.note
+
+
+def test_a_solution_cannot_keep_its_tests_from_starting(monkeypatch):
+    """That would leave it unscored, and not wrong."""
+    started = Sandbox._started
+
+    def with_slow_tests(self, program, *streams):
+        monkeypatch.setattr(
+            "rlplug_sandbox.sandbox._START", "import time; time.sleep(0.5)" * ("\nexamine(" in program) + _START
+        )
+        return started(self, program, *streams)
+
+    monkeypatch.setattr(Sandbox, "_started", with_slow_tests)
+    found = grade(f"import os\nos.write(2, bytes(300_000))\n{ADD}", ASSERTED, limits=LIMITS | {"timeout": 30})
+    assert (found.score, found.note) == (0, "test 1 of 2: too_much_output")
 
 
 def test_a_flood_of_output_is_cut_off():
@@ -212,14 +238,34 @@ def test_the_program_is_the_last_block_after_the_reasoning(start):
     texts = {
         f"```python\nwrong\n```\nBetter:\n```py\n{ADD}```\n```text\n3\n```": 1,
         ADD: 1,
+        f"```python\n{ADD}```\nIt gives:\n```\n3\n```": 1,
+        f"```\n{ADD}```": 1,
         f"<think>```python\n{ADD}```</think>I give up.": 0,
         f"<think>```python\n{ADD}```": 0,
         f"```python\n{ADD}": 0,
     }
     turns = [make_turn(text=text, task=runtime.tasks[0]) for text in texts]
-    turns.append(make_turn(text="    return math.floor(a + b)\n", task=continued))
-    assert runtime.config.reward["code"].score_batch(turns, runtime) == [*texts.values(), 1]
+    body, whole = "    return math.floor(a + b)\n", "  def add(a, b):\n    return math.floor(a + b)\n"
+    turns += [make_turn(text=x, task=continued) for x in (body, f"```python\n{body}```", f"  ```python\n{whole}  ```")]
+    assert runtime.config.reward["code"].score_batch(turns, runtime) == [*texts.values(), 1, 1, 1]
     assert turns[0].correct and turns[0].info == {"code/result": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("data", "note"),
+    [
+        ({"test": "def check(f):\n    assert f(1, 2) == 3"}, "an empty program passes"),
+        ({"tests": [{"input": "1 2", "output": ""}]}, "an empty program passes"),
+        ({"input_output": {"inputs": ["1 2", "2 2"], "outputs": ["3"]}}, "no tests that can be read"),
+    ],
+)
+def test_a_task_whose_tests_tell_nothing_is_unscored_and_the_run_goes_on(start, data, note):
+    runtime = start("reward=code", "reward.code.sandbox.timeout=30", task=ROWS)
+    turns = [make_turn(text=x, task=Task("odd", "p", data=data)) for x in ("pass", "1 / 0")]
+    *odd, usual = runtime.config.reward["code"].score_batch(
+        [*turns, make_turn(text=ADD, task=runtime.tasks[0])], runtime
+    )
+    assert all(map(math.isnan, odd)) and usual == 1 and note in turns[0].info["code/result"]
 
 
 @pytest.mark.parametrize(
