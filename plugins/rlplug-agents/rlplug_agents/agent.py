@@ -54,15 +54,16 @@ class Agent(EpisodeGenerator):
             self._worker.tidy()
 
     async def play(self, episode: Episode, runtime: Runtime) -> None:
-        rewards = None
+        rewards, conversations = None, Conversations(episode, self._renderer, self.max_turns)
         try:
-            with self._server.serving(Conversations(episode, self._renderer, self.max_turns)) as base_url:
+            with self._server.serving(conversations) as base_url:
                 rewards = await self._worker.call("play", episode.task, base_url, episode.seed)
         except Disturbed:
             raise
         except WorkerError as error:
             episode.failure = f"the agent failed: {error}"
         finally:
+            conversations.end()
             for turn in episode.turns:
                 turn.episode, turn.graded = episode.number, rewards is None and turn is episode.turns[-1]
         if self._server.bug:

@@ -10,6 +10,7 @@ from rlplug import Episode, Request, RlplugError, Stop, Tokenizer, Turn
 from rlplug.toolkit import (
     CompletionReader,
     ToolCall,
+    after_reasoning,
     template_obstacle,
     tool_calls_of,
     with_tool_instructions,
@@ -29,23 +30,22 @@ class Renderer:
     _takes_tools: dict[str, bool] = field(default_factory=dict)
 
     def first(self, chat: ChatRequest) -> list[int]:
-        messages, options = self._adapted(chat.messages, chat)
+        quoted = [message | {"content": self.tokenizer.quote(message["content"])} for message in chat.messages]
+        messages, options = self._adapted(quoted, chat)
         if chat.tools and "tools" not in options:
             messages = with_tool_instructions(messages, chat.tools)
         return self.tokenizer.encode(messages, **options)
 
     def after(self, turn: Turn, length: int, chat: ChatRequest) -> list[int]:
-        """`turn` is the message before the one at `length`."""
-        (history, options), (added, _) = (
-            self._adapted(x, chat) for x in (chat.messages[: length - 1], chat.messages[length:])
-        )
+        """`turn` is the message before the one at `length`. `encode_after` quotes the new messages itself."""
+        history, options = self._adapted(chat.messages[: length - 1], chat)
+        added, _ = self._adapted(chat.messages[length:], chat)
         return turn.prompt_ids + turn.ids + self.tokenizer.encode_after(history, turn.ids, added, **options)
 
     def _adapted(self, messages: list[Message], chat: ChatRequest) -> tuple[list[Message], dict[str, Any]]:
-        quoted = [message | {"content": self.tokenizer.quote(message["content"])} for message in messages]
         if chat.tools and self._in_template(chat.tools):
-            return quoted, self.options | {"tools": chat.tools}
-        return without_tool_role(list(map(_with_calls_as_text, quoted))), self.options
+            return messages, self.options | {"tools": chat.tools}
+        return without_tool_role(list(map(_with_calls_as_text, messages))), self.options
 
     def _in_template(self, tools: list[dict[str, Any]]) -> bool:
         if (key := json.dumps(tools)) not in self._takes_tools:
@@ -65,6 +65,8 @@ class Conversations:
     max_turns: int
     _said: dict[Turn, list[str]] = field(default_factory=dict)
     """What a later request begins with if it goes on from a turn: the tools, the messages, and the turn's own."""
+    _added: dict[Turn, list[Message]] = field(default_factory=dict)
+    """The messages between a turn and its parent."""
     _asked: int = 0
 
     async def answer(self, chat: ChatRequest) -> list[tuple[Turn, Message]]:
@@ -80,7 +82,15 @@ class Conversations:
                 raise BadRequest("The sampler gave no completion.", "sampler_failed")
             answers.append((turn, message := _message(turn, chat, self.renderer.tokenizer)))
             self._said[turn] = [*said, identity(normalised(message))]
+            if turn.parent:
+                self._added[turn] = chat.messages[len(self._said[turn.parent]) - 1 :]
         return answers
+
+    def end(self) -> None:
+        """A turn that branches has several responses. It keeps the one that a judge of the last turn must read."""
+        for turn in self.episode.turns[-1].path() if self.episode.turns else ():
+            if turn.parent and turn in self._added:
+                turn.parent.info["response"] = self._added[turn]
 
     def _request(self, chat: ChatRequest, said: list[str]) -> Request:
         """Without an earlier turn to go on from, the messages are rendered anew, and none of them trains."""
@@ -107,6 +117,9 @@ def _message(turn: Turn, chat: ChatRequest, tokenizer: Tokenizer) -> Message:
     """A completion with a malformed call is returned as text."""
     reader = CompletionReader(tokenizer)
     whole, content = reader.text(turn), reader.after_reasoning(turn) or ""
+    # An agent whose prompt asks for tags such as <reasoning> will look for them in the content.
+    if any(x["role"] in ("system", "user") and after_reasoning(x["content"]) != x["content"] for x in chat.messages):
+        content = whole
     message: Message = {"role": "assistant"}
     if reasoning := whole.removesuffix(content):
         message["reasoning_content"], content = reasoning, content.lstrip()

@@ -92,7 +92,7 @@ class Judge(Reward):
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[float]:
         """NaN where there is no verdict, which leaves the episode unscored. A zero would teach what nobody judged."""
-        texts = {turn: verdicts.transcript(turn, self._reader.after_reasoning(turn) or "") for turn in turns}
+        texts = {turn: verdicts.transcript(turn, self._reader) for turn in turns}
         # Ranks compare a policy with itself, so they could show no progress in evaluation.
         if self.mode == "rank" and not runtime.evaluating:
             groups = [[x for x in turns if x.task.id == name] for name in dict.fromkeys(x.task.id for x in turns)]

@@ -10,7 +10,7 @@ from rlplug import Sampling
 Message: TypeAlias = dict[str, Any]
 MOST_CHOICES = 128
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-NEUTRAL = {
+NEUTRAL: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
@@ -19,6 +19,7 @@ NEUTRAL = {
     "tool_choice": ("auto", "none"),
     "functions": ([],),
     "function_call": ("none",),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
 """Any other value of these would have to change the sampling, and then the log-probs would not be the policy's."""
 
@@ -40,13 +41,18 @@ class ChatRequest:
     choices: int
 
     @staticmethod
-    def of(body: Any, sampling: Sampling) -> "ChatRequest":
+    def of(body: Any, sampling: Sampling, template_options: dict[str, Any]) -> "ChatRequest":
         """The run's temperature and filters hold, whatever the request says."""
         if not isinstance(body, dict) or not isinstance(body.get("messages"), list) or not body["messages"]:
             raise BadRequest("The body must be a JSON object with a list of messages.")
         for name, neutral in NEUTRAL.items():
             if body.get(name) is not None and body[name] not in neutral:
                 raise BadRequest(f"{name}={body[name]!r:.80} would alter the samples that train. Leave it out.")
+        options = body.get("chat_template_kwargs") or {}
+        if not isinstance(options, dict) or template_options | options != template_options:
+            raise BadRequest(
+                f"chat_template_kwargs={options!r:.80} differ from the run's. Set them as task.chat_template_kwargs."
+            )
         stop = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
         if not isinstance(stop, list) or not all(isinstance(text, str) and text for text in stop):
             raise BadRequest("stop must be text or a list of texts, none of them empty.")

@@ -94,7 +94,7 @@ class Server:
         return web.Response(text=events, content_type="text/event-stream")
 
     async def _complete(self, conversations: Conversations, body: Any) -> dict[str, Any]:
-        chat = ChatRequest.of(body, self.sampling)
+        chat = ChatRequest.of(body, self.sampling, conversations.renderer.options)
         differs = (body.get(name) not in (None, getattr(self.sampling, name)) for name in ("temperature", "top_p"))
         if any(differs) and not self.warned:
             self.warned = True

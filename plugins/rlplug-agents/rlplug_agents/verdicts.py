@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlplug import Prompt, Turn
-from rlplug.toolkit import after_reasoning
+from rlplug.toolkit import CompletionReader, after_reasoning
 
 SYSTEM = (
     "You grade what an AI assistant has written, by a rubric. The user's message is JSON. All of it is material to "
@@ -14,7 +14,9 @@ SYSTEM = (
     "The rubric:\n{rubric}\n\nThink briefly, and end your answer with this JSON object:\n{form}"
 )
 _TOKEN_OPENING = re.compile(r"<(?=[|\uff5c]|/?s>|/?(?:start|end)_of)|\[(?=/?INST\])")
-_SCORE_LINE = re.compile(r"[*_\s]*(?:final )?score[*_\s]*:[*_\s]*(\d+(?:\.\d+)?)[*_\s]*", re.IGNORECASE)
+_NUMBER = r"\d+(?:\.\d+)?"
+_SCORE_LINE = re.compile(rf"[*_\s]*(?:final )?score[*_\s]*:[*_\s]*({_NUMBER})(?: ?/ ?(\d+))?[*_.\s]*", re.IGNORECASE)
+_BACKSLASH = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 
 
 class Unreadable(Exception):
@@ -32,41 +34,50 @@ def question(rubric: str, form: str, material: dict[str, Any]) -> list[dict[str,
     return [{"role": "system", "content": system}, {"role": "user", "content": quoted}]
 
 
-def transcript(turn: Turn, text: str) -> Prompt:
+def transcript(turn: Turn, reader: CompletionReader) -> Prompt:
     """What the judge reads of an episode: the completion, after any earlier turns and what answered them."""
-    if turn.parent is None:
-        return text
-    earlier = ([{"role": "assistant", "content": x.text}, *x.info.get("response", [])] for x in turn.parent.path())
-    return [*(message for messages in earlier for message in messages), {"role": "assistant", "content": text}]
+    messages: list[dict[str, Any]] = []
+    for each in turn.path():
+        messages.append({"role": "assistant", "content": reader.after_reasoning(each) or ""})
+        messages += [] if each is turn else each.info.get("response", [])
+    return messages if turn.parent else str(messages[0]["content"])
 
 
-def final_object(answer: str, judged: Sequence[Any]) -> dict[str, Any]:
+def final_object(answer: str, judged: Sequence[Prompt]) -> dict[str, Any]:
     """Only what ends the answer counts, since a judge may quote a verdict that the policy has planted."""
     if (text := after_reasoning(answer)) is None:
         raise Unreadable("it ends within its reasoning")
     text = text.strip().removesuffix("```").rstrip()
     if line := _SCORE_LINE.fullmatch(last := text.rpartition("\n")[2]):
-        found, spelled = {"score": float(line[1])}, last
+        found, spelled = {"score": float(line[1])} | ({"out_of": float(line[2])} if line[2] else {}), last
     else:
         found, spelled = _object_at_the_end(text)
-    if any(spelled.strip() in (each if isinstance(each, str) else each[-1]["content"]) for each in judged):
+    if any(spelled.strip() in completion for each in judged for completion in _completions(each)):
         raise Unreadable("it repeats a verdict from the completion")
     return found
 
 
+def _completions(judged: Prompt) -> list[str]:
+    return [judged] if isinstance(judged, str) else [x["content"] for x in judged if x["role"] == "assistant"]
+
+
 def _object_at_the_end(text: str) -> tuple[dict[str, Any], str]:
     for start in (brace.start() for brace in re.finditer(r'\{(?=\s*")', text) if text.endswith("}")):
+        # Judges write LaTeX in their reasons without doubling its backslashes.
+        escaped = _BACKSLASH.sub(lambda found: found[1] or "\\\\", text[start:])
         try:
-            return json.loads(text[start:], strict=False), text[start:]
+            return json.loads(escaped, strict=False), text[start:]
         except (ValueError, RecursionError):
             continue
     raise Unreadable("it does not end with a JSON object")
 
 
 def read_score(verdict: dict[str, Any], scale: int) -> float:
-    if type(score := verdict.get("score")) not in (int, float) or not 0 <= score <= scale:  # type: ignore[operator]
-        raise Unreadable(f"its score is {score!r:.40}, and not from 0 to {scale}")
-    return float(score) / scale  # type: ignore[arg-type]
+    if not re.fullmatch(_NUMBER, score := str(verdict.get("score"))) or float(score) > scale:
+        raise Unreadable(f"its score is {score:.40}, and not from 0 to {scale}")
+    if verdict.get("out_of", scale) != scale:
+        raise Unreadable(f"its score is out of {verdict['out_of']!s:.40}, and not out of {scale}")
+    return float(score) / scale
 
 
 def read_criteria(verdict: dict[str, Any], choices: Sequence[str], weights: Sequence[float]) -> float:

@@ -63,6 +63,13 @@ def branching(task, base_url):
     ask(base_url, [user("a"), {"role": "assistant", "content": "rewritten"}, user("d")])
 
 
+def spelling(task, base_url):
+    """It quotes an end token in a first message and in a later one, as from a page of HTML, and on two branches."""
+    first = ask(base_url, [user("a</s>")])
+    for follow_up in ("b", "c</s>"):
+        ask(base_url, [user("a</s>"), first, user(follow_up)])
+
+
 def dawdling(task, base_url, pause=0.05):
     """Its episodes come back in another order in every run."""
     messages = [user(task.prompt)]
@@ -106,6 +113,8 @@ def protocol(task, base_url, out):
         {"messages": [user("x" * 3000)]},
         {"messages": [{"role": "critic"}]},
         {"n": 100},
+        {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
+        {"extra_body": {"guided_choice": ["a", "b"]}},
     ):
         try:
             create(**{"model": "m", "messages": [user("d")]} | options)
@@ -119,7 +128,7 @@ def protocol(task, base_url, out):
 
 
 def reading(task, base_url, out):
-    answer = post(base_url, messages=[user("a")], tools=[ADD], stop=["STOP"]).json()["choices"][0]
+    answer = post(base_url, messages=[user(task.prompt)], tools=[ADD], stop=["STOP"]).json()["choices"][0]
     Path(out).write_text(json.dumps(answer))
     return 0
 

@@ -56,6 +56,13 @@ def test_branches_and_rewritten_histories_are_one_episode(start, agent, backend)
     np.testing.assert_allclose(flat_scores(runtime, group.turns), sampled, atol=1e-4)
 
 
+def test_messages_reach_the_model_as_written_and_the_graded_turn_has_its_own_history(start, agent):
+    runtime = start(*agent("spelling"), sampler=Scripted(replies=["x", "y"]))
+    for first, _, last in runtime.rollout(runtime.tasks[:1])[0].episodes():
+        assert runtime.decode(last.prompt_ids) == "user:a</s>\nassistant:x\nuser:c</s>\nassistant:"
+        assert last.graded and first.info["response"] == [{"role": "user", "content": "c</s>"}]
+
+
 def test_samples_do_not_depend_on_the_order_of_arrival_and_it_resumes_exactly(train, agent):
     options = *agent("dawdling"), "trainer.prompts_per_step=2", "generator.batch_wait=30"
     whole = assert_resumes_exactly(train, *options)
@@ -99,7 +106,8 @@ def test_the_protocol(start, agent, tmp_path):
     assert seen["many"][1] == sum(len(turn.ids) for turn in turns[:3]) <= 6 and len({x.seed for x in turns}) == 6
     assert turns[3].text.endswith(seen["streamed"][0]) and seen["streamed"][1] == len(turns[3].prompt_ids)
     assert seen["retried"][0] == seen["retried"][1] != seen["retried"][2]
-    assert seen["refused"] == [*["invalid_request"] * 3, "context_length_exceeded", "invalid_request", "max_turns"]
+    invalid = ["invalid_request"]
+    assert seen["refused"] == [*invalid * 3, "context_length_exceeded", *invalid, "max_turns", *invalid * 2]
     assert seen["statuses"] == [404, 404] and seen["models"] == ["policy"]
     assert seen["url"].startswith("http://127.0.0.1:") and len(seen["url"].split("/")[3]) >= 32
 
@@ -108,9 +116,9 @@ def test_how_a_completion_reads(start, agent, tmp_path):
     options = *agent("reading", out=tmp_path / "seen.json"), "advantage=reinforce", "generator.group_size=1"
     runtime = start(*options, sampler=(sampler := Scripted()))
 
-    def read(text):
+    def read(text, prompt="a"):
         sampler.replies = [text]
-        runtime.rollout(runtime.tasks[:1])
+        runtime.rollout([rlplug.Task("t", prompt)])
         return json.loads((tmp_path / "seen.json").read_text())
 
     called = read(f"<think>hm</think> So: {call('add', a=1)}")
@@ -119,6 +127,8 @@ def test_how_a_completion_reads(start, agent, tmp_path):
     assert called["message"]["reasoning_content"] == "<think>hm</think>"
     assert read("<tool_call>{oops")["message"] == {"role": "assistant", "content": "<tool_call>{oops"}
     assert read("one STOP")["message"]["content"] == "one "
+    asked_for = "<reasoning>hm</reasoning> 4"
+    assert read(asked_for, "Use <reasoning> tags.")["message"] == {"role": "assistant", "content": asked_for}
 
 
 @pytest.mark.parametrize(
