@@ -202,3 +202,21 @@ class Counting:
 
     async def get_reward(self):
         return float(self.counter == self.target)
+
+
+class Walking:
+    def __init__(self, stride=1):
+        self.stride = stride
+
+    def reset(self, prompt, id):
+        self.place, self.seen, self.visits, self.falls = (0, 0), set(), {}, 0
+
+    def walk(self) -> None:
+        """Goes east."""
+        self.place = (self.place[0] + self.stride, 0)
+        self.seen.add(self.place)
+        self.visits[self.place[0]] = 1
+
+    @property
+    def steps_per_fall(self):
+        return len(self.seen) / self.falls

@@ -109,6 +109,26 @@ def test_a_class_for_trls_environment_factory_runs_unchanged(chat):
     assert [x["content"] for x in hit.turns[0].info["response"]] == ["2", "Error: ValueError: only upwards"]
 
 
+def test_of_several_trl_environments_each_task_gets_its_own_with_only_its_tools(chat):
+    def arrived(environments, environment, **_):
+        return [
+            float(env.place == (2, 0) and env.seen == {(2, 0)} and env.visits.get(2) == 1) if name == "walk" else None
+            for env, name in zip(environments, environment, strict=True)
+        ]
+
+    rows = [{"prompt": "count", "environment": "count", "target": 3}, {"prompt": "go", "environment": "walk", "id": 1}]
+    options = "generator=environment", "generator.group_size=2", "task.eval_fraction=0", *chat
+    options += f"generator.env.count={SAMPLES}:Counting", f"generator.env.walk={SAMPLES}:Walking"
+    sampler = Scripted(replies=[call("increment", step=3) + call("walk"), "done"])
+    with loaded(*options, "generator.env_kwargs.walk.stride=2", task=rows, sampler=sampler, reward=arrived) as runtime:
+        groups = runtime.rollout(runtime.tasks)
+        shown = [runtime.decode(group.turns[0].prompt_ids).partition("user:")[0] for group in groups]
+        with pytest.raises(RlplugError, match=r"odd has None in the column environment\. Give one of: count, walk"):
+            runtime.rollout([rlplug.Task("odd", "go")])
+    assert shown == ["[increment]", "[walk]"] and [list(group.returns()) for group in groups] == [[1, 1]] * 2
+    assert [group.turns[0].info["tool_outcomes"] for group in groups] == [["ok", "malformed"], ["malformed", "ok"]]
+
+
 @contextmanager
 def openenv(sessions, action):
     with socket.create_server(("127.0.0.1", 0)) as listener:

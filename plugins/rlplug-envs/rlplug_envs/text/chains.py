@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from rlplug import Config, Episode, Pace, Prompt, Request, RlplugError, Runtime, Stop, Tokenizer, Turn, option
+from rlplug import Config, Episode, Pace, Prompt, Request, RlplugError, Runtime, Stop, Task, Tokenizer, Turn, option
 from rlplug.toolkit import EpisodeGenerator
 from rlplug_envs.hosting import HostedConcurrently
 
@@ -48,7 +48,7 @@ class Chains(EpisodeGenerator):
             if getattr(part, "bootstrap", False):
                 raise RlplugError(f"Here a truncated completion does not truncate its episode. Remove {key}.bootstrap.")
 
-    def template_options(self, runtime: Runtime) -> dict[str, Any]:
+    def template_options(self, task: Task, runtime: Runtime) -> dict[str, Any]:
         return dict(runtime.config.task.chat_template_kwargs)
 
     def close(self) -> None:
@@ -71,7 +71,7 @@ class Chains(EpisodeGenerator):
 
     async def play(self, episode: Episode, runtime: Runtime) -> None:
         """`history` is for the chat template to see what comes next. The model sees only the turns' own ids."""
-        tokenizer, options = tokenizer_of(runtime), self.template_options(runtime)
+        tokenizer, options = tokenizer_of(runtime), self.template_options(episode.task, runtime)
         async with self._in_order:
             history = await self.begin(episode, runtime)
         request = Request(episode.task, tokenizer.encode(history, **options), self.sampling)

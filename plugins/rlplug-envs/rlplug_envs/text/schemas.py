@@ -7,10 +7,14 @@ import inspect
 import json
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 from rlplug import RlplugError
 
+Schemas: TypeAlias = dict[str, dict[str, Any]]
+"""A set of tools, by their names."""
+ONLY_TOOLSET = ""
+"""The name of the set where all tasks get the same tools."""
 NAMES = {
     str: "string",
     int: "integer",

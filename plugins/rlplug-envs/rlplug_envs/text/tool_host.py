@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rlplug.toolkit import ToolCall, load_target, seed_globals, separate_global_generators
-from rlplug_envs.text.schemas import schema_of
+from rlplug_envs.text.schemas import ONLY_TOOLSET, Schemas, schema_of
 
 TOLD = (Exception, SystemExit, asyncio.CancelledError)
 """The model's arguments may be the cause of these, so the model hears of them."""
@@ -21,8 +21,8 @@ class Host:
         self._functions = {target.rpartition(":")[2]: load_target(target, modules) for target in targets}
         self._schemas = {name: schema_of(name, function) for name, function in self._functions.items()}
 
-    def schemas(self) -> dict[str, dict[str, Any]]:
-        return self._schemas
+    def toolsets(self) -> dict[str, Schemas]:
+        return {ONLY_TOOLSET: self._schemas}
 
     def run(self, episode: int, call: ToolCall, seed: int, limit: int) -> Any:
         return run_tool(self._functions[call.name], call, seed, limit)

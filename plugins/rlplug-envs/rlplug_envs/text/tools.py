@@ -18,14 +18,14 @@ from rlplug.toolkit import (
 )
 from rlplug_envs.hosting import HostedConcurrently
 from rlplug_envs.text.chains import Chains, Messages, tokenizer_of
-from rlplug_envs.text.schemas import objection
+from rlplug_envs.text.schemas import ONLY_TOOLSET, Schemas, objection
 
 logger = logging.getLogger("rlplug.envs")
 
 
 @dataclass(kw_only=True)
 class ToolUse(Chains):
-    """The model calls tools and reads their results, until it completions without a call."""
+    """The model calls tools and reads their results, until it answers without a call."""
 
     describe_in: Literal["auto", "template", "system"] = "auto"
     """Where the model learns of the tools. With auto, in the system message if the chat template will not do."""
@@ -35,14 +35,21 @@ class ToolUse(Chains):
     timeout: float = option(10.0, above=0)
     max_timeouts: int = option(3, at_least=0)
     """So many timeouts of one tool in a row go back to the model as errors. One more ends the run."""
-    _schemas: dict[str, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
+    _toolsets: dict[str, Schemas] = field(default_factory=dict, init=False, repr=False)
     _in_template: bool = field(default=False, init=False, repr=False)
     _timeouts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
     _answers: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
     @abstractmethod
     def host(self) -> HostedConcurrently:
-        """Starts the worker, whose object has `schemas` and `run`."""
+        """Starts the worker, whose object has `toolsets` and `run`."""
+
+    def toolset_of(self, task: Task) -> str:
+        """The name of the set of tools that a task gets."""
+        return ONLY_TOOLSET
+
+    def _schemas(self, task: Task) -> Schemas:
+        return self._toolsets[self.toolset_of(task)]
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -53,17 +60,17 @@ class ToolUse(Chains):
 
     def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
         self._start(tokenizer, template_options)
-        return len(tokenizer.encode(self.opening(task, task.prompt), **template_options, **self._for_template()))
+        return len(tokenizer.encode(self.opening(task, task.prompt), **template_options, **self._for_template(task)))
 
     def setup(self, runtime: Runtime) -> None:
         self._start(tokenizer_of(runtime), runtime.config.task.chat_template_kwargs)
 
     def _start(self, tokenizer: Tokenizer, template_options: dict[str, Any]) -> None:
-        if self._schemas:
+        if self._toolsets:
             return
         self._hosted = self.host()
-        self._schemas = self._hosted.worker.call_now("schemas", timeout=max(self.timeout, 60))
-        schemas = [*self._schemas.values()]
+        self._toolsets = self._hosted.worker.call_now("toolsets", timeout=max(self.timeout, 60))
+        schemas = [schema for toolset in self._toolsets.values() for schema in toolset.values()]
         obstacle = None if self.describe_in == "system" else template_obstacle(tokenizer, schemas, template_options)
         if obstacle and self.describe_in == "template":
             raise RlplugError(f"The model's chat template {obstacle}. Set generator.describe_in=system.")
@@ -71,11 +78,11 @@ class ToolUse(Chains):
             logger.warning("The model's chat template %s. The system message describes the tools instead.", obstacle)
         self._in_template = self.describe_in != "system" and not obstacle
 
-    def template_options(self, runtime: Runtime) -> dict[str, Any]:
-        return super().template_options(runtime) | self._for_template()
+    def template_options(self, task: Task, runtime: Runtime) -> dict[str, Any]:
+        return super().template_options(task, runtime) | self._for_template(task)
 
-    def _for_template(self) -> dict[str, Any]:
-        return {"tools": [*self._schemas.values()]} if self._in_template else {}
+    def _for_template(self, task: Task) -> dict[str, Any]:
+        return {"tools": [*self._schemas(task).values()]} if self._in_template else {}
 
     async def begin(self, episode: Episode, runtime: Runtime) -> Prompt:
         return self.opening(episode.task, episode.task.prompt)
@@ -86,7 +93,7 @@ class ToolUse(Chains):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._in_template:
             return messages
-        return with_tool_instructions(without_tool_role(messages), [*self._schemas.values()])
+        return with_tool_instructions(without_tool_role(messages), [*self._schemas(task).values()])
 
     async def respond(self, episode: Episode, runtime: Runtime) -> Messages | None:
         calls = tool_calls_of(episode.turns[-1], tokenizer_of(runtime))
@@ -108,12 +115,12 @@ class ToolUse(Chains):
             turn.info["unanswered"], turn.text = turn.text, ""
 
     async def _answer(self, place: int, call: ToolCall | MalformedCall, episode: Episode, runtime: Runtime) -> str:
-        turn = episode.turns[-1]
+        turn, schemas = episode.turns[-1], self._schemas(episode.task)
         if isinstance(call, MalformedCall):
             text, outcome = call.problem, "malformed"
-        elif call.name not in self._schemas:
-            text, outcome = f"there is no tool '{call.name}'. The tools are: {', '.join(self._schemas)}", "malformed"
-        elif problem := objection(call.arguments, self._schemas[call.name]):
+        elif call.name not in schemas:
+            text, outcome = f"there is no tool '{call.name}'. The tools are: {', '.join(schemas)}", "malformed"
+        elif problem := objection(call.arguments, schemas[call.name]):
             text, outcome = problem, "malformed"
         else:
             text, outcome = await self._run(call, turn.seed + place, episode)
@@ -147,7 +154,7 @@ class ToolUse(Chains):
 
 @dataclass(kw_only=True)
 class Tools(ToolUse):
-    """The model calls your Python functions and reads their results, until it completions without a call."""
+    """The model calls your Python functions and reads their results, until it answers without a call."""
 
     functions: list[str] = field(default_factory=lambda: ["rlplug_envs.text.products:multiply"])
     """FILE.py:NAME or module:NAME of each."""
