@@ -34,6 +34,7 @@ def table_rows(
             header = [cell.strip() for cell in cells]
             check_distinct(header, f"{name}, line {number}")
             folded, table.width = list(map(_folded, header)), _width(header)
+            table.look_for_spaces(number - 1)
             table.look_for_stray_quotes(number)
         elif not verbatim and _folded(cells[0]) in folded and _is_header(cells, folded):
             header = _header_again(cells, header, f"{name}, line {number}")
@@ -59,13 +60,14 @@ class _Table:
     verbatim: bool
     width: int = 0
     """The header's, once that has been read."""
+    _spaced: bool = field(default=False, init=False)
     _stray_quotes: bool = field(default=False, init=False)
 
     def records(self, start: int) -> Iterator[tuple[int, list[str]]]:
         """The cells of each row that is not blank, with its line number."""
         while start < len(self.lines):
             try:
-                cells, end = self._quoted(start) if '"' in self.lines[start] else (self._as_written(start), start + 1)
+                cells, end = self._quoted(start) if '"' in self.lines[start] else (self._unquoted(start), start + 1)
             except csv.Error as error:
                 raise RlplugError(
                     f"{self.name}, line {start + 1}: {error}. Close each quoted cell, and double a quote inside one."
@@ -76,6 +78,12 @@ class _Table:
 
     def fits(self, cells: list[str]) -> bool:
         return len(cells) == self.width or not self.width or (len(cells) > self.width >= _width(cells))
+
+    def look_for_spaces(self, header: int) -> None:
+        """A header typed as `prompt, completion` shows that the spaces belong to the delimiters, not to the cells."""
+        later = self._as_written(header)[1 : self.width]
+        if later and self.delimiter != "\t" and not self.verbatim:
+            self._spaced = all(cell.startswith(" ") for cell in later)
 
     def look_for_stray_quotes(self, start: int) -> None:
         """Spreadsheets quote a TSV's cells. Scripts and people often do not, and then a quote is part of the text."""
@@ -90,9 +98,15 @@ class _Table:
                 return
             start = record[1]
 
+    def _unquoted(self, index: int) -> list[str]:
+        cells = self._as_written(index)
+        return [cell.lstrip(" ") for cell in cells] if self._spaced else cells
+
     def _quoted(self, start: int) -> Record:
         if self.verbatim:
             return self._parse(start)
+        if self._spaced and (spaced := self._fitting(start, after_spaces=True)):
+            return spaced
         record = self._fitting(start)
         # Where quotes are text, a cell counts as quoted only if it has to be: for a tab, a line break or a quote.
         if self._stray_quotes and self.fits(written := self._as_written(start)):

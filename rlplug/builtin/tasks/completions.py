@@ -1,5 +1,6 @@
 """Reads the completions that rows give: one to imitate, or a chosen and a rejected one."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -9,6 +10,7 @@ from rlplug.builtin.tasks.columns import PROMPT_KEYS, Header
 from rlplug.toolkit import Row
 
 RowType: TypeAlias = Literal["prompt", "completion", "preference"]
+Messages: TypeAlias = list[dict[str, Any]]
 COMPLETION_KEYS = (
     *("completion", "messages", "conversations", "conversation"),
     *("response", "output", "chosen", "solution", "answer", "text"),
@@ -37,18 +39,19 @@ def holds_its_prompt(header: Header, key: str) -> bool:
     return key.strip().casefold() == "text" or not isinstance(_cell(header.rows[0], key), str)
 
 
-def read_completions(row: Row, keys: Sequence[str], has_prompt: bool) -> tuple[Prompt | None, list[Prompt]]:
-    """Also the prompt, where the completions hold it themselves."""
+def read_completions(
+    row: Row, keys: Sequence[str], has_prompt: bool, asked: Messages
+) -> tuple[Prompt | None, list[Prompt]]:
+    """Also the prompt, where the completions hold it or part of it. `asked` are the prompt column's messages."""
     sides = [_cell(row, key) for key in keys]
     if len(sides) == 2 and sides[0] == sides[1]:
         raise RlplugError(f"{row.place}: '{keys[0]}' and '{keys[1]}' are the same, so neither is better. Drop the row.")
     chats = [side for side in sides if not isinstance(side, str)]
     prompt: Prompt | None = None
     if chats and (chats[0][0]["role"] != "assistant" or not has_prompt):
-        prompt, sides = _split_chats(row, keys, chats)
+        prompt, sides = _split_chats(row, keys, chats, asked)
     elif not has_prompt:
-        # Without its last word, which a tokenizer may join with what follows.
-        prompt = str(sides[0])[: _shared(*sides)].rpartition(" ")[0] if len(sides) == 2 else ""
+        prompt = _common_text(row, keys, *map(str, sides)) if len(sides) == 2 else ""
         sides = [side[len(prompt) :] for side in sides]
     for key, side in zip(keys, sides, strict=True):
         if not isinstance(side, str):
@@ -56,19 +59,45 @@ def read_completions(row: Row, keys: Sequence[str], has_prompt: bool) -> tuple[P
     return prompt, sides
 
 
-def _split_chats(row: Row, keys: Sequence[str], chats: list[list[dict[str, Any]]]) -> tuple[Prompt, list[Prompt]]:
+def _common_text(row: Row, keys: Sequence[str], chosen: str, rejected: str) -> str:
+    """Without its last word, which a tokenizer may join with what follows. Chinese has no spaces to find one by."""
+    shared = chosen[: _shared(chosen, rejected)]
+    prompt = shared.rpartition(" ")[0] or re.sub(r"(?a)\s*\w*\Z", "", shared)
+    if not prompt.strip():
+        raise _no_prompt(row, keys)
+    return prompt
+
+
+def _split_chats(row: Row, keys: Sequence[str], chats: list[Messages], asked: Messages) -> tuple[Prompt, list[Prompt]]:
     """One conversation goes on from the first completion to a user. Two go on from where they differ."""
     if len(chats) < len(keys):
         raise RlplugError(f"{row.place}: of '{keys[0]}' and '{keys[1]}', only one has messages. Write both alike.")
+    earlier = _not_repeated(asked, chats[0])
+    chats = [earlier + chat for chat in chats]
     roles = [message["role"] for message in chats[0]]
     if len(chats) == 2:
         start = _shared(*chats)
     else:
-        asked = roles.index("user") if "user" in roles else 0
-        start = next((n for n in range(asked + 1, len(roles)) if roles[n] == "assistant"), len(roles))
+        first = max((roles.index("user") if "user" in roles else 0) + 1, len(earlier))
+        start = next((n for n in range(first, len(roles)) if roles[n] == "assistant"), len(roles))
     if not start:
-        raise RlplugError(f"{row.place}: '{keys[0]}' and '{keys[-1]}' begin differently. Give both the same prompt.")
+        raise _no_prompt(row, keys)
     return chats[0][:start], [chat[start:] for chat in chats]
+
+
+def _not_repeated(asked: Messages, chat: Messages) -> Messages:
+    """A completion may repeat its prompt's messages, or go on from them with a tool's result or a user's message."""
+    if not asked or chat[0]["role"] == "system":
+        return []
+    before, after = ([(x["role"], message_text(x).strip()) for x in messages] for messages in (asked, chat))
+    return next(asked[:n] for n in range(len(asked) + 1) if before[n:] == after[: len(asked) - n])
+
+
+def _no_prompt(row: Row, keys: Sequence[str]) -> RlplugError:
+    return RlplugError(
+        f"{row.place}: '{keys[0]}' and '{keys[-1]}' begin differently, so they hold no prompt. Begin both with it, "
+        f"or set task.prompt_key to the column that has it. The columns are: {', '.join(row.columns):.200}."
+    )
 
 
 def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:

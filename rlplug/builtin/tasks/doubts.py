@@ -30,6 +30,11 @@ def doubts_of_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Itera
     yield from _rival_columns(reader, section)
     chats = _unusual_chats(reader, tasks)
     yield from _counted([row for row, chat in chats if _asks_nothing(chat)], "have only empty messages from the user")
+    yield from _typed_spaces(reader, tasks)
+    if reader.completions and (reader.system or reader.columns.system):
+        whole = [row for row, task in zip(reader.header.rows, tasks, strict=True) if not task.prompt]
+        for doubt in _counted(whole, "are whole texts, so the system prompt is not used"):
+            yield f"{doubt} To use it, give a prompt and a completion, or messages."
     if reader.last_turn is None:
         yield from _answer_in_prompt(reader, chats, section)
     if reader.columns.answer or reader.answer_from_turn:
@@ -67,6 +72,19 @@ def _rival_columns(reader: Reader, section: str) -> Iterator[str]:
         )
     if columns.system is None and reader.system and (system := header.find("system")):
         yield f"{section}.system takes the place of the column {system!r}. To use that, set {section}.system=null."
+
+
+def _typed_spaces(reader: Reader, tasks: Sequence[Task]) -> Iterator[str]:
+    """After plain text or a prefill, a space parts the completion from its prompt. A new message begins without one."""
+    if reader.completions and reader.header.rows[0].textual:
+        spaced = [
+            row
+            for row, task in zip(reader.header.rows, tasks, strict=True)
+            if not (isinstance(task.prompt, str) or ends_with_assistant(task.prompt))
+            and any(isinstance(side, str) and side.startswith(" ") for side in task.completions)
+        ]
+        for doubt in _counted(spaced, "have a completion that begins with a space, which the model may learn"):
+            yield f"{doubt} Remove the spaces after the commas, or type them in the header too."
 
 
 def _unusual_chats(reader: Reader, tasks: Sequence[Task]) -> list[Chat]:

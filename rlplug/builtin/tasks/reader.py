@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlplug import Prompt
-from rlplug.builtin.tasks.cells import lookup, message_text
+from rlplug.builtin.tasks.cells import holds_messages, lookup, message_text, read_prompt
 from rlplug.builtin.tasks.columns import Columns, Header, ends_with_assistant
 from rlplug.builtin.tasks.completions import read_completions
 from rlplug.builtin.tasks.gold import read_answers
@@ -30,8 +30,10 @@ class Reader:
     """The column of the completion, or those of a pair."""
 
     def read_given(self, row: Row) -> tuple[Prompt, list[str], list[Prompt]]:
-        has_prompt = self.template is not None or self.columns.prompt not in (None, *self.completions)
-        own, completions = read_completions(row, self.completions, has_prompt)
+        key = None if self.columns.prompt in self.completions else self.columns.prompt
+        asked = read_prompt(row, key) if key and holds_messages(lookup(row.columns, key)) else []
+        assert isinstance(asked, list)
+        own, completions = read_completions(row, self.completions, bool(key) or self.template is not None, asked)
         if own == "":
             return "", self.read(row, own)[1], completions
         return *self.read(row, own), completions
@@ -56,6 +58,7 @@ class Reader:
         }
         keys = {use: [key for key in given if key] for use, given in uses.items()}
         said = [f"the {use} from {' and '.join(map(repr, given))}" for use, given in keys.items() if given]
+        said += ["the prompt from their common beginning"] if len(self.completions) == 2 and not keys["prompt"] else []
         said += ["the answer from the last turn"] if self.answer_from_turn else [] if keys["answer"] else ["no answer"]
         read = {name for given in keys.values() for key in given for name in self.header.column_of(key)[:1]}
         notes = [f"{self.header.source} has {len(self.header.rows):,} rows. They give {', '.join(said)}."]

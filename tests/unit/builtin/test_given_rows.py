@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from row_helpers import assistant, system, user
+from row_helpers import assistant, read_rows, system, user
 
 import rlplug
 from rlplug import RlplugError
 
 CHAT = system("be brief") + user("a") + assistant("b") + user("c") + assistant("d")
+RESULT = [{"role": "tool", "content": "4"}]
 SHAREGPT = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 
 
@@ -33,6 +34,10 @@ def load(rows, algorithm="sft", **options):
         ({"chat": CHAT}, {"prompt_key": "chat"}, CHAT[:2], CHAT[2:]),
         ({"messages": assistant("hello") + CHAT[1:3]}, {}, assistant("hello") + user("a"), assistant("b")),
         ({"conversations": SHAREGPT}, {}, user("a"), assistant("b")),
+        ({"prompt": CHAT[:3], "completion": RESULT + CHAT[2:]}, {}, CHAT[:3] + RESULT, CHAT[2:]),
+        ({"prompt": CHAT[:3], "completion": CHAT[3:]}, {}, CHAT[:4], CHAT[4:]),
+        ({"prompt": CHAT[:2], "completion": CHAT[1:]}, {}, CHAT[:2], CHAT[2:]),
+        ({"prompt": CHAT[1:2], "messages": CHAT}, {}, CHAT[:2], CHAT[2:]),
         ({"text": "all of it"}, {}, "", "all of it"),
     ],
 )
@@ -47,6 +52,8 @@ def test_a_completion(row, options, prompt, completion):
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "a", ["b", "c"]),
         ({"question": "a", "Chosen": "b", "Rejected": "c"}, user("a"), ["b", "c"]),
         ({"chosen": "the sky is blue", "rejected": "the sky is black"}, "the sky is", [" blue", " black"]),
+        ({"chosen": "天空是蓝色的", "rejected": "天空是黑色的"}, "天空是", ["蓝色的", "黑色的"]),
+        ({"prompt": CHAT[:2], "chosen": CHAT[1:3], "rejected": CHAT[1:2] + CHAT[4:]}, CHAT[:2], [CHAT[2:3], CHAT[4:]]),
         ({"chosen": CHAT, "rejected": CHAT[:4] + assistant("e")}, CHAT[:4], [assistant("d"), assistant("e")]),
         (
             {"prompt": "a", "chosen": CHAT[1:3], "rejected": user("a") + assistant("e")},
@@ -68,6 +75,7 @@ def test_a_pair(row, prompt, sides):
         ("sft", {"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": " "}, "missing or empty"),
         ("sft", {"prompt": "a", "completion": "b"}, {"prompt": "a"}, "missing or empty"),
         ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": "a b", "rejected": "a b"}, "are the same"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": "good", "rejected": "great"}, "task.prompt_key"),
         ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": CHAT, "rejected": CHAT[1:]}, "begin differently"),
         ("dpo", {"chosen": "a b", "rejected": "a c"}, {"chosen": CHAT, "rejected": CHAT[:3]}, "no assistant turn"),
     ],
@@ -77,11 +85,33 @@ def test_a_bad_row_is_named(algorithm, good, bad, message):
         load([good, good, bad], algorithm)
 
 
+@pytest.mark.parametrize("line", ["b, a?, c", 'b, "a?", c', '"b", "a?",  "c"'])
+def test_spaces_that_the_header_has_too_are_no_part_of_a_cell(tmp_path, caplog, line):
+    text = f'chosen, question, rejected\n{line}\n" d", "e, f"," g"\n'
+    typed, quoted = read_rows(tmp_path, text, "a.csv", row_type="preference", chat=False)
+    assert (typed.prompt, typed.completions) == ("a?", ["b", "c"])
+    assert (quoted.prompt, quoted.completions) == ("e, f", [" d", " g"]) and not caplog.messages
+
+
+@pytest.mark.parametrize(("column", "warnings"), [("question", 1), ("prompt", 0)])
+def test_other_spaces_are_kept_and_warned_of_where_they_begin_a_message(tmp_path, caplog, column, warnings):
+    tasks = read_rows(tmp_path, f"{column},completion\na,b\nc, d\n", "a.csv", row_type="completion")
+    assert [task.completions for task in tasks] == [["b"], [" d"]]
+    assert ["begins with a space" in x and "line 3" in x for x in caplog.messages] == [True] * warnings
+
+
 def test_a_missing_column_names_its_option():
     with pytest.raises(RlplugError, match=r"task\.completion_key"):
         load([{"prompt": "a", "gold": "b"}])
     with pytest.raises(RlplugError, match=r"task\.rejected_key"):
         load([{"prompt": "a", "chosen": "b"}], "dpo")
+
+
+def test_a_system_prompt_that_whole_texts_have_no_place_for_is_warned_of(caplog):
+    load([{"text": "a"}])
+    assert not caplog.messages
+    load([{"text": "a"}], system="be brief")
+    assert "the system prompt is not used" in caplog.text
 
 
 def test_whole_texts_are_held_out_too():
