@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rlplug import Task
-from rlplug.builtin.numbers import Number, as_number, last_number, leading_number, stated_number
+from rlplug.builtin.numbers import SCALES, Number, as_number, last_number, leading_number, stated_number
+from rlplug.builtin.tasks.cells import message_text
 from rlplug.toolkit import after_reasoning, boxed_answers, tagged_answer
 
 _WRAPPED = re.compile(
@@ -24,6 +25,7 @@ _DENIAL = re.compile(r"(?:n['\u2019]t|\b(?:can)?not|\bnever|\brules? out)(?: [A-
 """As in "It can't be C."."""
 _HEADING = re.compile(r"[.):] +\S|[^\w\n]*[A-Z][a-z].*\n\s*\S")
 """What follows the number in "#### 2. Check", or in "#### 2.1 Costs" above further text."""
+_ASKED_SCALE = re.compile(rf" (?:in|many) ({'|'.join(SCALES)})s?\b")
 _BOOLEANS = ("true", "false", "yes", "no")
 
 
@@ -44,7 +46,11 @@ class Gold:
 
 def golds(task: Task) -> list[Gold]:
     """The task's answers. One that is still a worked solution stands for what it marks as final."""
-    return [_gold(answer, task) for answer in task.answers()]
+    expected = [_gold(answer, task) for answer in task.answers()]
+    asked = task.prompt if isinstance(task.prompt, str) else " ".join(map(message_text, task.prompt))
+    if unit := _ASKED_SCALE.search(asked.lower()):  # To "how many millions", 5 and 5 million are one answer.
+        expected += [_gold(f"{gold.number.spelling} {unit[1]}", task) for gold in expected if gold.number]
+    return expected
 
 
 def final_answer(text: str, gold: Gold) -> str | None:

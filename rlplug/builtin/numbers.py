@@ -11,6 +11,12 @@ _SUPERSCRIPT = re.compile("\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _LOWERED = str.maketrans("\u207b\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079", "-0123456789")
 _FRACTION_SIGN = re.compile(r"(\d?) ?([\u00bc-\u00be\u2150-\u215e])")
 _UNIT_POWER = re.compile(r"(?:(?<=[\d\s{])[cdkm]?m|\b(?:ft|in|yd|mi|s|units?))\s*\}?\s*\^(?:[23]|\{[23]\})(?!\d)")
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+"""The power of ten of each word."""
+_SCALE = re.compile("|".join(SCALES), re.IGNORECASE)
+_SCALE_IN_LATEX = re.compile(
+    rf"(?i)(?:~| ?\\[, ]| )?\\(?:text|mathrm|mbox|textbf)\{{ ?({_SCALE.pattern})s?\b([^{{}}]*)\}}"
+)
 
 _NUMBER = re.compile(
     r"""
@@ -32,8 +38,9 @@ _NUMBER = re.compile(
     (?: [eE] (?P<exponent> [-+]?\d{1,4} ) (?!\d)
       | [ ]? (?:\\times|\\cdot|[x*\u00d7·]) [ ]? 10 (?:\^|\*\*) (?P<power> [-+]?\d{1,4} (?!\d) | \{[-+]?\d{1,4}\} ) )?
     (?P<over> (?:/\d+)+ )?
+    (?P<scale> (?: (?:\$|\*\*)? [ ] (?i:SCALE) s? \b (?!-) )+ )?
     (?P<percent> [ ]? (?: % | per[ ]?cent\b ) )?
-    """,
+    """.replace("SCALE", _SCALE.pattern),
     re.VERBOSE,
 )
 _DECORATION = re.compile(r"\\[!,; ]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf|mbox|approx|displaystyle)\b")
@@ -87,10 +94,24 @@ def without_exponents(text: str) -> str:
     return re.sub(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b", written_out, text.translate(_SPELLINGS))
 
 
+def without_scale_words(text: str) -> str:
+    """The text with each number such as 5 million written out. One without any keeps its LaTeX as it is."""
+
+    def written_out(found: re.Match[str]) -> str:
+        value = _number(found).value
+        return f"{value:f}" if found["scale"] and isinstance(value, Decimal) else found[0]
+
+    if not _SCALE.search(text):
+        return text
+    written = _NUMBER.sub(written_out, normal := _normal(text))
+    return text if written == normal else written
+
+
 def _normal(text: str) -> str:
     """Without what LaTeX and Unicode add to a number's spelling."""
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{found[0].translate(_LOWERED)}}}", text.translate(_SPELLINGS))
     text = _FRACTION_SIGN.sub(_with_slash, text)
+    text = _SCALE_IN_LATEX.sub(lambda found: f" {found[1]}" + (found[2].strip() and f" \\text{{{found[2]}}}"), text)
     text = re.sub(r"\{,\}|,\\! ?", ",", text)
     text = re.sub(r"(?<=\d)\\[, ]", " ", text)
     text = re.sub(r"\\text\{ ?%\}", "%", re.sub(r"\\(?=[$%])", "", text))
@@ -113,4 +134,9 @@ def _number(found: re.Match[str]) -> Number:
         digits = found["other"] or re.sub("[,_ ]", "", found["grouped"] or found["plain"])
     text = (sign + digits).removeprefix("--") + (f"e{exponent}" if exponent else "") + (found["over"] or "")
     is_text = found["other"] or "/" in text or re.match(r"0\d", digits)
+    power = sum(SCALES[word.lower()] for word in _SCALE.findall(found["scale"] or ""))
+    if power and is_text:
+        text = f"({text})e{power}"
+    elif power:
+        text = f"{Decimal(text).scaleb(power):f}"
     return Number(text if is_text else Decimal(text), bool(found["percent"]), found[0])

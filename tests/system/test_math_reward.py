@@ -10,6 +10,8 @@ from rewarded import BOTH_ROOTS, ROOTS, completions, reply, reward_runtime
 from rlplug import Task
 from rlplug.training.rewarding import reward_turns
 
+IN_MILLIONS = "It is 2.5 million.", "So $2.5 million dollars remain.", r"\boxed{2.5 \text{ million dollars}}"
+
 
 @pytest.fixture(scope="module")
 def runtime():
@@ -64,6 +66,8 @@ def scores(runtime, turns):
         (r"\boxed{7:30}", "4", 0),
         ("It is 2,5", "5", 0),
         ("It is 2e3", "3", 0),
+        *((text, gold, score) for text in IN_MILLIONS for gold, score in (("2,500,000", 1), ("2.5", 0))),
+        ("It is 25.", "025", 1),
         ("It is 2e3 metres.", "2", 0),
         ("It is 2e3 metres.", "2000", 1),
         ("It is \N{MINUS SIGN}3 degrees.", "-3", 1),

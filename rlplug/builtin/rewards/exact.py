@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,4 +37,6 @@ class Exact(AnswerReward):
         return final_answer(text, next((x for x in expected if is_right(text, x, self.ignore_case)), expected[0]))
 
     def objection(self, turn: Turn) -> str | None:
+        if padded := re.fullmatch(r"0+(\d+)", golds(turn.task)[0].text):
+            return f"a leading zero makes it a code, so {padded[1]} scores 0. For a number, use reward=math"
         return None if self.score(turn) else "given as the completion, it scores 0"

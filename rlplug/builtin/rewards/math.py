@@ -7,7 +7,7 @@ from typing import Literal
 
 from rlplug import RlplugError, Runtime, Turn, option
 from rlplug.builtin.answers import Gold, closing_words, final_answer, golds, is_right, marked_answer, unwrapped
-from rlplug.builtin.numbers import Number, as_number, stated_number, without_exponents
+from rlplug.builtin.numbers import Number, as_number, stated_number, without_exponents, without_scale_words
 from rlplug.builtin.rewards import math_worker
 from rlplug.builtin.rewards.slow import SlowReward
 from rlplug.builtin.rewards.text import AnswerReward
@@ -119,7 +119,7 @@ def _call(text: str, expected: Sequence[Gold]) -> Call | None:
         return None
     stated = _stated(text, expected)
     if stated is None or (boxed_answer(text) is None and _PROSE.search(stated)):
-        completion = without_exponents(stated or text).replace("\\%", "%")
+        completion = without_exponents(without_scale_words(stated or text)).replace("\\%", "%")
     else:
         completion = _in_box(stated, is_list=any(len(gold.parts) > 1 for gold in expected))
     return Call((completion, [(_gold_in_box(gold), _places(gold.number)) for gold in expected]))
@@ -132,7 +132,7 @@ def _gold_in_box(gold: Gold) -> str:
 
 def _in_box(answer: str, is_list: bool) -> str:
     """Numbers are respelled, since in a box math-verify takes 2e3 for 2·e·3 and 2,5 for a pair, and cannot read 40%."""
-    text = answer.strip().removesuffix(".")
+    text = without_scale_words(answer).strip().removesuffix(".")
     text = text.strip("$") if text.count("$") in (0, 2) else text
     if not is_list and (number := as_number(unwrapped(text))) and isinstance(number.value, Decimal):
         text = f"{number.value:f}" + "%" * number.percent

@@ -5,13 +5,17 @@ import tiny
 from helpers import make_turn
 from hypothesis import given, settings
 from rewarded import BOTH_ROOTS, ROOTS, completions, reply, reward_runtime
-from row_helpers import read_rows
+from row_helpers import read_rows, user
 
 from rlplug import Sampling, Stop, Task
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.builtin.rewards.exact import Exact
 
 SPELLED = ("25%", "$2,500", "\N{MINUS SIGN}3", "+3", "3.", "2e3", "true", r"40\%", "1 000", "€7.50", "1.5E-7")
+IN_MILLIONS = (
+    *("It is 2.5 million.", "So $2.5 Million dollars", "It is $2.5$ million.", "#### 2.5 million"),
+    *(r"\boxed{2.5 \text{ million}}", r"\boxed{\$2.5\,\text{million dollars}}"),
+)
 OTHER_TAGS = [
     ("<thought>", "</thought>"),
     ("<seed:think>", "</seed:think>"),
@@ -110,6 +114,11 @@ OTHER_TAGS = [
         *((f"I use {mention} tags. <answer>Rome</answer>", "Rome", 1) for mention in ("<answer>", "<answer></answer>")),
         *((f"#### {heading} Costs\nSo it is 7.", "7", 1) for heading in ("2.1", "1\ufe0f\u20e3")),
         ("#### 7 Apples", "7", 1),
+        *((text, gold, score) for text in IN_MILLIONS for gold, score in (("2,500,000", 1), ("2.5", 0))),
+        ("It is 2500000.", "2.5 million", 1),
+        ("It is 3 hundred thousand.", "300000", 1),
+        ("It is 1/2 million.", "1/2", 0),
+        ("There are 5 millionaires.", "5", 1),
         ("Café noir", "Cafe\N{COMBINING ACUTE ACCENT}\N{NO-BREAK SPACE}noir", 1),
         *((rf"{start}\boxed{{9}}{end} It is 7.", "7", 1) for start, end in OTHER_TAGS),
         *((rf"{start}\boxed{{9}}", "9", 0) for start, _ in OTHER_TAGS),
@@ -117,6 +126,12 @@ OTHER_TAGS = [
 )
 def test_exact(text, answer, expected):
     assert Exact().score(reply(text, answer)) == expected
+
+
+@pytest.mark.parametrize("prompt", ["How many million live there?", user("What is its size, in millions?")])
+def test_a_question_that_asks_for_millions_takes_them_with_or_without_the_word(prompt):
+    texts = "It is 5.", "It is 5 million.", "It is 5 thousand.", "It is 6 million."
+    assert [Exact().score(make_turn(text=text, task=Task("t", prompt, "5"))) for text in texts] == [1, 1, 0, 0]
 
 
 def test_exact_can_require_the_reply_to_end():
@@ -212,7 +227,12 @@ def test_answers_that_no_completion_would_match_are_reported_when_the_run_starts
     assert [n for n in range(6) if f"task row-{n}," in warning] == [3, 4, 5]
 
 
+def test_so_is_a_number_with_a_leading_zero(caplog):
+    with reward_runtime("reward=exact", tasks=[Task("aime", "q", "025")]):
+        assert "25 scores 0. For a number, use reward=math" in caplog.text
+
+
 def test_sound_answers_are_not(caplog):
-    answers = [*SPELLED, ROOTS, "7:30", "}", r"\frac{1}{2}", "(B)", "the answer is unknown"]
+    answers = [*SPELLED, "0", "0.5", ROOTS, "7:30", "}", r"\frac{1}{2}", "(B)", "the answer is unknown"]
     with reward_runtime("reward=exact", tasks=[Task(f"row-{n}", "q", x) for n, x in enumerate(answers)]):
         assert not caplog.messages
