@@ -72,6 +72,11 @@ def test_dpo_starts_at_log_2_and_learns_the_preference(train, pairs, backend):
     assert rlplug.evaluate(result.run_dir)["eval/loss"] == pytest.approx(last)
 
 
+def test_given_pairs_are_informative_without_rewards(start, pairs):
+    runtime = start(*pairs, "selector=informative")
+    assert len(runtime.config.selector.select(runtime)) == 4
+
+
 def test_a_pairs_prompt_passes_once_through_each_model(start, pairs):
     runtime = start(*pairs, "trainer.max_tokens=8")
     (group,) = runtime.rollout(runtime.draw(1))
@@ -192,6 +197,7 @@ def test_a_teacher_with_other_tokens_is_refused_with_the_reason(train, model, tm
         ("algorithm=distill teacher=self", "column of task row-.* 'privileged_context'"),
         ("generator=given advantage=reinforce", "algorithm=sft"),
         ("algorithm=dpo", "no column is named chosen"),
+        ("algorithm=dpo loss=sft", "the rejected completions too"),
         ("eval.loss=true", "eval.loss=false"),
     ],
 )

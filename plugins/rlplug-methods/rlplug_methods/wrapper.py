@@ -18,6 +18,8 @@ class Wrapper(Loss):
             raise RlplugError(f"{key}.base must be a loss that is 0 where the advantage is, such as clipped.")
         if base.kl.coef or base.entropy_coef or base.mismatch.mode not in ("none", config.loss.mismatch.mode):
             raise RlplugError(f"Set kl, entropy_coef and mismatch on loss, and not on {key}.base.")
+        if base.mask_truncated and not config.loss.mask_truncated:
+            raise RlplugError(f"Set mask_truncated on loss, and not on {key}.base.")
         if not isinstance(base, Wrapper) and base.aggregation not in ("token_mean", config.loss.aggregation):
             raise RlplugError(f"{key}.base is meant to be averaged otherwise. Set loss.aggregation={base.aggregation}.")
 

@@ -115,6 +115,7 @@ def test_masks_nest_and_resume(train):
     [
         ("loss=high_entropy loss.base=gspo", "loss.aggregation=sequence_mean"),
         ("loss=high_entropy loss.base.kl.coef=0.1", "not on loss.base"),
+        ("loss=high_entropy loss.base.mask_truncated=true", "mask_truncated on loss"),
         ("loss=off_policy_mask loss.base=sft", "0 where the advantage is"),
         ("loss=sampling_mask", "generator.top_k"),
         ("loss=vespo loss.mismatch.mode=sequence_mask", "token_truncate"),

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput, Needs
+from rlplug import ArrayNamespace, Config, Loss, LossInputs, LossOutput, Needs, RlplugError
+from rlplug.builtin.generators.given import Pairs
 
 
 @dataclass
@@ -11,6 +12,10 @@ class SFT(Loss):
 
     def needs(self) -> Needs:
         return Needs(tied_groups=True)
+
+    def check(self, config: Config) -> None:
+        if isinstance(config.generator, Pairs):
+            raise RlplugError("loss=sft would learn the rejected completions too. For the chosen, set algorithm=sft.")
 
     def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         return LossOutput(-inputs.logprobs)

@@ -40,6 +40,8 @@ class Informative(Filter):
         return list(kept)[:wanted]
 
     def _informs(self, group: Group, runtime: Runtime) -> bool:
+        if not any(turn.sampled for turn in group.turns):  # A given pair is ranked by the data, and has no scores.
+            return True
         found = [[value for turn in episode for value in self._values(turn, runtime)] for episode in group.episodes()]
         scored = ~np.isnan(group.returns())
         scores = np.array([sum(values) for values, counts in zip(found, scored, strict=True) if values and counts])
