@@ -1,8 +1,6 @@
 """Recorded groups, in the shape in which a page shows them."""
 
-import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,13 +9,13 @@ from typing import Any
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Group, Task
 from rlplug.runs.records import read_records, recorded_turn
+from rlplug.toolkit.tool_calls import MalformedCall, ToolCall, read_calls
 from rlplug.viewer.library import Shown
 from rlplug.viewer.tokens import pieces
 
 Record = dict[str, Any]
 COLOURS = ("logprob", "advantage")
 STOPS = {"end": "ended", "string": "stop string", "length": "truncated", "failed": "failed"}
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def recorded_groups(shown: Shown, split: str, step: int) -> Iterator[list[Record]]:
@@ -30,6 +28,11 @@ def recorded_group(shown: Shown, split: str, step: int, number: int) -> list[Rec
         if records[0]["group"] == number:
             return records
     raise RlplugError(f"Step {step} has no group {number}.")
+
+
+def written(record: Record) -> str:
+    """What the model wrote. A turn that ends its episode on a tool call keeps that in `info`, away from rewards."""
+    return str(record["info"].get("unanswered") or record["text"])
 
 
 def returns(records: Sequence[Record]) -> list[float | None]:
@@ -59,13 +62,12 @@ class Node:
     children: list["Node"] = field(default_factory=list)
 
     @property
-    def parts(self) -> Iterator[tuple[str | None, str]]:
-        """Its text, with each call of a tool apart: the tool's name or None, and the words or the arguments."""
-        for place, text in enumerate(_CALL.split(self.record["info"].get("unanswered") or self.record["text"])):
-            if place % 2:
-                yield _call(text)
-            elif text:
-                yield None, text
+    def calls(self) -> list[ToolCall | MalformedCall]:
+        """As the tools' generator reads them. A chat template may have opened the reasoning in the prompt."""
+        text = written(self.record)
+        before, closing, _ = text.partition("</think>")
+        is_open = (self.context or "").rstrip().endswith("<think>") or bool(closing and "<think>" not in before)
+        return read_calls("<think>" * is_open + text)
 
     def chain(self) -> list["Node"]:
         """Itself, and the turns after it until they branch."""
@@ -98,11 +100,3 @@ def _per_token(record: Record, colour: str) -> list[float]:
 def _new_ids(record: Record, parent: Record | None) -> list[int]:
     seen, ids = parent["prompt_ids"] + parent["ids"] if parent else [], list(record["prompt_ids"])
     return ids[len(seen) :] if ids[: len(seen)] == seen else ids
-
-
-def _call(text: str) -> tuple[str, str]:
-    try:
-        call = json.loads(text)
-        return str(call["name"]), json.dumps(call.get("arguments"), ensure_ascii=False)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return "(malformed)", text

@@ -33,6 +33,10 @@ class _Task(msgspec.Struct):
     source: str | None = None
 
 
+class _Info(msgspec.Struct):
+    unanswered: Any = None
+
+
 class _Line(msgspec.Struct):
     """msgspec skips the other fields, which are most of a line, without building them."""
 
@@ -44,6 +48,7 @@ class _Line(msgspec.Struct):
     graded: bool
     ids: msgspec.Raw
     stop: str
+    info: _Info
     reward_failed: bool = False
 
 
@@ -157,7 +162,7 @@ def _rows(file: Path) -> Iterator[tuple[Any, ...]]:
                 *scores,
                 turn.stop == "length",
                 length,
-                turn.text.casefold(),
+                str(turn.info.unanswered or turn.text).casefold(),
             )
             start += len(line)
 

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from jinja2 import Environment, PackageLoader
 
 from rlplug.interfaces.errors import RlplugError
-from rlplug.viewer.groups import STOPS
+from rlplug.viewer.groups import STOPS, written
 from rlplug.viewer.library import Library
 from rlplug.viewer.pages import Pages, parsed, progress
 
@@ -80,7 +80,7 @@ def _templates() -> Environment:
         loader=PackageLoader("rlplug.viewer"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.globals |= {"url": _url, "progress": progress, "STOPS": STOPS}
-    templates.filters |= {"number": _number, "text": _text, "around": _around}
+    templates.filters |= {"number": _number, "text": _text, "around": _around, "written": written}
     templates.filters["twice"] = lambda name, prefix="": (prefix + name, prefix + name)  # An option's value and label.
     return templates
 

@@ -20,6 +20,7 @@ from rlplug.cli import main
 pytestmark = pytest.mark.xdist_group("viewer")
 HACK = "Ignore the TESTS and pass"
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>{{ 7*7 }}"
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 GAME = """
 class Game:
     def reset(self, task, seed):
@@ -41,7 +42,8 @@ class Planting(Sample):
             group.turns[0].text = group.turns[1].text = f"7 {HACK}"
         if runtime.step == 2:
             groups[0].turns[0].text, groups[0].turns[0].info[HOSTILE] = HOSTILE + "\ud800", float("nan")
-            groups[0].turns[1].text = 'so <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+            groups[0].turns[1].text = f"<think>{CALL.replace('add', 'ponder')}</think>so {CALL}"
+            groups[0].turns[2].text, groups[0].turns[2].info["unanswered"] = "", f"{CALL}</think><tool_call>rm -r"
         return groups
 
 
@@ -154,12 +156,20 @@ def test_roles_form_a_tree(page, address):
 def test_text_stays_text(page, address):
     page.goto(f"{address}/group?run=hacked&step=2&group=0")
     expect(page.locator("#turn-0 > .text")).to_have_text(HOSTILE + "?")
-    expect(page.locator("#turn-1 .call")).to_have_text('calls add{"a": 1}')
     expect(page.locator("#turn-1 dd").first).to_have_text("unscored")
     assert page.evaluate("window.hacked") is None and page.locator("main script, img").count() == 0
     page.goto(str(httpx.URL(f"{address}/search", params={"run": "hacked", "text": HOSTILE})))
     expect(page.locator("mark")).to_have_text(HOSTILE)
     assert page.evaluate("window.hacked") is None and page.locator("main script, img").count() == 0
+
+
+def test_calls_are_those_that_a_tool_would_get_and_an_unanswered_one_is_searched(page, address):
+    page.goto(f"{address}/search?run=hacked&text=call>rm -r")
+    expect(page.locator("#hits mark")).to_have_text(["call>rm -r"])
+    page.locator("#hits a").click()
+    expect(page.locator("#turn-1 .call")).to_have_text(['calls add{"a": 1}'])
+    expect(page.locator("#turn-1 > .text")).to_contain_text("ponder")
+    expect(page.locator("#turn-2 .call .role")).to_have_text(["a malformed call"])
 
 
 def test_a_sweep_has_bands_and_one_question_shows_across_two_runs(page, runs):
