@@ -4,7 +4,6 @@ import argparse
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import yaml
@@ -13,7 +12,8 @@ import rlplug
 from rlplug.cli.compare import text_of
 from rlplug.cli.prove import GROUND, job_in, run_jobs
 from rlplug.comparison.measures import Measure
-from rlplug.comparison.runs import load_runs
+from rlplug.comparison.runs import Run, load_runs
+from rlplug.comparison.tuning import best_value
 
 HERE = Path(__file__).parent
 TUNING_SEEDS = [100, 101]
@@ -46,7 +46,7 @@ def replicate(name: str, claim: Claim, root: Path) -> None:
     jobs = [job for by_rate in tuning.values() for own in by_rate.values() for job in own]
     run_jobs(root, jobs)
     chooser = Measure(claim.metric, **claim.measure) if claim.measure else Measure("eval/reward")
-    best = {method: _best(by_rate, chooser) for method, by_rate in tuning.items()}
+    best = {method: best_value(_loaded(by_rate), chooser) for method, by_rate in tuning.items()}
     tested = [claim.job(root, method, lr, seed) for method, lr in best.items() for seed in range(claim.seeds)]
     run_jobs(root, tested)
 
@@ -62,9 +62,8 @@ def replicate(name: str, claim: Claim, root: Path) -> None:
         print(f"\n{compare()}")
 
 
-def _best(by_rate: dict[float, list[rlplug.Config]], measure: Measure) -> float:
-    results = {lr: fmean(map(measure.of, load_runs([str(x.run_dir) for x in own])[0])) for lr, own in by_rate.items()}
-    return (min if measure.lower_is_better else max)(results, key=results.__getitem__)
+def _loaded(by_rate: dict[float, list[rlplug.Config]]) -> dict[float, list[Run]]:
+    return {lr: load_runs([str(job.run_dir) for job in jobs])[0] for lr, jobs in by_rate.items()}
 
 
 def main() -> None:

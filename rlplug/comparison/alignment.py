@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, replace
+from pathlib import Path
 from typing import Any
 
 from rlplug.comparison.runs import Run, written
@@ -16,7 +17,7 @@ from rlplug.interfaces.keys import TYPE
 def comparable(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
     """The runs, and notes on what was taken out though it may have changed a result."""
     configs, gaps = aligned([canonical(run.sections, origin_of(run.path, run.sections)) for run in runs])
-    notes = [*_by_content(runs, configs), *map(_note, gaps)]
+    notes = [*_by_content(runs, configs), *map(_note, gaps), *_given_as_objects(runs)]
     return [replace(run, sections=config) for run, config in zip(runs, configs, strict=True)], notes
 
 
@@ -37,6 +38,16 @@ def _by_content(runs: Sequence[Run], configs: Sequence[dict[str, Any]]) -> Itera
     for (key, location), versions in contents.items():
         if len(versions) > 1:
             yield f"{key} ({location}) changed between runs, so each version is a method of its own."
+
+
+def _given_as_objects(runs: Sequence[Run]) -> Iterator[str]:
+    """Their location is module:NAME, where that of a file is its absolute path."""
+    sources = (item for run in runs for item in run.info.get("sources", {}).items())
+    for key in dict.fromkeys(key for key, x in sources if "hashes" in x and not Path(x["location"]).is_absolute()):
+        yield (
+            f"{key} was given as a Python object, so only its own code and dataclass fields tell its versions apart. "
+            "Runs that differ in a helper, a closure or another attribute are pooled: compare those as FILE.py:NAME."
+        )
 
 
 def _sources(run: Run, config: dict[str, Any]) -> Iterator[tuple[str, Any, Any, str, bool]]:

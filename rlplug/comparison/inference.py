@@ -32,11 +32,15 @@ class Difference:
     """The margin, if two one-sided tests put the difference within it."""
     more_seeds: int | None = None
     """If it is unclear, how many more of each would find a difference of this size four times in five."""
+    censored: bool = False
+    """Whether the test's finding rests on runs that ended before a threshold, whose true costs are unknown."""
 
     @property
     def verdict(self) -> str:
         if self.p is None:
             return "too few seeds"
+        if self.censored:
+            return "not reached"
         if self.equivalent_within is not None:
             return f"equivalent within ±{self.equivalent_within:g}"
         return "unclear" if self.p > LEVEL else "higher" if self.mean > 0 else "lower"

@@ -32,7 +32,10 @@ def compare(
     measure = Measure(
         metric, summary, threshold, metric.endswith("loss") if lower_is_better is None else lower_is_better
     )
-    chooser = Measure(tuning_metric, falls=tuning_metric.endswith("loss")) if tuning_metric else measure
+    chooser = measure
+    if tuning_metric:
+        falls = measure.falls if tuning_metric == metric else tuning_metric.endswith("loss")
+        chooser = Measure(tuning_metric, falls=falls)
     tuning = verdict.Tuning(tune, tuning_seeds, chooser) if tune else None
     comparison = verdict.compare(folders, baseline, measure, margin, tuning)
     if html or plot:

@@ -1,12 +1,25 @@
 """Each method at its own best value of an option, chosen on seeds that the test then leaves out."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from rlplug.comparison.measures import Measure
 from rlplug.comparison.runs import Run, settings_of, written
 from rlplug.interfaces.errors import RlplugError, unknown
+
+Value = TypeVar("Value")
+
+
+def best_value(by_value: Mapping[Value, Sequence[Run]], measure: Measure) -> Value:
+    """Reaching a threshold counts before its cost, since a run that collapses early spends the least."""
+
+    def badness(value: Value) -> tuple[float, float]:
+        runs, sign = by_value[value], 1 if measure.lower_is_better else -1
+        return fmean(map(measure.falls_short, runs)), sign * fmean(map(measure.of, runs))
+
+    return min(by_value, key=badness)
 
 
 def at_their_best(
@@ -31,8 +44,7 @@ def at_their_best(
         if len(by_value) > 1 and not all(tuning.values()):
             value, own = next((value, by_value[value]) for value, own in tuning.items() if not own)
             raise RlplugError(f"{own[0].path} has {key}={value}, which no tuning seed has run. Set --tuning-seeds.")
-        choose = min if measure.lower_is_better else max
-        best = choose(by_value, key=lambda value: fmean(map(measure.of, tuning[value])) if tuning[value] else 0)
+        best = best_value(tuning, measure) if len(by_value) > 1 else next(iter(by_value))
         if not (tested := [run for run in by_value[best] if run.seed not in seeds]):
             raise RlplugError(f"{by_value[best][0].path} has its method's best {key}, {best}. Run further seeds of it.")
         values = sorted(x for own in by_value.values() if isinstance(x := own[0].config.get(key), int | float))

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from math import isclose
 from pathlib import Path
@@ -77,6 +77,11 @@ class Comparison:
         assert difference is not None
         if difference.p is None:
             return f"{method.label}: too few seeds to tell. Run at least {FEWEST_SEEDS} of it and of {baseline}."
+        if difference.censored:
+            return (
+                f"{method.label}: no verdict, since runs that never reached the threshold may only seem cheap. "
+                "Train longer, or choose an easier --threshold."
+            )
         if difference.verdict == "unclear":
             more = (
                 f" A difference of this size needs about {difference.more_seeds:,} more."
@@ -100,11 +105,15 @@ class Comparison:
             yield f"The methods also differ in {', '.join(others)}."
         if measuring := [key for key in settings[0] if key.startswith(("eval.", "reward."))]:
             yield f"The runs may not be measured alike: {typed(measuring[0])} differs."
-        if any(len({run.data for run in runs if run.seed == seed}) > 1 for seed in {r.seed for r in runs}):
+        if any(_tasks_differ(runs, key) for key in ("seed", "task.seed")):
             yield "The runs did not all have the same tasks."
         for package in dict.fromkeys(name for run in runs for name in run.info["plugins"]):
             if len({run.info["plugins"][package]["source_hash"] for run in runs if package in run.info["plugins"]}) > 1:
                 yield f"The code of {package} changed between runs."
+        if self.measure.summary != "final" and self.metric.startswith("eval/") and _differ(runs, "trainer.eval_every"):
+            yield "The runs differ in trainer.eval_every. A coarser curve alone changes this measure."
+        for run in (run for run in runs if run.info.get("accepted_changes")):
+            yield f"{run.path} was resumed with changed code or data, and counts as if it had always had them."
         yield from self.caveats
         for one, other in combinations(self.methods, 2):
             if steps := _steps_with_equal_gradients(one, other):
@@ -128,6 +137,15 @@ class Comparison:
                 yield f"{method.label} shares too few seeds with the baseline to pair them, so Welch's test is used."
         if self.left_out:
             yield "A method whose bad runs fail looks better than it is."
+
+
+def _differ(runs: Sequence[Run], key: str) -> bool:
+    return len({run.config[key] for run in runs}) > 1
+
+
+def _tasks_differ(runs: Sequence[Run], key: str) -> bool:
+    """Among runs that are equal in that key."""
+    return len({(run.config[key], run.data) for run in runs}) > len({run.config[key] for run in runs})
 
 
 def _steps_with_equal_gradients(one: Method, other: Method) -> int:
@@ -181,8 +199,23 @@ def compare(
     first = _baseline(methods, baseline)
     others = [method for method in methods if method is not first]
     for method, difference in zip(others, differences(first.finals, [m.finals for m in others], margin), strict=True):
-        method.difference = difference
+        is_censored = _rests_on_short_runs(difference, first, method, measure)
+        method.difference = replace(difference, censored=True, equivalent_within=None) if is_censored else difference
     return Comparison(measure, [first, *others], left_out, caveats)
+
+
+def _rests_on_short_runs(difference: Difference, baseline: Method, method: Method, measure: Measure) -> bool:
+    """What a run spent without reaching the threshold is only a lower bound of its cost.
+
+    That can show a method to be dearer. It shows it to be cheaper only if the other has no run that spent more.
+    """
+    if difference.equivalent_within is not None:
+        return any(map(measure.falls_short, baseline.runs + method.runs))
+    if difference.verdict not in ("higher", "lower"):
+        return False
+    cheaper, dearer = (method, baseline) if difference.mean < 0 else (baseline, method)
+    most = max(map(measure.of, dearer.runs))
+    return any(measure.falls_short(run) and measure.of(run) < most for run in cheaper.runs)
 
 
 def _baseline(methods: list[Method], given: str | None) -> Method:

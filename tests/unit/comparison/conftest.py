@@ -11,7 +11,7 @@ from rlplug.config.values import describe
 def record(tmp_path):
     """Writes a run whose evaluations are `curve`."""
 
-    def write(name, curve, *overrides, status="finished", **settings):
+    def write(name, curve, *overrides, status="finished", tokens=100, info=(), **settings):
         (folder := tmp_path / "runs" / name).mkdir(parents=True)
         config = rlplug.configure(*overrides, run_dir=folder, **settings)
         (folder / "config.yaml").write_text(yaml.safe_dump(describe(config), sort_keys=False))
@@ -24,10 +24,11 @@ def record(tmp_path):
                     "plugins": {},
                     "may_change": config.may_change(),
                 }
+                | dict(info)
             )
         )
-        costs = {"tokens/generated": 100, "time/step": 30}
-        rows = [{"step": n, "eval/reward": x, "tokens/total": 100 * n} | costs for n, x in enumerate(curve)]
+        costs = {"tokens/generated": tokens, "time/step": 30}
+        rows = [{"step": n, "eval/reward": x, "tokens/total": tokens * n} | costs for n, x in enumerate(curve)]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return folder
 

@@ -42,6 +42,45 @@ def test_a_run_that_never_gets_there_counts_with_all_it_spent(sweep):
     assert summary["methods"][0]["mean"] == 400 and "3 runs of algorithm=grpo never" in " ".join(summary["notes"])
 
 
+def test_stopping_short_of_the_threshold_is_never_called_cheaper(record, tmp_path):
+    """DAPO collapses to short completions, and GSPO is long-winded. Neither gets there."""
+    for seed in range(3):
+        record(f"grpo{seed}", [0, 0.2, 0.6 + seed / 100], algorithm="grpo", seed=seed)
+        record(f"dapo{seed}", [0, 0, 0], algorithm="dapo", seed=seed, tokens=10 + seed)
+        record(f"gspo{seed}", [0, 0, 0], algorithm="gspo", seed=seed, tokens=500 + 2 * seed)
+
+    def verdicts(**options):
+        summary = rlplug.compare(tmp_path, summary="tokens", threshold=0.4, **options)
+        return [method["difference"]["verdict"] for method in summary["methods"][1:]]
+
+    assert verdicts() == ["not reached", "higher"]
+    assert verdicts(baseline="dapo") == verdicts(margin=5000) == ["not reached", "not reached"]
+
+
+def test_tuning_prefers_a_value_that_gets_there_to_one_that_spends_little(record, tmp_path):
+    for seed in range(2):
+        record(f"fair{seed}", [0, 0.2, 0.6], "trainer.lr=1e-5", seed=seed)
+        record(f"collapsed{seed}", [0, 0, 0], "trainer.lr=1e-2", seed=seed, tokens=10)
+    (method,) = rlplug.compare(tmp_path, summary="tokens", threshold=0.4, tune="trainer.lr")["methods"]
+    assert method["runs"] == [str(tmp_path / "runs/fair1")]
+    lowest = {"tune": "trainer.lr", "tuning_metric": "eval/reward", "lower_is_better": True}
+    assert rlplug.compare(tmp_path, **lowest)["methods"][0]["mean"] == 0
+
+
+@pytest.mark.parametrize(
+    ("difference", "note"),
+    [
+        ({"info": {"data": {"hashes": {"train": "edited"}}}}, "the same tasks"),
+        ({"info": {"accepted_changes": [{"after_step": 1, "change": "loss"}]}}, "resumed with changed code"),
+        ({"trainer": {"eval_every": 1}}, "A coarser curve"),
+    ],
+)
+def test_it_says_what_differs_among_runs_that_it_pools(record, tmp_path, difference, note):
+    record("first", [0, 1])
+    record("second", [0, 1], seed=1, **difference)
+    assert note in " ".join(rlplug.compare(tmp_path, summary="auc")["notes"])
+
+
 def test_where_lower_is_better_higher_is_called_worse(sweep):
     assert "That is worse." in rlplug.compare(sweep, summary="auc", lower_is_better=True)["verdicts"][0]
 
@@ -135,6 +174,7 @@ def test_a_class_that_was_edited_in_a_notebook_is_another_method(train, tmp_path
         [["0", "1"], ["2", "3"]],
         [["2", "3"], ["0", "1"]],
     )
+    assert any(note.startswith("loss was given as a Python object") for note in summary["notes"])
 
 
 def test_so_is_an_edited_reward_file(train, tmp_path):
@@ -145,6 +185,7 @@ def test_so_is_an_edited_reward_file(train, tmp_path):
         train("trainer.steps=1", "reward=python", f"reward.python.function={file}:score")
     summary = rlplug.compare(tmp_path, metric="reward/mean")
     assert len(summary["methods"]) == 2 and "changed between runs" in " ".join(summary["notes"])
+    assert "Python object" not in " ".join(summary["notes"])
 
 
 @pytest.mark.parametrize("minibatches", [1, 2])
