@@ -1,6 +1,7 @@
 """`rlplug prove OVERRIDES...`"""
 
 import argparse
+import math
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +9,18 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from rlplug.api import configure
+from rlplug.api import configure, provenance
+from rlplug.api.environment import environment
 from rlplug.api.run import prepare_models
 from rlplug.cli.compare import text_of
 from rlplug.cli.job_server import close_server
 from rlplug.cli.sweep import Sweep, run_job
 from rlplug.comparison.report import compare
 from rlplug.config.values import describe
+from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import in_threads
 from rlplug.interfaces.settings import Config
+from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import fresh_path
 from rlplug.toolkit.terminal import say
 
@@ -57,11 +61,28 @@ def job_in(root: Path, shared: Sequence[str], own: Sequence[str]) -> Config:
     return config
 
 
+def _refuse_if_stale(job: Config) -> None:
+    """A finished run is kept without a look at its sources, so the verdict would be on the method as it was."""
+    if not job.run_dir or not all((job.run_dir / name).is_file() for name in ("run.json", "config.yaml")):
+        return
+    info, was = (folder := RunFolder(job.run_dir)).info(), folder.config()["trainer"]
+    sources = provenance.trace(job.parts(), info["sources"], job.needs().ref_logprobs, accept_changes=False)
+    changes, plugins = provenance.what_changed(info["sources"], sources), environment({})["plugins"]
+    for package in dict.fromkeys(info.get("packages_of", {}).values()):
+        changes += [f"the code of {package}"] * (plugins.get(package) != info["plugins"][package])
+    # A run can be trained on, and not cut back.
+    for key in ("steps", "token_budget"):
+        changes += [f"trainer.{key}"] * ((getattr(job.trainer, key) or math.inf) < (was.get(key) or math.inf))
+    if changes:
+        raise RlplugError(f"Changed since {job.run_dir} was trained: {'; '.join(changes)}. Choose another --run-dir.")
+
+
 def run_jobs(root: Path, jobs: Iterable[Config]) -> None:
     """One on each core. Those that have finished before are left as they are."""
     described: dict[Path | None, Mapping[str, Any]] = {}
     for job in jobs:
         prepare_models(job)  # Here, where it has all the cores.
+        _refuse_if_stale(job)
         described[job.run_dir] = describe(job)
     root.mkdir(parents=True, exist_ok=True)
     (sweep := Sweep(root)).begin(resume=True)

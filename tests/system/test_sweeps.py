@@ -7,13 +7,15 @@ import socket
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 import yaml
 from helpers import command, wandb_runs
 
+from rlplug import RlplugError
 from rlplug.api.run import run
-from rlplug.cli import main
+from rlplug.cli import main, prove
 from rlplug.cli.devices import own_gpu
 from rlplug.config.compose import rebuild
 from rlplug.runs.folder import RunFolder
@@ -216,3 +218,21 @@ def test_a_job_ends_with_its_sweep(toy, tmp_path, ending):
             os.killpg(process.pid, signal.SIGINT) if ending == "Ctrl-C" else process.kill()
     with claim(tmp_path / "sweep/seed=0", resume=True, wait=True):
         assert statuses(tmp_path / "sweep") == {"seed=0": "interrupted"}
+
+
+def test_prove_keeps_no_run_of_a_method_as_it_was_before(toy, tmp_path):
+    code = "import rlplug\nclass Mine(rlplug.Advantage):\n    def compare(self, returns): return returns - {}\n"
+    (file := tmp_path / "mine.py").write_text(code.format(0))
+
+    def job(*shared):
+        return prove.job_in(tmp_path / "proof", [*toy, "loss=xdr", *shared], [f"advantage={file}:Mine"])
+
+    folder = RunFolder(run(job()).run_dir)
+    with patch.object(prove, "run_job", return_value=0.0):
+        prove.run_jobs(tmp_path / "proof", [job()])
+        with pytest.raises(RlplugError, match=r"trainer\.steps\. Choose another --run-dir"):
+            prove.run_jobs(tmp_path / "proof", [job("trainer.steps=1")])
+        file.write_text(code.format(0.5))
+        folder.update_info(plugins={"rlplug-maxent": {"version": "0.1", "source_hash": "older"}})
+        with pytest.raises(RlplugError, match=r"advantage \(mine\.py.*the code of rlplug-maxent"):
+            prove.run_jobs(tmp_path / "proof", [job()])
