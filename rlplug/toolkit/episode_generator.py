@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from rlplug.interfaces.bounds import option
@@ -16,6 +16,7 @@ from rlplug.interfaces.types import Group, Task
 from rlplug.toolkit.async_worker import Disturbed
 
 logger = logging.getLogger(__name__)
+MOST_TASKS_WITHOUT_A_TURN = 32
 
 
 @dataclass(kw_only=True)
@@ -31,6 +32,8 @@ class EpisodeGenerator(Generator):
     """The seconds for which a batch waits for episodes that are still busy."""
     on_failure: Literal["lowest", "unscored"] = "lowest"
     """What an episode gets that has failed or run out of time: its group's lowest return, or no score."""
+    _tasks_without_a_turn: int | None = field(default=None, init=False, repr=False, compare=False)
+    """Since the last rollout that had a turn. None before the first."""
 
     @abstractmethod
     async def play(self, episode: Episode, runtime: Runtime) -> None:
@@ -68,8 +71,15 @@ class EpisodeGenerator(Generator):
 
     def _record_failures(self, episodes: Sequence[Episode], runtime: Runtime) -> None:
         failed = [episode for episode in episodes if episode.failure]
-        if failed and not any(episode.turns for episode in episodes):
-            raise RlplugError(f"No episode got as far as the model. On task {failed[0].task.id}: {failed[0].failure}")
+        if any(episode.turns for episode in episodes):
+            self._tasks_without_a_turn = 0
+        elif failed:
+            # A selector may roll out one task at a time, and one odd task must not end a run that has been working.
+            has_worked = self._tasks_without_a_turn is not None or runtime.step > 1
+            self._tasks_without_a_turn = (self._tasks_without_a_turn or 0) + len(episodes) // self.group_size
+            if not has_worked or self._tasks_without_a_turn > MOST_TASKS_WITHOUT_A_TURN:
+                first = failed[0]
+                raise RlplugError(f"No episode got as far as the model. On task {first.task.id}: {first.failure}")
         for episode in episodes:
             runtime.log("episode/turns", len(episode.turns))
         for episode in failed:

@@ -144,3 +144,7 @@ def answering(task, base_url):
 
 def elsewhere(task, base_url):
     return 1
+
+
+def choosy(task, base_url):
+    return len(ask(base_url, [user({"usual": "a"}[task.prompt])])["content"])

@@ -98,6 +98,14 @@ def test_a_failed_episode_may_stay_unscored(start, agent):
     assert list(np.isnan(group.returns())) == [len(episode) == 1 for episode in group.episodes()] != [False] * 5
 
 
+def test_a_few_tasks_that_never_reach_the_model_do_not_end_a_run_that_has_worked(start, agent):
+    runtime = start(*agent("choosy"), "generator.group_size=2")
+    odd = [rlplug.Task(f"{n}", "odd") for n in range(32)]
+    assert runtime.rollout([rlplug.Task("t", "usual")]) and runtime.rollout(odd[:1]) == []
+    with pytest.raises(RlplugError, match=r"No episode got as far as the model.*KeyError"):
+        runtime.rollout(odd)
+
+
 def test_the_protocol(start, agent, tmp_path):
     runtime = start(*agent("protocol", out=tmp_path / "seen.json"), "advantage=reinforce", "generator.group_size=1")
     turns, seen = turns_of(runtime.rollout(runtime.tasks[:1])), json.loads((tmp_path / "seen.json").read_text())
