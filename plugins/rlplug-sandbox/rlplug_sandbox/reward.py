@@ -14,7 +14,10 @@ from rlplug_sandbox import remote_calls
 from rlplug_sandbox.cases import KEYS, Asserted, Case, Printed, read_cases, stub_of
 from rlplug_sandbox.sandbox import Execution, Sandbox
 
-_FENCED = re.compile(r"```[ \t]*(\w*)[^\n`]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(
+    r"(?:^[ \t]*|(?=```\w+\s*$))```[ \t]*(\w*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t\r]*$)", re.DOTALL | re.MULTILINE
+)
+"""A fence begins or ends its line. One within a sentence is only mentioned."""
 TRIED_AT_THE_START = 200
 
 

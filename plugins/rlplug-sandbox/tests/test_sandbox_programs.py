@@ -240,6 +240,8 @@ def test_the_program_is_the_last_block_after_the_reasoning(start):
         ADD: 1,
         f"```python\n{ADD}```\nIt gives:\n```\n3\n```": 1,
         f"```\n{ADD}```": 1,
+        f"In a ```python block, as asked:\n```python\n{ADD}```": 1,
+        f"Here: ```python\n{ADD.rstrip()}```": 1,
         f"<think>```python\n{ADD}```</think>I give up.": 0,
         f"<think>```python\n{ADD}```": 0,
         f"```python\n{ADD}": 0,
