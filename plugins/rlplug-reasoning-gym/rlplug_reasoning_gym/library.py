@@ -6,14 +6,17 @@ entry is from, and the entry is made again in order to score it.
 
 import json
 import random
+import re
 import signal
 import sys
 from contextlib import redirect_stdout
+from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
 
 BLOCK = 1000
 """Some data sets make all their items at once, by their size. So each holds so many, whatever the run's size."""
+_NAN = re.compile(r"(?<![a-z])nan[ij]?(?![a-z])")
 
 
 @cache
@@ -56,12 +59,25 @@ class Library:
     def score(self, name: str, seed: int, options: str, index: int, answer: str) -> tuple[float, str | None]:
         """Also why the scorer could not read the answer, which is then wrong."""
         entry = _entry(name, seed, options, index)
-        if name == "game_of_life_halting":  # Its scorer compares the truth of two strings, so any text would be right.
-            return float(answer.strip().lower() == str(entry["answer"]).lower()), None
         try:
-            return float(_data_set(name, seed, options, index // BLOCK).score_answer(answer, entry)), None
+            score = float(_data_set(name, seed, options, index // BLOCK).score_answer(answer, entry))
         except Exception as error:
             return 0.0, f"{type(error).__name__}: {error!s:.100}"
+        return 0.0 if score >= 1 and _is_overpaid(name, answer.lower(), str(entry["answer"]).lower()) else score, None
+
+
+def _is_overpaid(name: str, answer: str, right: str) -> bool:
+    """Whether an answer is wrong although its scorer gives it full marks. A policy would learn to give those."""
+    if _NAN.search(answer) and not _NAN.search(right):  # No difference from NaN exceeds a tolerance.
+        return True
+    if name in ("game_of_life_halting", "letter_jumble", "spell_backward"):  # They accept any text, or any ending.
+        return answer.split() != right.split()
+    if name == "coin_flip":  # It accepts any prefix of the number, such as 0. The tolerance is its own.
+        value = Fraction(answer.replace(",", ""))
+        return value <= 0 or abs(value - Fraction(right)) > 1e-4
+    if name == "gsm_symbolic":  # It overlooks a minus sign.
+        return bool(re.match(r"\D*-\d", answer)) != right.startswith("-")
+    return False
 
 
 def score_in_turn(seconds: float) -> None:

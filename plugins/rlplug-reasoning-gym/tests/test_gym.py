@@ -28,8 +28,8 @@ def toy(toy, model):
     return [*(x for x in toy if not x.startswith("task")), f"model.name={model(max_position_embeddings=50_000)}"]
 
 
-def loaded(start, names, *more):
-    task = {"type": "reasoning_gym", "name": names, "size": 2 * len(names), "held_out": 0}
+def loaded(start, names, *more, each=2):
+    task = {"type": "reasoning_gym", "name": names, "size": each * len(names), "held_out": 0}
     return start("reward=reasoning_gym", *more, task=task)
 
 
@@ -50,6 +50,21 @@ def test_a_data_sets_own_answer_scores_1_and_nonsense_0(start, which):
     assert [task.id for task, score in zip(answered, found, strict=True) if score != 1] == []
     found = scores(runtime, [(task, "no idea 98765") for task in runtime.tasks])[0]
     assert [task.id for task, score in zip(runtime.tasks, found, strict=True) if score] == []
+
+
+def test_wrong_answers_that_a_scorer_gives_full_marks_score_0(start):
+    wrong = {
+        "coin_flip": lambda answer: "0.0" if float(answer) < 1 else "17",
+        "complex_arithmetic": lambda answer: "nan",
+        "number_sorting": lambda answer: f"[{', '.join(['NaN'] * len(answer.split(',')))}]",
+        "gsm_symbolic": lambda answer: f"-{answer}",
+        "letter_jumble": lambda answer: f"{answer} and so on",
+        "spell_backward": lambda answer: f"{answer}x",
+    }
+    runtime = loaded(start, list(wrong), each=12)
+    found = scores(runtime, [(task, wrong[task.source](task.answer)) for task in runtime.tasks])[0]
+    assert {task.source for task, score in zip(runtime.tasks, found, strict=True) if score} == set()
+    assert set(scores(runtime, [(task, task.answer) for task in runtime.tasks])[0]) == {1}
 
 
 def test_an_answer_that_is_code_or_never_ends_is_wrong_and_costs_no_other(start, tmp_path):
