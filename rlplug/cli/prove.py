@@ -23,6 +23,7 @@ from rlplug.interfaces.settings import Config
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import fresh_path
 from rlplug.toolkit.terminal import say
+from rlplug.training.checkpoints import checkpoints
 
 GROUND = "experiment=proving_ground"
 SEVERAL_UPDATES = "trainer.minibatches=4"
@@ -66,6 +67,8 @@ def _refuse_if_stale(job: Config) -> None:
     if not job.run_dir or not all((job.run_dir / name).is_file() for name in ("run.json", "config.yaml")):
         return
     info, was = (folder := RunFolder(job.run_dir)).info(), folder.config()["trainer"]
+    if info["status"] != "finished" and not checkpoints(job.run_dir):
+        return  # It starts again, as after a mistake in the method has been fixed.
     sources = provenance.trace(job.parts(), info["sources"], job.needs().ref_logprobs, accept_changes=False)
     changes, plugins = provenance.what_changed(info["sources"], sources), environment({})["plugins"]
     for package in dict.fromkeys(info.get("packages_of", {}).values()):

@@ -225,7 +225,8 @@ def test_prove_keeps_no_run_of_a_method_as_it_was_before(toy, tmp_path):
     (file := tmp_path / "mine.py").write_text(code.format(0))
 
     def job(*shared):
-        return prove.job_in(tmp_path / "proof", [*toy, "loss=xdr", *shared], [f"advantage={file}:Mine"])
+        common = [*toy, "loss=xdr", "trainer.checkpoint_every=0", *shared]
+        return prove.job_in(tmp_path / "proof", common, [f"advantage={file}:Mine"])
 
     folder = RunFolder(run(job()).run_dir)
     with patch.object(prove, "run_job", return_value=0.0):
@@ -236,3 +237,5 @@ def test_prove_keeps_no_run_of_a_method_as_it_was_before(toy, tmp_path):
         folder.update_info(plugins={"rlplug-maxent": {"version": "0.1", "source_hash": "older"}})
         with pytest.raises(RlplugError, match=r"advantage \(mine\.py.*the code of rlplug-maxent"):
             prove.run_jobs(tmp_path / "proof", [job()])
+        folder.update_info(status="failed")
+        prove.run_jobs(tmp_path / "proof", [job()])
