@@ -22,9 +22,9 @@ test-lowest: $(LOWEST)/installed
 $(LOWEST)/installed: pyproject.toml $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install uv
-	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[torch,mlx,quantize]' $(PLUGINS)
-	$(LOWEST)/bin/uv pip freeze --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt  # Or pytest would upgrade pluggy.
+	grep -ohE '"[a-z0-9-]+>=[0-9.]+' $^ | sed '/setuptools/d; s/"//; s/>=/==/' > $(LOWEST)/versions.txt
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --constraint $(LOWEST)/versions.txt \
+		--editable '.[torch,mlx,quantize]' $(PLUGINS) \
 		grimp hydra-joblib-launcher hydra-optuna-sweeper hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 

@@ -34,7 +34,12 @@ def fetch(name: str, option: str, revision: str | None = None, with_code: bool =
         files = FILES + ["*.py"] * with_code
         with _download_bar() as bar:
             got = snapshot_download(
-                name, revision=revision, allow_patterns=files, ignore_patterns="*/*", tqdm_class=bar
+                name,
+                revision=revision,
+                allow_patterns=files,
+                ignore_patterns="*/*",
+                local_files_only=constants.HF_HUB_OFFLINE,  # Given a commit, version 1 asks the hub all the same.
+                tqdm_class=bar,
             )
         return Path(got)
     except GatedRepoError as error:
