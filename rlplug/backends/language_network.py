@@ -30,6 +30,8 @@ class LanguageNetwork(Network):
     shares_prompts = False
     """In sampling."""
     why_plain: str | None = None
+    shortened_passes = 0
+    """How many have taken the frozen blocks' output from the sampler."""
     _fast_sampler: Any = None
     """A policy's decoder, made at the first use."""
     _frozen_head: Any = None
@@ -56,6 +58,7 @@ class LanguageNetwork(Network):
             return self.sample_queue(requests, len(requests))
         finally:
             self.drop_kv_cache()
+            self.drop_activations()
 
     def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
         if not self.shares_prompts:

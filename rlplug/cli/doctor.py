@@ -35,12 +35,12 @@ def _show(report: Report) -> None:
         print(printable("\n".join(_rows(report.outcomes[-1]))), flush=True)
     else:
         print(printable("Checking {backend} on {device}, in {precision}.\n".format_map(report.hardware)))
-        print(f"{'check':13}{'result':9}{'':39}{'figure':>9}  limit", flush=True)
+        print(f"{'check':15}{'result':9}{'':39}{'figure':>9}  limit", flush=True)
 
 
 def _rows(outcome: Outcome) -> Iterator[str]:
     details = [f"{x.what:39}{x.value:9.2g}  {'>=' if x.at_least else '<='} {x.limit:g}" for x in outcome.figures]
-    label = f"{outcome.check:13}{'FAILED' if outcome.status == 'failed' else outcome.status:9}"
+    label = f"{outcome.check:15}{'FAILED' if outcome.status == 'failed' else outcome.status:9}"
     for detail in details or [outcome.error or "does not apply to these settings"]:
         yield label + detail
         label = " " * len(label)

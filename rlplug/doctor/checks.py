@@ -170,6 +170,25 @@ def lora(lab: Lab) -> list[Figure]:
     ]
 
 
+def frozen_blocks(lab: Lab) -> list[Figure]:
+    """On MLX, the blocks below an adapter pass once: training takes their output from the sampler."""
+    requests = [Request(TASK, turn.prompt_ids, Sampling(5), seed=n) for n, turn in enumerate(forest())]
+    with lab.loaded({"model.lora.rank": 4, "model.lora.layers": 1}) as runtime:
+        network, backend = (policy := runtime.policy(DEFAULT_POLICY)).network, runtime.config.backend
+        assert isinstance(network, LanguageNetwork)
+        if backend.framework != "mlx" or not network.options.fast or network.options.kept_kv_mb == 0:
+            return []
+        turns = network.sample_queue(requests, 4)
+        gradients = gradients_of(runtime, turns)
+        policy.optimizer.clear()
+        network.drop_activations()
+        error = _whole(gradients, gradients_of(runtime, turns))
+    return [
+        Figure("passes without them", network.shortened_passes, 1, at_least=True),
+        Figure("the gradient's relative error", error, GRADIENT_LIMIT[lab.precision]),
+    ]
+
+
 def exported(lab: Lab) -> list[Figure]:
     """In the run's precision, an export is the very policy of its checkpoint."""
     dtype = DTYPES[lab.precision]
@@ -242,6 +261,7 @@ CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "learning": learning,
     "resume": resume,
     "lora": lora,
+    "frozen_blocks": frozen_blocks,
     "export": exported,
     "experts": experts,
     "hybrid": hybrid,

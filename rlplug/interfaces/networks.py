@@ -95,6 +95,9 @@ class Network(ABC):
     def drop_kv_cache(self) -> None:  # noqa: B027
         """Frees what `sample_queue` has kept. The core calls it before and after each rollout."""
 
+    def drop_activations(self) -> None:  # noqa: B027
+        """Frees what `sample_queue` has kept for training. The core calls it before each step and evaluation."""
+
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         """Micro-batches within the budget, in any order. A turn that exceeds it goes alone."""
         batches: list[list[Turn]] = []

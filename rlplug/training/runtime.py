@@ -71,6 +71,8 @@ class RunState:
     def begin(self, evaluating: str | None = None) -> None:
         """Starts a phase: a step's training, or one evaluation set."""
         self.evaluating, self.samples, self.generated = evaluating, Counter(), []
+        for policy in () if self.ahead else self.policies.values():
+            policy.network.drop_activations()  # A resumed run would not have them, and would round otherwise.
 
 
 @dataclass(eq=False, repr=False)

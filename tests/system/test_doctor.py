@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 
+from rlplug.backends.mlx.frozen_blocks import FrozenBlocks
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.torch import networks, working_copy
 from rlplug.backends.torch.decoding import graphs, step
@@ -43,6 +44,7 @@ def test_it_passes_offline_and_without_the_optional_libraries(device, backend, o
     found = json.loads(done.stdout)
     assert found["ok"] and found["path"] == "fast" and found["device"] and not any(tmp_path.iterdir())
     expected = dict.fromkeys([*CHECKS, "path"], "ok") | ({"graphs": "skipped"} if device == "cpu" else {})
+    expected |= {"frozen_blocks": "skipped"} if backend == "torch" else {}
     assert {check["check"]: check["status"] for check in found["checks"]} == expected
 
 
@@ -61,6 +63,10 @@ def sees_siblings(real, tree, queries, keys, window=None):
 
 def reversed_beyond_the_probe(real, forks, mixer, hidden, *starts):
     return real(forks, mixer, hidden.flip(0) if len(hidden) > 60 else hidden, *starts)
+
+
+def reversed_if_long(real, frozen, tokens, rows):
+    return real(frozen, tokens, rows[::-1] if len(rows) > 9 else rows)
 
 
 def from_row_0(rows):
@@ -83,6 +89,7 @@ FAULTS = {
     "learning": lambda: wrapped(TorchOptimizer, "step", lambda real, self, lr, scale: real(self, lr, -scale)),
     "resume": lambda: (TorchOptimizer, "load_moments", lambda *_: None),
     "lora": lambda: (Adapted, "forward", lambda self, x: self.base(x) + x @ self.lora_A.T @ self.lora_B.T),
+    "frozen_blocks": lambda: wrapped(FrozenBlocks, "add", reversed_if_long),
     "export": lambda: wrapped(networks, "rounded", to_nearest),
     # A kernel that is wrong in 16 bits alone, where the probe at load does not look.
     "experts": lambda: wrapped(grouped, "_at_once", lambda real, *given: real(*given) * (given[0].itemsize / 4)),
@@ -101,9 +108,9 @@ def test_a_planted_fault_fails_its_check(check, device, monkeypatch, capsys):
     monkeypatch.setattr(*FAULTS[check]())
     precision = "bf16" if check in ("rounding", "export", "experts") else "fp32"
     options = f"backend.device={device}", f"backend.precision={precision}", f"backend.compile={check == 'graphs'}"
-    assert main(["doctor", "backend=torch", *options]) == 1
+    assert main(["doctor", f"backend={'mlx' if check == 'frozen_blocks' else 'torch'}", *options]) == 1
     shown = capsys.readouterr()
-    assert f"{check:13}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
+    assert f"{check:15}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
     assert f"Failed: {check}." in shown.err
 
 

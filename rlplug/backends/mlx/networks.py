@@ -1,9 +1,10 @@
 """An mlx-lm model as a policy or a critic, on the fast path where that is exact."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,17 @@ from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.mlx import export, lora, plain, probe
 from rlplug.backends.mlx.arrays import is_float
+from rlplug.backends.mlx.attention import Layout
 from rlplug.backends.mlx.decoding.decoder import Decoder
 from rlplug.backends.mlx.distributions import Unembedding, answer
 from rlplug.backends.mlx.experts import Choices, RouteLog, SampledRoutes, routes_of
+from rlplug.backends.mlx.frozen_blocks import FrozenBlocks, count_frozen_blocks
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.modules import body_of, embedding_of, extended, holding, set_training
 from rlplug.backends.mlx.rounding import WorkingCopy
 from rlplug.backends.mlx.source import Source
 from rlplug.backends.mlx.trees import Stores, TreeReader
-from rlplug.backends.mlx.trunks import NO_TRUNKS, Trunks
+from rlplug.backends.mlx.trunks import NO_TRUNKS, Trunks, frozen_caches
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.queries import queries_of
 from rlplug.interfaces.types import Request, Turn
@@ -39,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 class Transformer(LanguageNetwork):
     reader: TreeReader
+    _fast_sampler: Decoder | None
 
     def __init__(
         self, model: Any, source: Source, tokenizer: ChatTokenizer, options: Framework, dtype: mx.Dtype
@@ -108,13 +112,14 @@ class Transformer(LanguageNetwork):
             trunks = trunks.first(walk.stay)
 
     def with_trunk(self, tokens: list[int], before: Trunks) -> Trunks:
-        mx.eval(stores := self.read_trunk(tokens, before))
+        stores = self.read_trunk(tokens, before)
+        mx.eval(stores[frozen_caches(self.model, len(stores)) :])  # The others are computed if a pass wants them.
         return Trunks([*before.tokens, tokens], [*before.stores, stores])
 
     def read_trunk(self, tokens: list[int], before: Trunks) -> Stores:
         layout = self.reader.layout(prefix_tree.Tree.of([tokens]), np.arange(before.end, len(tokens)))
         with self.computing(self.options.gradient_checkpointing):
-            self.reader.hidden_states(layout, caches := self.reader.caches(layout, before.stores))
+            self._read(layout, caches := self.reader.caches(layout, before.stores))
         return [cache.stores for cache in caches]
 
     def states(self, turns: Sequence[Turn], trunks: Trunks) -> tuple[mx.array, prefix_tree.Ints]:
@@ -124,12 +129,23 @@ class Transformer(LanguageNetwork):
         tree = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
         layout = self.reader.layout(tree, np.arange(trunks.end, len(tree.tokens)))
         caches = self.reader.caches(layout, trunks.stores) if trunks.end else None
-        return self.reader.hidden_states(layout, caches), layout.slots[prefix_tree.predictors(turns, tree.paths)]
+        return self._read(layout, caches), layout.slots[prefix_tree.predictors(turns, tree.paths)]
+
+    def drop_activations(self) -> None:
+        if self._frozen_blocks:
+            self._frozen_blocks.drop()
+
+    @property
+    def _frozen_blocks(self) -> FrozenBlocks | None:
+        return self._fast_sampler.frozen if self._fast_sampler else None
+
+    def _read(self, layout: Layout, caches: list[Any] | None) -> mx.array:
+        with self._frozen_blocks.skipped(layout) if self._frozen_blocks else nullcontext(False) as skips:
+            self.shortened_passes += skips
+            return self.reader.hidden_states(layout, caches)
 
 
 class PolicyNetwork(Transformer):
-    _fast_sampler: Decoder | None
-
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
         if tree_flatten(model.trainable_parameters()):
@@ -215,12 +231,18 @@ class PolicyNetwork(Transformer):
         assert self.head is not None
         on_cpu = mx.default_device() == mx.cpu
         memory = None if on_cpu else int(mx.device_info().get("max_recommended_working_set_size", 0))
-        build = partial(
-            Decoder, self.model, self.reader, self.head, self._route_log, self.options.kept_kv_bytes(memory)
-        )
+        budget = self.options.kept_kv_bytes(memory)
+        build = partial(Decoder, self.model, self.reader, self.head, self._route_log, budget)
         if obstacle := self._compiles and probe.compiled_decoding(build, self.dtype):
             logger.warning("Decoding runs without mx.compile: %s.", obstacle)
-        return build(self._compiles and not obstacle)
+        build = partial(build, self._compiles and not obstacle)
+        # With experts, the trainer chooses its own routes in every block, to compare them with the sampler's.
+        if not (budget and self.shares_prefixes and (count := count_frozen_blocks(self.model))) or self._route_log:
+            return build()
+        if obstacle := probe.skipping(build(FrozenBlocks(self.model, count, math.inf)), self.reader, self.dtype):
+            logger.warning("The blocks below the adapter pass again in training: %s.", obstacle)
+            return build()
+        return build(FrozenBlocks(self.model, count, budget))
 
 
 class CriticNetwork(Transformer):

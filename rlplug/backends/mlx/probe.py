@@ -13,6 +13,7 @@ from rlplug.backends.mlx.attention import Blocks, Layout, stacked
 from rlplug.backends.mlx.corrections import ScaledByPosition
 from rlplug.backends.mlx.decoding.decoder import Decoder
 from rlplug.backends.mlx.deep_attention import OneRow
+from rlplug.backends.mlx.gradients import uncompiled
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.modules import embedding_of, extended, holding, set_training
 from rlplug.backends.mlx.trees import TreeReader
@@ -101,7 +102,7 @@ class Probe:
         try:
             with extended(self._embedding, _InFloat32):
                 actual, expected = compute()
-            error = float((mx.linalg.norm(actual - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)).max())
+            error = _relative_error(actual, expected)
         except Exception as failure:  # An architecture's own code may raise anything on a cache that it does not know.
             return f"{self._model.model_type} cannot read {subject} ({first_line(failure)})"
         return None if error <= TOLERANCE else f"on {subject}, it is {error:.1%} off its own forward pass"
@@ -125,7 +126,34 @@ def compiled_decoding(build: Callable[[bool], Decoder], dtype: mx.Dtype) -> str 
         error = float(np.abs(logprobs(build(True)) - logprobs(build(False))).mean())
     except Exception as failure:  # An architecture's own code may read a value on the host, which tracing refuses.
         return f"{first_line(failure):.200}"
-    return None if error <= (TOLERANCE if dtype == mx.float32 else 0.1) else f"with it log-probs are off by {error:.2g}"
+    return None if error <= _tolerance(dtype) else f"with it log-probs are off by {error:.2g}"
+
+
+def skipping(decoder: Decoder, reader: TreeReader, dtype: mx.Dtype) -> str | None:
+    """Why a pass cannot take the frozen blocks' output from the sampler, or None."""
+    assert decoder.frozen is not None
+    prompt = Prompt(list(range(5, 11)), Trunk(list(range(5, 9))))
+    layout = reader.layout(Tree.of([[*prompt.tokens, 11], [*prompt.tokens, 12]]))
+    try:
+        with decoder.decoding(Sampling(2), frozenset()):
+            decoder.pool.prefill([prompt.tokens])
+            decoder.advance([Row(prompt, [n], [11 + n], None) for n in range(2)], np.zeros((1, 2), np.float32))
+            decoder.keep([Row(prompt, [n], [11 + n, 0], n) for n in range(2)])
+        with decoder.frozen.skipped(layout) as skips:
+            actual = reader.hidden_states(layout)
+        error = _relative_error(actual, reader.hidden_states(layout))
+    except Exception as failure:  # An architecture may pass its blocks other than one state for each token.
+        return f"{first_line(failure):.200}"
+    return None if skips and error <= _tolerance(dtype) else f"without them, hidden states are {error:.1%} off"
+
+
+def _relative_error(actual: mx.array, expected: mx.array) -> float:
+    actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
+    return float((mx.linalg.norm(actual - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)).max())
+
+
+def _tolerance(dtype: mx.Dtype) -> float:
+    return TOLERANCE if dtype == mx.float32 else 0.1
 
 
 def check_trainable(model: Any) -> None:
@@ -136,7 +164,8 @@ def check_trainable(model: Any) -> None:
             return model(mx.arange(3, 5)[None], cache=None).astype(mx.float32).sum()
 
     try:
-        mx.grad(total)(model.trainable_parameters())
+        with uncompiled():
+            mx.grad(total)(model.trainable_parameters())
     except (ValueError, RuntimeError) as error:
         raise RlplugError(
             f"mlx-lm cannot train {model.model_type} on this device ({first_line(error)}). Try backend=torch."

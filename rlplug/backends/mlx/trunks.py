@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
 from rlplug.backends.mlx.arrays import Arrays
+from rlplug.backends.mlx.frozen_blocks import count_frozen_blocks
 from rlplug.backends.mlx.trees import Stores
 
 Differentiate: TypeAlias = Callable[[Callable[[Any], Arrays], float, Any], tuple[dict[str, float], Any]]
@@ -43,7 +44,7 @@ class TrainedTrunks:
 
     def push(self, trunks: Trunks) -> None:
         """`trunks` has one more."""
-        self.trunks, self._frozen = trunks, _frozen_caches(self._model, len(trunks.stores[-1]))
+        self.trunks, self._frozen = trunks, frozen_caches(self._model, len(trunks.stores[-1]))
         self._sums.append(tree_map(lambda x: mx.zeros(x.shape), trunks.stores[-1][self._frozen :]))
 
     def train(self, scalars_of: Callable[[Trunks], Arrays], factor: float) -> dict[str, float]:
@@ -67,9 +68,6 @@ class TrainedTrunks:
         self.train(product, 1.0)
 
 
-def _frozen_caches(model: Any, caches: int) -> int:
-    """How many come before the first trained weight, as under an adapter. No gradient need go back to those."""
-    counts = [len(tree_flatten(layer.trainable_parameters())) for layer in model.layers]
-    if caches != len(counts) or sum(counts) < len(tree_flatten(model.trainable_parameters())):
-        return 0
-    return next((layer for layer, count in enumerate(counts) if count), 0)
+def frozen_caches(model: Any, caches: int) -> int:
+    """How many come before the first trained weight. No gradient need go back to those."""
+    return count_frozen_blocks(model) if caches == len(model.layers) else 0

@@ -1,6 +1,7 @@
 """The device's part of decoding, and what it keeps from one call to the next."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from rlplug.backends.mlx.decoding.tiles import (
     rebuilt,
 )
 from rlplug.backends.mlx.experts import RouteLog, routes_of
+from rlplug.backends.mlx.frozen_blocks import FrozenBlocks, Rows, watching
 from rlplug.backends.mlx.head import Head
 from rlplug.backends.mlx.sampling import draw
 from rlplug.backends.mlx.trees import Stores, TreeReader
@@ -38,17 +40,24 @@ WORTH_MOVING = 0.8
 
 class Decoder:
     def __init__(
-        self, model: Any, reader: TreeReader, head: Head, routes: RouteLog | None, budget: float, compiled: bool
+        self,
+        model: Any,
+        reader: TreeReader,
+        head: Head,
+        routes: RouteLog | None,
+        budget: float,
+        compiled: bool,
+        frozen: FrozenBlocks | None = None,
     ) -> None:
         """`budget` is the pool's, in bytes."""
         self._model, self._reader, self._head, self._routes = model, reader, head, routes
-        self._budget, self.compiled = budget, compiled
+        self._budget, self.compiled, self.frozen = budget, compiled, frozen
         self._graphs: dict[Any, Callable[..., Any]] = {}
         self._made_from: list[weakref.ref[mx.array]] = []
         self.drop()
 
     def drop(self) -> None:
-        self.pool = KVPool(self._reader)
+        self.pool = KVPool(self._reader, self.frozen)
 
     @contextmanager
     def decoding(self, sampling: Sampling, end_ids: frozenset[int]) -> Iterator[None]:
@@ -58,13 +67,17 @@ class Decoder:
         self._made_from, self._sampling = list(map(weakref.ref, weights)), sampling
         self._end_ids, self._weights = tuple(sorted(end_ids)), self._model.parameters()
         self._tiles: Tiles | None = None
+        self._below: dict[int, list[Rows]] = defaultdict(list)
+        """The frozen blocks' output for what each unfinished completion has read."""
+        if self.frozen:
+            self.frozen.follow_weights()
         try:
             yield
         except BaseException:  # The pool may list slots that were never written.
             self.drop()
             raise
         finally:
-            self._tiles, self._weights = None, {}
+            self._tiles, self._weights, self._below = None, {}, {}
 
     def prefill(self, prompts: list[Prompt], owners: Ints, uniforms: Floats, unfinished: list[Prompt]) -> Drawn:
         if self.pool.nbytes > self._budget:
@@ -78,20 +91,29 @@ class Decoder:
         tiles, plan = self._arrange(rows, len(uniforms))
         cells = np.repeat(tiles.cells, [len(row.completions) for row in rows])
         if len(cells) > len(rows):  # Equal completions share a cell for this one step.
-            hidden, tiles.stores = self._hidden(tiles.shape, tiles.stores, plan)
+            hidden, tiles.stores, below = self._hidden(tiles.shape, tiles.stores, plan)
             drawn = self._drawn(self._sampling, hidden, mx.array(uniforms[0]), mx.array(cells))
-            return _read([drawn], slice(None), tiles.stores)
+            result = _read([drawn], slice(None), tiles.stores, below)
+            self._note_below(rows, cells, below)
+            return result
         numbers = np.zeros((len(uniforms), plan.shape[1]), np.float32)
         numbers[:, cells] = uniforms
-        step, steps = self._step_for(tiles.shape), []
+        step, steps, below = self._step_for(tiles.shape), [], []
         for own in mx.array(numbers):
-            tiles.stores, plan, drawn = step(tiles.stores, plan, own)
-            mx.async_eval(tiles.stores, plan, drawn)  # The device computes this step while the host builds the next.
+            tiles.stores, plan, drawn, outputs = step(tiles.stores, plan, own)
+            mx.async_eval(tiles.stores, plan, drawn, outputs)  # The device computes while the host builds the next.
             steps.append(drawn)
-        return _read(steps, cells)
+            below += outputs
+        result = _read(steps, cells)
+        self._note_below(rows, cells, below)
+        return result
 
     def keep(self, finished: list[Row]) -> None:
         assert self._tiles is not None
+        if self.frozen:
+            for row in finished:  # Steps past a completion's end read nothing new.
+                outputs = np.concatenate(self._below.pop(row.completions[0]))[: len(row.ids) - 1]
+                self.frozen.add(row.prompt.tokens + row.ids[:-1], outputs)
         if any(self._reader.state_sizes) or self.pool.nbytes >= self._budget:  # A state runs on past a row's end.
             return
         for row in finished:
@@ -105,8 +127,14 @@ class Decoder:
     def hidden(self, rows: list[Row], width: int) -> mx.array:
         """Each row reads its token, in tiles of this width."""
         tiles, plan = self._arrange(rows, 1, [width])
-        hidden, tiles.stores = self._hidden(tiles.shape, tiles.stores, plan)
+        hidden, tiles.stores, _ = self._hidden(tiles.shape, tiles.stores, plan)
         return hidden[mx.array(tiles.cells)]
+
+    def _note_below(self, rows: list[Row], cells: Ints, steps: list[mx.array]) -> None:
+        if steps:
+            outputs = np.stack([np.asarray(step) for step in steps])
+            for index, cell in zip((index for row in rows for index in row.completions), cells, strict=True):
+                self._below[index].append(outputs[:, cell].copy())
 
     def _arrange(self, rows: list[Row], steps: int, widths: Sequence[int] = WIDTHS) -> tuple[Tiles, mx.array]:
         """The plan has each cell's token to read, its trunk's length, its own, and the tokens that it may yet draw."""
@@ -149,18 +177,22 @@ class Decoder:
         stores: Stores,
         plan: mx.array,
         uniforms: mx.array,
-    ) -> tuple[Stores, mx.array, tuple[mx.array, ...]]:
+    ) -> tuple[Stores, mx.array, tuple[mx.array, ...], list[mx.array]]:
         """A cell that has ended reads its last token again, which changes nothing that is used."""
-        hidden, stores = self._hidden(shape, stores, plan)
+        hidden, stores, below = self._hidden(shape, stores, plan)
         drawn, (tokens, starts, lengths, left) = self._drawn(sampling, hidden, uniforms, slice(None)), plan
         left = mx.maximum(mx.where((drawn[0][:, None] == mx.array([-1, *end_ids])).any(1), 0, left - 1), 0)
-        return stores, mx.stack([mx.where(left > 0, drawn[0], tokens), starts, lengths + (left > 0), left]), drawn
+        plan = mx.stack([mx.where(left > 0, drawn[0], tokens), starts, lengths + (left > 0), left])
+        return stores, plan, drawn, below
 
-    def _hidden(self, shape: Shape, stores: Stores, plan: mx.array) -> tuple[mx.array, Stores]:
+    def _hidden(self, shape: Shape, stores: Stores, plan: mx.array) -> tuple[mx.array, Stores, list[mx.array]]:
+        """The last is the frozen blocks' output, if that is kept."""
         tokens, starts, lengths, _ = plan.reshape(4, shape.tiles, shape.width)
         places, layers = Places(shape, starts, lengths), zip(stores, self._reader.state_sizes, strict=True)
         caches: list[Any] = [CellStates(own) if size else TileCache(places, own) for own, size in layers]
-        return self._reader.body(tokens, cache=caches).flatten(0, 1), [cache.stores for cache in caches]
+        with watching(self.frozen) as below:
+            hidden = self._reader.body(tokens, cache=caches).flatten(0, 1)
+        return hidden, [cache.stores for cache in caches], below
 
     def _drawn(self, sampling: Sampling, hidden: mx.array, uniforms: mx.array, cells: Any) -> tuple[mx.array, ...]:
         drawn = draw(self._head.logits(hidden)[cells], uniforms, sampling)

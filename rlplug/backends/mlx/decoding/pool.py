@@ -8,14 +8,15 @@ import mlx.core as mx
 import numpy as np
 
 from rlplug.backends.mlx.attention import Continued, Layout
+from rlplug.backends.mlx.frozen_blocks import FrozenBlocks, watching
 from rlplug.backends.mlx.recurrence import Plan, TreeState
 from rlplug.backends.mlx.trees import Stores, TreeReader
 from rlplug.backends.prefix_tree import Ints, Kept, Pass, Reading
 
 
 class KVPool:
-    def __init__(self, reader: TreeReader) -> None:
-        self._reader, self.kept = reader, Kept(recurrent=any(reader.state_sizes))
+    def __init__(self, reader: TreeReader, frozen: FrozenBlocks | None) -> None:
+        self._reader, self._frozen, self.kept = reader, frozen, Kept(recurrent=any(reader.state_sizes))
         self.layers: dict[int, list[mx.array]] = {}
         """Each attention cache's keys and values, [slots, heads, size]."""
 
@@ -68,10 +69,16 @@ class KVPool:
             else Continued(layout, [held[slots] for held in self.layers[layer]] if len(known) else [], order)
             for layer, size in enumerate(sizes)
         ]
-        hidden = self._reader.hidden_states(layout, caches)[mx.array(layout.slots[[path[-1] for path in tree.paths]])]
+        with watching(self._frozen) as below:
+            hidden = self._reader.hidden_states(layout, caches)
+        hidden = hidden[mx.array(layout.slots[[path[-1] for path in tree.paths]])]
         stores: Stores = [cache.stores for cache in caches]
         del caches
-        mx.eval(hidden, stores)
+        mx.eval(hidden, stores, below)
+        if self._frozen:
+            (outputs,) = map(np.asarray, below)
+            for prompt, path, length in zip(prompts, tree.paths, reading.known, strict=True):
+                self._frozen.add(prompt, outputs[layout.slots[path[length:]]])
         for layer, size in enumerate(sizes):
             if not size:
                 self.write(layer, stores[layer])
