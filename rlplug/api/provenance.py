@@ -13,6 +13,7 @@ from rlplug.config.registry import registry
 from rlplug.interfaces.component import Component, declared
 from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.hashes import hash_definition, hash_location, module_file
+from rlplug.runs.surroundings import hash_surroundings
 
 logger = logging.getLogger(__name__)
 Source: TypeAlias = dict[str, Any]
@@ -51,6 +52,14 @@ def trace(
             if source:
                 sources[name] = source
     return sources
+
+
+def surroundings(components: Mapping[str, Component]) -> dict[str, str]:
+    """For `rlplug compare`. A resumed run is not held to them, since a script's constants may change for it to go on."""
+    objects: dict[str, Any] = {key: component for key, component in components.items() if _is_users(type(component))}
+    for key, component in components.items():
+        objects |= {name: value for _, name, value in _locations(component, key) if callable(value)}
+    return {key: hash_surroundings(value, _is_users) for key, value in objects.items()}
 
 
 def what_changed(was: Sources, now: Sources) -> list[str]:
@@ -177,13 +186,13 @@ def _function_source(function: Any) -> Source | None:
 
 
 def _definitions_source(definitions: Sequence[Any]) -> Source | None:
-    hashes = {}
-    for each in definitions:
-        module = str(getattr(each, "__module__", "builtins"))
-        file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-        if not _is_installed(module.partition(".")[0], file) and (digest := hash_definition(each)):
-            hashes[each.__name__] = digest
+    hashes = {each.__name__: digest for each in definitions if _is_users(each) and (digest := hash_definition(each))}
     return {"location": f"{definitions[0].__module__}:{definitions[0].__name__}", "hashes": hashes} if hashes else None
+
+
+def _is_users(definition: Any) -> bool:
+    module = str(getattr(definition, "__module__", "builtins"))
+    return not _is_installed(module.partition(".")[0], Path(getattr(sys.modules.get(module), "__file__", None) or ""))
 
 
 def _is_installed(top: str, file: Path) -> bool:

@@ -93,6 +93,8 @@ def _start(config: Config, folder: RunFolder, described: Mapping[str, Any], earl
         sources = provenance.trace(components, earlier["sources"], with_reference, accept)
         provenance.require_consent(changes := provenance.what_changed(earlier["sources"], sources), folder.path, accept)
         warn_of_upgrades(earlier, components.values())
+    # Before `setup`, which may leave a component with what depends on the seed.
+    surroundings = earlier.get("surroundings", {}) if earlier else provenance.surroundings(components)
     with assemble(config, folder.path) as parts:
         data, unreported, accepted = parts.data.summary(), None, []
         if earlier:
@@ -108,7 +110,7 @@ def _start(config: Config, folder: RunFolder, described: Mapping[str, Any], earl
         info = {"status": "running", **environment(config.backend.hardware()), "data": data}
         info |= {"may_change": config.may_change(), "sources": sources, "accepted_changes": accepted}
         info["lineage"] = earlier.get("lineage", {}) if earlier else lineage(config)
-        info["packages_of"] = _packages_of(config)
+        info |= {"packages_of": _packages_of(config), "surroundings": surroundings}
         folder.begin(info, described, parts.state.step if earlier else -1, reported=unreported is None)
         show_notes(parts.data.notes)
         parts.state.preview = Preview(parts.runtime.tokenizer)

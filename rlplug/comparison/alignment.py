@@ -23,7 +23,8 @@ def comparable(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
 
 def _by_content(runs: Sequence[Run], configs: Sequence[dict[str, Any]]) -> Iterator[str]:
     """In `configs`, gives files of equal content one location, and marks each version of one that has changed."""
-    found = [each for run, config in zip(runs, configs, strict=True) for each in _sources(run, config)]
+    older = {key for run in runs for key in _objects(run) if key not in run.info.get("surroundings", {})}
+    found = [each for run, config in zip(runs, configs, strict=True) for each in _sources(run, config, older)]
     first: dict[tuple[str, str, str], str] = {}
     contents: dict[tuple[str, str], set[str]] = defaultdict(set)
     for key, section, name, content, is_hashed in found:
@@ -40,23 +41,31 @@ def _by_content(runs: Sequence[Run], configs: Sequence[dict[str, Any]]) -> Itera
             yield f"{key} ({location}) changed between runs, so each version is a method of its own."
 
 
+def _objects(run: Run) -> list[str]:
+    """The keys of what was given as a Python object. Its location is module:NAME, and a file's its absolute path."""
+    sources = run.info.get("sources", {}).items()
+    return [key for key, source in sources if "hashes" in source and not Path(source["location"]).is_absolute()]
+
+
 def _given_as_objects(runs: Sequence[Run]) -> Iterator[str]:
-    """Their location is module:NAME, where that of a file is its absolute path."""
-    sources = (item for run in runs for item in run.info.get("sources", {}).items())
-    for key in dict.fromkeys(key for key, x in sources if "hashes" in x and not Path(x["location"]).is_absolute()):
+    for key in dict.fromkeys(key for run in runs for key in _objects(run)):
         yield (
-            f"{key} was given as a Python object, so only its own code and dataclass fields tell its versions apart. "
-            "Runs that differ in a helper, a closure or another attribute are pooled: compare those as FILE.py:NAME."
+            f"{key} was given as a Python object. Runs that differ only in a list, dict or array that it reads are "
+            "pooled: make that an option, or compare them as FILE.py:NAME."
         )
 
 
-def _sources(run: Run, config: dict[str, Any]) -> Iterator[tuple[str, Any, Any, str, bool]]:
-    """Each key, where its text is, its content, and whether that is files' hashes."""
+def _sources(run: Run, config: dict[str, Any], older: set[str]) -> Iterator[tuple[str, Any, Any, str, bool]]:
+    """Each key, where its text is, its content, and whether that is files' hashes.
+
+    For the `older` keys, some run did not record its object's surroundings.
+    """
     sources = run.info.get("sources", {})
+    around = {key: run.info["surroundings"][key] for key in _objects(run) if key not in older}
     for key, source in sources.items():
         if place := _place(config, key):
             content = json.dumps(sorted(source["hashes"].values()) if "hashes" in source else source.get("commit"))
-            yield key, *place, content, bool(source.get("hashes"))
+            yield key, *place, content + around.get(key, ""), bool(source.get("hashes"))
     for key, package in run.info.get("packages_of", {}).items():
         if key not in sources and (place := _place(config, key)) and package in run.info["plugins"]:
             yield key, *place, str(run.info["plugins"][package]["source_hash"]), False

@@ -177,6 +177,30 @@ def test_a_class_that_was_edited_in_a_notebook_is_another_method(train, tmp_path
     assert any(note.startswith("loss was given as a Python object") for note in summary["notes"])
 
 
+SCORE = "def score(completions, factor=1): return [factor * {times} * len(x) for x in completions]\n"
+VARIED = {
+    "a closure": "def make(sign):\n    " + SCORE.format(times="sign") + "    return score\nreward = make(SIGN)",
+    "a partial": "from functools import partial\n" + SCORE.format(times=1) + "reward = partial(score, factor=SIGN)",
+    "a global": "sign, log = SIGN, [SEED]\n" + SCORE.format(times="sign * bool(log)") + "reward = score",
+    "a helper": "def sign(): return SIGN\n" + SCORE.format(times="sign()") + "reward = score",
+    "an attribute": """import rlplug
+class Length(rlplug.Reward):
+    def __init__(self, sign=1): super().__init__(); self.sign = sign
+    def setup(self, runtime): self.seed = runtime.config.seed
+    def score(self, turn): return self.sign * len(turn.ids)
+reward = Length(SIGN)""",
+}
+
+
+@pytest.mark.parametrize("varied", VARIED)
+def test_so_is_an_object_that_differs_only_in(train, tmp_path, varied):
+    for sign, seed in [("1", 0), ("1", 1), ("-1", 0)]:
+        exec(VARIED[varied].replace("SIGN", sign).replace("SEED", str(seed)), cell := {"__name__": "notebook"})
+        train("trainer.steps=1", reward=cell["reward"], seed=seed)
+    methods = rlplug.compare(tmp_path, metric="reward/mean")["methods"]
+    assert sorted([run[-1] for run in method["runs"]] for method in methods) == [["0", "1"], ["2"]]
+
+
 def test_so_is_an_edited_reward_file(train, tmp_path):
     for factor in (1, -10):
         (file := tmp_path / "score.py").write_text(
