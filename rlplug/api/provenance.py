@@ -55,7 +55,7 @@ def trace(
 
 
 def surroundings(components: Mapping[str, Component]) -> dict[str, str]:
-    """For `rlplug compare`. A resumed run is not held to them, since a script's constants may change for it to go on."""
+    """For `rlplug compare`. A resumed run is not held to them, since its script changes in order to resume."""
     objects: dict[str, Any] = {key: component for key, component in components.items() if _is_users(type(component))}
     for key, component in components.items():
         objects |= {name: value for _, name, value in _locations(component, key) if callable(value)}

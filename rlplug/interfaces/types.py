@@ -172,6 +172,10 @@ class Group:
         parents = {turn.parent for turn in self.turns}
         return [turn.path() for turn in self.turns if turn not in parents]
 
+    def previous(self) -> dict[Turn, Turn | None]:
+        """The turn before each in its episode. That is its parent, unless the episode has several roots or branches."""
+        return {turn: before for turns in self.episodes() for before, turn in zip([None, *turns], turns, strict=False)}
+
     def returns(self, name: str | None = None) -> Floats:
         """Each episode's sum of the total reward, or of the named one. NaN marks an unscored episode."""
         sums = []

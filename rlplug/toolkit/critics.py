@@ -42,11 +42,12 @@ def generalised_advantages(
     gamma: float,
     lam: float,
     beyond: Mapping[Turn, float] | None = None,
+    previous: Mapping[Turn, Turn | None] | None = None,
 ) -> dict[Turn, Floats]:
     """`rewards` lists parents first. An episode runs on through a turn's children, averaged, and ends at a leaf.
 
     A turn takes a step for each of its rewards: one for each token, or a single one. What lies beyond a leaf
-    is worth 0, unless `beyond` says otherwise.
+    is worth 0, unless `beyond` says otherwise. `previous`, from `Group.previous`, takes the place of the parents.
     """
     advantages: dict[Turn, Floats] = {}
     ahead: dict[Turn | None, list[float]] = defaultdict(list, {t: [value] for t, value in (beyond or {}).items()})
@@ -57,5 +58,5 @@ def generalised_advantages(
             row[t] = rewards[turn][t] + gamma * following - values[turn][t]
             following = values[turn][t] + lam * row[t]
         advantages[turn] = row
-        ahead[turn.parent].append(following)
+        ahead[turn.parent if previous is None else previous[turn]].append(following)
     return advantages

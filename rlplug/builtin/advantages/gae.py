@@ -33,9 +33,11 @@ class GAE(Penalised):
         turns = [turn for group in groups for turn in scored_turns(group)]
         values = self._critic.predict(turns)
         rewards = {t: -penalties[t] if t.token_rewards is None else t.token_rewards - penalties[t] for t in turns}
-        parents = {turn.parent for turn in turns}
-        cut_off = [turn for turn in turns if self.bootstrap and turn.truncated and turn not in parents]
-        advantages = generalised_advantages(rewards, values, self.gamma, self.lam, self._critic.predict_after(cut_off))
+        previous = {turn: before for group in groups for turn, before in group.previous().items()}
+        continued = {previous[turn] for turn in turns}
+        cut_off = [turn for turn in turns if self.bootstrap and turn.truncated and turn not in continued]
+        beyond = self._critic.predict_after(cut_off)
+        advantages = generalised_advantages(rewards, values, self.gamma, self.lam, beyond, previous)
         self._fit(values, {turn: advantages[turn] + values[turn] for turn in turns}, runtime)
         scaled = whitened(advantages, ddof=0, floor=1e-8) if self.whiten else advantages
         return {**dict.fromkeys(penalties, 0.0), **scaled}

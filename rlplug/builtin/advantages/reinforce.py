@@ -37,7 +37,9 @@ class ReinforcePlusPlus(Penalised):
             returns = centred(group.returns()) if self.baseline == "mean" else group.returns()
             # An episode's whole penalty comes off, and what was paid before each token goes back on.
             credit = group.credit(returns - [sum(penalties[turn].sum() for turn in path) for path in group.episodes()])
+            previous = group.previous()
+            paid: dict[Turn | None, float] = {None: 0.0}
             for turn in scored_turns(group):
-                earlier = sum(penalties[parent].sum() for parent in turn.path()[:-1])
-                rows[turn] = credit[turn] + earlier + np.cumsum(penalties[turn]) - penalties[turn]
+                rows[turn] = credit[turn] + paid[previous[turn]] + np.cumsum(penalties[turn]) - penalties[turn]
+                paid[turn] = paid[previous[turn]] + penalties[turn].sum()
         return {**dict.fromkeys(penalties, 0.0), **whitened(rows, ddof=1, eps=1e-8)}

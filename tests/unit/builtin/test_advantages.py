@@ -207,6 +207,28 @@ def test_gae_within_a_turn_and_across_turns():
     assert [*advantages[first], *advantages[second]] == pytest.approx([0.35 - 0.4 + 0.5 * 0.95 * 0.3, 0.3])
 
 
+def an_agents_episode(number, reward):
+    """Two branches from one root, and then a rewritten history. The reward comes at the end."""
+    root = make_turn([5], episode=number)
+    branches = [make_turn([token], parent=root, episode=number) for token in (6, 7)]
+    return [root, *branches, make_turn([8], episode=number, reward=reward, token_rewards=np.array([reward]))]
+
+
+def test_gae_runs_on_through_an_episodes_roots_and_branches(start):
+    gae = component("advantage", "gae", gamma=0.5, whiten=False, critic_epochs=1)
+    turns = an_agents_episode(0, 8.0) + an_agents_episode(1, -16.0)
+    advantages = gae.estimate([Group(TASK, turns)], start(advantage=gae))
+    assert [advantages[turn].item() for turn in turns] == [1, 2, 4, 8, -2, -4, -8, -16]
+
+
+def test_reinforce_pp_charges_such_a_turn_only_the_penalty_still_to_come(monkeypatch):
+    turns, estimator = an_agents_episode(0, 8.0), component("advantage", "reinforce_pp")
+    monkeypatch.setattr(estimator, "penalties", lambda *_: dict.fromkeys(turns, np.ones(1)))
+    advantages = estimator.estimate([Group(TASK, turns)], None)
+    expected = np.array([-1.5, -0.5, 0.5, 1.5])
+    assert [advantages[turn].item() for turn in turns] == pytest.approx(expected / expected.std(ddof=1))
+
+
 def test_the_clipped_value_loss(start, backend):
     xp = start(backend).config.backend.xp
     values, old, targets = (xp.asarray(np.array(x)) for x in ([0.9, 0.3], [0.2, 0.2], [1.0, 1.0]))
