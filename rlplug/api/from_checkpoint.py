@@ -9,9 +9,12 @@ from rlplug.api.assembly import assemble
 from rlplug.api.environment import warn_of_upgrades
 from rlplug.api.provenance import check_trained_model
 from rlplug.api.resource_errors import explain_resource_errors
-from rlplug.interfaces.component import Component
+from rlplug.api.resuming import changed_keys
+from rlplug.interfaces.component import Component, blame
 from rlplug.interfaces.errors import RlplugError, unknown
+from rlplug.interfaces.keys import within
 from rlplug.interfaces.settings import Config
+from rlplug.runs.component_state import read_state
 from rlplug.training.checkpoints import run_of, step_of
 from rlplug.training.data import Data
 from rlplug.training.evaluation import evaluate
@@ -42,6 +45,7 @@ def evaluate_checkpoint(config: Config, checkpoint: Path | None) -> dict[str, fl
             parts.state.step = step_of(checkpoint)
             for name, policy in parts.state.policies.items():
                 policy.optimizer.load_weights(policy_folder(checkpoint, name))
+            _restore_components(checkpoint, config)
         sampled = evaluate(parts.data.evaluation, parts.runtime, parts.state, parts.hooks)
         show_samples(next(iter(sampled.values()), []))
         return {"step": parts.state.step} | dict(sorted(parts.state.metrics.take().items()))
@@ -51,6 +55,18 @@ def check_sources(checkpoint: Path, components: Mapping[str, Component], accept_
     folder = run_of(checkpoint)
     check_trained_model(components, folder.info()["sources"], folder.path, accept_changes)
     warn_of_upgrades(folder.info(), components.values())
+
+
+def _restore_components(checkpoint: Path, config: Config) -> None:
+    """A reward may have learned something, such as a scale. One that has other options now could not use that."""
+    states, parts = read_state(checkpoint)["components"], config.parts(training=False)
+    changed = changed_keys(run_of(checkpoint), config)
+    for key in (key for key in states if key in parts):
+        if any(within(option, [key]) for option in changed):
+            logger.warning("%s has other options than in the run, so it starts without its stored state.", key)
+        else:
+            with blame(parts[key]):
+                parts[key].load_state_dict(states[key])
 
 
 def _warn_of_other_tasks(checkpoint: Path, data: Data) -> None:

@@ -18,6 +18,13 @@ from rlplug.runs.folder import RunFolder
 
 
 def check_unchanged(folder: RunFolder, config: Config) -> None:
+    if changed := changed_keys(folder, config):
+        changes = "; ".join(f"{key}: {was!r} -> {now!r}" for key, (was, now) in list(changed.items())[:6])
+        raise RlplugError(f"The config differs from {folder.path}'s ({changes}). Undo that, or use a new run_dir.")
+
+
+def changed_keys(folder: RunFolder, config: Config) -> dict[str, tuple[Any, Any]]:
+    """The stored value and the present one, of those that must stay the same."""
     was, now = flatten(stored := folder.config()), flatten(describe(config))
     for path, section in walk(config):
         if (defaults := stored_defaults(type(section))) and any(within(key, [path]) for key in was):
@@ -31,9 +38,8 @@ def check_unchanged(folder: RunFolder, config: Config) -> None:
     for key in _locations(config, now):
         if _has_only_moved(was.get(key), now.get(key), key.removesuffix(f".{TYPE}"), origin, sources):
             free.append(key)
-    if keys := [key for key in was | now if was.get(key) != now.get(key) and not within(key, free)]:
-        changes = "; ".join(f"{key}: {was.get(key)!r} -> {now.get(key)!r}" for key in keys[:6])
-        raise RlplugError(f"The config differs from {folder.path}'s ({changes}). Undo that, or use a new run_dir.")
+    pairs = {key: (was.get(key), now.get(key)) for key in was | now if not within(key, free)}
+    return {key: (before, after) for key, (before, after) in pairs.items() if before != after}
 
 
 def _preset_names(names: str | None) -> list[str]:

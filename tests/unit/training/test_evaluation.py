@@ -96,3 +96,28 @@ def test_a_later_evaluation_has_the_runs_own_trainer_settings(train):
 
     result = train("trainer.steps=1", "trainer.eval_every=1", "eval.limit=2", reward=progress)
     assert rlplug.evaluate(result.run_dir, reward=progress)["eval/reward"] == result.series("eval/reward")[-1] > 0
+
+
+COUNTING = """
+from dataclasses import dataclass
+import rlplug
+
+@dataclass
+class Counting(rlplug.Reward):
+    offset: int = 0
+    def setup(self, runtime): self.seen, self.runtime = 0, runtime
+    def state_dict(self): return {"seen": self.seen}
+    def load_state_dict(self, state): self.seen = state["seen"]
+    def score(self, turn):
+        self.seen += not self.runtime.evaluating
+        return self.offset + self.seen
+"""
+
+
+def test_a_checkpoint_is_evaluated_with_its_rewards_state(train, tmp_path, caplog):
+    (file := tmp_path / "counting.py").write_text(COUNTING)
+    result = train("trainer.eval_every=1", "trainer.steps=1", "eval.limit=2", reward={"mine": f"{file}:Counting"})
+    assert rlplug.evaluate(result.run_dir)["eval/reward"] == result.series("eval/reward")[-1] > 0
+    assert "stored state" not in caplog.text
+    assert rlplug.evaluate(result.run_dir, "reward.mine.offset=-1")["eval/reward"] == -1
+    assert "reward.mine has other options" in caplog.text
