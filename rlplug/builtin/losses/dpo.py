@@ -19,6 +19,8 @@ from rlplug import (
     Turn,
     option,
 )
+from rlplug.builtin.advantages.grpo import GRPO
+from rlplug.builtin.losses.unread_advantage import warn_of_unread_advantage
 
 Episode = list[Turn]
 
@@ -46,6 +48,8 @@ class DPO(Loss):
             raise RlplugError(f"{self.config_key}.label_smoothing needs {self.config_key}.variant=robust.")
         if len(config.generator.policies()) > 1:
             raise RlplugError("loss=dpo compares the episodes of one policy. Choose a generator that has one.")
+        if config.advantage != GRPO():  # A plain `loss=dpo` leaves the default in place, and means nothing by it.
+            warn_of_unread_advantage(config, "dpo", "It ranks a group's episodes by their rewards alone.")
 
     def prepare(self, groups: Sequence[Group], runtime: Runtime) -> Prepared:
         pairs = [pair for group in groups if (pair := _pair(group))]

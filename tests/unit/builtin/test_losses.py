@@ -108,3 +108,18 @@ def test_a_step_logs_what_a_method_is_judged_by(train, backend):
     assert (
         names <= set(row) and 0 < row["entropy"] < np.log(47) and row["advantage/std"] == pytest.approx(0.866, abs=0.01)
     )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warns"),
+    [
+        ("algorithm=gkd advantage=grpo generator.group_size=4", True),
+        ("algorithm=distill loss=gkd", True),
+        ("loss=sft", True),
+        ("loss=dpo advantage=rloo", True),
+        *((overrides, False) for overrides in ("algorithm=gkd", "algorithm=sft", "algorithm=dpo", "loss=dpo")),
+    ],
+)
+def test_a_loss_says_that_it_does_not_read_the_advantage(overrides, warns, caplog):
+    configure("teacher=self", *overrides.split())
+    assert sum("reads no advantages" in message for message in caplog.messages) == warns
