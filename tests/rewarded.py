@@ -22,6 +22,32 @@ BOTH_ROOTS = [
     (r"\boxed{1}, \boxed{2}, \boxed{7}", 0),
     (r"\boxed{2, 8}", 0),
 ]
+EXPLAINED = [
+    ("**Answer: $18** per day (from 9 eggs).", "18", "9"),
+    ("The answer is 18.\n\nExplanation: each egg sells for $2.", "18", "2"),
+    ("Answer: True\n\nIts converse is false.", "true", "false"),
+    ("No, although he said yes.", "no", "yes"),
+    ("Answer: Yes, it is.", "yes", "no"),
+    ("B\n\nThe most tempting one is A.", "B", "A"),
+    ("Answer: B (Paris)", "B", "A"),
+    ("Answer: B - Paris", "B", "A"),
+    ("Answer: 7:30\n\nThey left at 6:15.", "7:30", "6:15"),
+    ("The answer is Paris. It is larger than Lyon.", "Paris", "Lyon"),
+    ("The answer is St. Louis.", "St. Louis", "St. Paul"),
+    ('The answer is "Paris".', "Paris", "Lyon"),
+    ("答案是18。", "18", "8"),
+    # What looks like an answer here is a guess, or the start of the working.
+    ("Maybe the answer is 5. Adding 2 gives 7.", "7", "5"),
+    ("The answer is 5. Wait, it is 7.", "7", "5"),
+    ("Answer: 5 apples.\nShe buys 2, so she has 7.", "7", "5"),
+    ("Answer:\n1. Take 5.\n2. Adding 2 gives 7.", "7", "1"),
+    ("Yes, at first sight. It has a factor, and is therefore false.", "false", "yes"),
+]
+"""A completion, the answer that it gives, and one that it does not."""
+DRESSED = (
+    *(r"\boldsymbol{18}", r"\underline{18}", r"\color{red}{18}", r"\text{18 dollars}"),
+    *(r"18~\text{eggs}", r"18 \quad \text{eggs}", "18°C", r"9 \times 2 = 18"),
+)
 
 
 def reply(text, answer, **fields):

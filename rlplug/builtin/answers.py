@@ -13,12 +13,23 @@ from rlplug.builtin.tasks.cells import message_text
 from rlplug.toolkit import after_reasoning, boxed_answers, tagged_answer
 
 _WRAPPED = re.compile(
-    r"\\(?:text|textbf|textit|mathrm|mathbf|mbox)\s*\{([^{}]+)\}|\*\*([^*]+)\*\*|\$\$?([^$]+)\$\$?|\\[(\[](.+)\\[)\]]"
+    r"\\(?:text|textbf|textit|mathrm|mathbf|mbox|boldsymbol|underline|(?:text)?color\{\w+\})\s*\{([^{}]+)\}"
+    r"|\*\*([^*]+)\*\*|\$\$?([^$]+)\$\$?|\\[(\[](.+)\\[)\]]"
 )
-_ANNOUNCEMENT = re.compile(r"\banswer\b\**(?: is\b:?|:)(?:\*\*(?=\s))?", re.IGNORECASE)
+_ANNOUNCEMENT = re.compile(r"(?:\banswer\b\**(?: is\b:?|:)|答案[是为:\uff1a]+)(?:\*\*(?=\s))?", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"[.!?]\s+|\n")
+_LEAD_IN = re.compile(r"(?i)(?:^|[.!?\n])\W*(?:(?:so|thus|hence|therefore|the|my|final|correct)\W+)*$")
+"""What may precede "answer is" in a sentence that commits to it, as "Maybe the" does not."""
+_RETRACTION = re.compile(r"(?i)\b(?:wait|actually|oops|mistake|correction|instead)\b|[.?]\s+(?:no|or|but)\b")
+_EXPLANATION = re.compile(r",? (?:because|since) | \((?=[^()\\]{0,40}[A-Za-z]{3})")
+_UNIT = re.compile(r"(?: [A-Za-z]{3,}){0,2}\W*")
+_STEPS = re.compile(r"\W*1[.)].*\s[*(]{0,3}2[.)]", re.DOTALL)
+_VERDICT = re.compile(r"[\s*]*(?:((?i:yes|no|true|false))\**(?:[,.!]|\s[-\u2013\u2014]|\s*\n)|([A-Z])[.*]* *\n)")
+_QUOTED = re.compile(r'["\u201c`*](.+)["\u201d`*]')
 _WORD = re.compile(r"(?<![\w\\{])(?!(?:and|or|nor|not|never|negative)\b)[A-Za-z]{2,}[,:]?\s+", re.IGNORECASE)
-_CHOICE = re.compile(r"\(?([A-Za-z])(?:\)|[:.](?=\s|$)|(?=,| because | since )|$)(.*)", re.DOTALL)
+_CHOICE = re.compile(
+    r"\(?([A-Za-z])(?:\)|[:.](?=\s|$)|(?=,| because | since | \(| [-\u2013\u2014] \w\w)|$)(.*)", re.DOTALL
+)
 _SECOND_CHOICE = re.compile(r"\b[A-Z][):]|\n[A-Z]\.|(?:\band|\bor|[,/]) *\(?[A-Z]\b")
 _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|finally|answer)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:n['\u2019]t|\b(?:can)?not|\bnever|\brules? out)(?: [A-Za-z]+)?\W+\w+\W*$")
@@ -58,8 +69,10 @@ def final_answer(text: str, gold: Gold) -> str | None:
     if marked := marked_answer(text, len(gold.parts)):
         return marked
     if gold.number:
-        return number.spelling if (number := last_number(text)) else None
+        return announced_number(text) or (number.spelling if (number := last_number(text)) else None)
     plain, closing = unwrapped(gold.text), closing_words(text)
+    if explained := _explained_answer(text, plain):
+        return explained
     if _choice_letter(plain):
         closes_with_it = bool(_chosen_letter(closing)) and not _announced(text)
     else:  # Other words may end a sentence by chance, as in "Rome beats Paris".
@@ -74,6 +87,16 @@ def marked_answer(text: str, parts: int = 1) -> str | None:
         is_short = len(_split(unwrapped(", ".join(boxes)))) < parts
         return ", ".join(boxed_answers(text, parts) if is_short else boxes)
     return tagged_answer(text) or next(_numbers_after_hashes(text), None)
+
+
+def announced_number(text: str) -> str | None:
+    """The number of "Answer: 18 eggs.", unless what follows is the working or comes to a conclusion of its own."""
+    rest = _commitment(text) or ""
+    sentence = _SENTENCE_END.split(rest)[0]
+    if "=" in sentence or _CONCLUSION.search(rest) or _STEPS.match(rest):
+        return None
+    found = leading_number(unwrapped(_EXPLANATION.split(sentence)[0].replace("**", "")))
+    return found[0] if found and _UNIT.fullmatch(found[1]) else None
 
 
 def closing_words(text: str) -> str:
@@ -106,6 +129,29 @@ def unwrapped(answer: str) -> str:
             break
         text = wrapped[wrapped.lastindex or 0].strip()
     return text
+
+
+def _commitment(text: str) -> str | None:
+    """All that follows the last "answer is", if that is no guess and is not taken back."""
+    *before, rest = _ANNOUNCEMENT.split(text)
+    return rest.strip() if before and _LEAD_IN.search(before[-1][-60:]) and not _RETRACTION.search(rest) else None
+
+
+def _explained_answer(text: str, gold: str) -> str | None:
+    """An answer that comes before its explanation, whose last words are then no answer."""
+    rest = _commitment(text)
+    if gold.lower() in _BOOLEANS or _choice_letter(gold):
+        # A verdict that opens the completion needs no announcement.
+        opening = "" if _ANNOUNCEMENT.search(text) or _RETRACTION.search(text) else text
+        said, kind = rest or opening, 1 if gold.lower() in _BOOLEANS else 2
+        first, last = (_VERDICT.match(f"{words}\n") for words in (said, closing_words(said)))
+        concludes = last and last[kind] and _CONCLUSION.search(said)
+        return first[kind] if first and not concludes else None
+    if rest is None or _SENTENCE_END.search(gold):  # As in "St. Louis".
+        return None
+    sentence, *others = _SENTENCE_END.split(rest)
+    is_working = re.search(r"\d", gold) and (_WORD.search(sentence) or _CONCLUSION.search(rest) or _STEPS.match(rest))
+    return sentence.strip("* ") if others and not is_working else None
 
 
 def _gold(answer: str, task: Task) -> Gold:
@@ -151,7 +197,8 @@ def _same(answer: str, gold: str, ignore_case: bool) -> bool:
     if letter := _choice_letter(gold):
         chosen = _chosen_letter(answer)
         return (chosen.upper() if ignore_case else chosen) == letter
-    return _same_text(answer, gold, ignore_case)
+    quoted = _QUOTED.fullmatch(answer)
+    return _same_text(answer, gold, ignore_case) or bool(quoted and _same_text(quoted[1], gold, ignore_case))
 
 
 def _same_text(answer: str, gold: str, ignore_case: bool) -> bool:
@@ -176,7 +223,7 @@ def _chosen_letter(answer: str) -> str:
 def _announced(text: str) -> str | None:
     """The rest of the line after the last "answer is" or "answer:"."""
     *before, rest = _ANNOUNCEMENT.split(text)
-    return rest.strip().partition("\n")[0].removesuffix(".").strip("* ") if before else None
+    return rest.strip().partition("\n")[0].removesuffix(".").strip("* \u3002") if before else None
 
 
 def _numbers_after_hashes(text: str) -> Iterator[str]:

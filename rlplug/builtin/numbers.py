@@ -43,8 +43,11 @@ _NUMBER = re.compile(
     """.replace("SCALE", _SCALE.pattern),
     re.VERBOSE,
 )
-_DECORATION = re.compile(r"\\[!,; ]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf|mbox|approx|displaystyle)\b")
-_SUBSCRIPTED_NAME = re.compile(r"^[A-Za-z]_(?:\w|\{\w+\}) ?=")
+_DECORATION = re.compile(
+    r"\\[!,; ]|\^\{?\\circ\}?|(?<=-) +|\\(?:text|mathrm|mathbf|textbf|mbox|approx|displaystyle|q?quad)\b"
+)
+_LEFT_SIDE = re.compile(r"^(?:[A-Za-z]_(?:\w|\{\w+\}) ?|(?:[-+*/\u00d7\u00f7\d$.,() ]|\\(?:times|cdot|div))+)=")
+"""A subscripted name or a sum, whose digits are no part of the result."""
 _FORMULA = re.compile(r"\\[A-Za-z]|[\^_+!<>≤≥≠±√π]|\d[a-z]\b|[a-z]\d|\b[a-z] ?[-*/] ?\d|\d ?[-*/] ?[a-z]\b|\bnot\b")
 
 
@@ -75,7 +78,7 @@ def leading_number(text: str) -> tuple[str, str] | None:
 
 def stated_number(answer: str) -> Number | None:
     """The one number of an answer that may have words and units. A formula such as 2\\pi or x < 2 states none."""
-    text = _DECORATION.sub("", _UNIT_POWER.sub(" ", _SUBSCRIPTED_NAME.sub("", _normal(answer))))
+    text = _DECORATION.sub("", _UNIT_POWER.sub(" ", _LEFT_SIDE.sub("", _normal(answer))))
     found = list(_NUMBER.finditer(text))
     if len(found) != 1:
         return None

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from helpers import make_turn
 from hypothesis import given, settings
-from rewarded import BOTH_ROOTS, ROOTS, completions, reply, reward_runtime
+from rewarded import BOTH_ROOTS, DRESSED, EXPLAINED, ROOTS, completions, reply, reward_runtime
 
 from rlplug import Task
 from rlplug.training.rewarding import reward_turns
@@ -68,6 +68,9 @@ def scores(runtime, turns):
         ("It is 2e3", "3", 0),
         *((text, gold, score) for text in IN_MILLIONS for gold, score in (("2,500,000", 1), ("2.5", 0))),
         ("It is 25.", "025", 1),
+        *((rf"\boxed{{{said}}}", "18", 1) for said in DRESSED),
+        *((text, right, 1) for text, right, _ in EXPLAINED),
+        *((text, "2", 0) for text in (r"\boxed{2 x \text{ cm}}", "The answer is $2 (x+1)$.")),
         ("It is 2e3 metres.", "2", 0),
         ("It is 2e3 metres.", "2000", 1),
         ("It is \N{MINUS SIGN}3 degrees.", "-3", 1),

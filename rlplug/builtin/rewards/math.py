@@ -6,7 +6,16 @@ from decimal import Decimal
 from typing import Literal
 
 from rlplug import RlplugError, Runtime, Turn, option
-from rlplug.builtin.answers import Gold, closing_words, final_answer, golds, is_right, marked_answer, unwrapped
+from rlplug.builtin.answers import (
+    Gold,
+    announced_number,
+    closing_words,
+    final_answer,
+    golds,
+    is_right,
+    marked_answer,
+    unwrapped,
+)
 from rlplug.builtin.numbers import Number, as_number, stated_number, without_exponents, without_scale_words
 from rlplug.builtin.rewards import math_worker
 from rlplug.builtin.rewards.slow import SlowReward
@@ -18,6 +27,8 @@ _TIME_OR_DATE = re.compile(r"\d+(?::\d\d)+(?!\d).*|\d{4}([-/])\d\d?\1\d\d?|\d\d?
 _WORD = re.compile(r"[A-Za-z]{4,}")
 """Fewer letters, as in xyz, are more likely a product."""
 _PERCENTAGE = re.compile(r"(?<!\d)(\d*\\frac\{\d+\}\{\d+\}|(?:\d*\.)?\d+) ?(?:\\?%|\\text\{ ?\\?%\})")
+_UNIT = re.compile(r"[~ ]*(?:\\text\{ ?[A-Za-z]{2}[A-Za-z ]*\}|\u00b0[CF]?)$|(?: [A-Za-z]{4,})+$")
+"""math-verify takes some of these for factors."""
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,}")
 
 
@@ -96,17 +107,18 @@ class Math(SlowReward, AnswerReward):
 
 
 def _stated(text: str, expected: Sequence[Gold]) -> str | None:
-    """The answer that the text marks, or the number that it ends with. math-verify finds any other itself."""
+    """The answer that the text marks, or the number that it announces or ends with. math-verify finds others."""
     closing = closing_words(text)
     marked = marked_answer(text, max(len(gold.parts) for gold in expected))
-    return marked or (closing if as_number(unwrapped(closing)) else None)
+    announced = announced_number(text) if any(gold.number for gold in expected) else None
+    return marked or announced or (closing if as_number(unwrapped(closing)) else None)
 
 
 def _is_plainly_right(text: str, gold: Gold) -> bool:
     if (number := gold.number) is None:
         return is_right(text, gold)
     stated = unwrapped(_stated(text, [gold]) or "")
-    given = stated_number(stated) if "%" in stated else as_number(stated)
+    given = stated_number(stated) if "%" in stated or as_number(_UNIT.sub("", stated[:200])) else None
     if given is None or given.value != number.value:
         return False
     # "What percent?" is answered by 40 and by 40% alike. But 0.4 is the share, and 0.4% another.

@@ -4,7 +4,7 @@ import pytest
 import tiny
 from helpers import make_turn
 from hypothesis import given, settings
-from rewarded import BOTH_ROOTS, ROOTS, completions, reply, reward_runtime
+from rewarded import BOTH_ROOTS, DRESSED, EXPLAINED, ROOTS, completions, reply, reward_runtime
 from row_helpers import read_rows, user
 
 from rlplug import Sampling, Stop, Task
@@ -107,6 +107,9 @@ OTHER_TAGS = [
         *((f"It is ${text}$.", "2", 0) for text in (r"\frac{\sqrt{3}}{2}", r"\frac{x}{2}", r"\pi/2", "x/2", "2½")),
         *((f"It is {text}.", "1/2", 0) for text in (r"2\frac{1}{2}", "2½", "2 ½")),
         ("It is ½.", "1/2", 1),
+        *((rf"\boxed{{{said}}}", gold, score) for said in DRESSED for gold, score in (("18", 1), ("9", 0))),
+        (r"\boxed{2x + 1 = 5}", "5", 0),
+        ("Answer: 5 apples and two pears make 7.", "7", 1),
         *((rf"\boxed{{{said}}}", "7", 1) for said in ("x_1 = 7", r"\approx 7", r"7\mbox{ cm}", r"\displaystyle 7")),
         *((said, "C", 0) for said in ("It can't be C.", "We rule out C.", "It is not option (C).")),
         ("It is not A, so it is C.", "C", 1),
@@ -126,6 +129,11 @@ OTHER_TAGS = [
 )
 def test_exact(text, answer, expected):
     assert Exact().score(reply(text, answer)) == expected
+
+
+@pytest.mark.parametrize(("text", "right", "wrong"), EXPLAINED)
+def test_an_answer_may_come_before_its_explanation(text, right, wrong):
+    assert [Exact().score(reply(text, gold)) for gold in (right, wrong)] == [1, 0]
 
 
 @pytest.mark.parametrize("prompt", ["How many million live there?", user("What is its size, in millions?")])
