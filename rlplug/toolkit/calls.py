@@ -6,6 +6,7 @@ Workers import this file, so it uses relative imports and the standard library a
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from .targets import explain, load_target
@@ -37,11 +38,13 @@ class Caller:
         loaded = load_target(function) if isinstance(function, str) else function
         self._function, self._options = _from_factory(loaded, options, inputs) or (loaded, options)
         self._parameters = inspect.signature(self._function).parameters
+        self._names = {name.lower() for name in (*self._parameters, *inspect.signature(loaded).parameters)}
+        self._takes_rest = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         self._loop: Any = None
 
-    def describe(self) -> tuple[bool, list[str]]:
-        """Whether the function is async, and its parameters."""
-        return _is_async(self._function), list(self._parameters)
+    def describe(self) -> tuple[bool, list[str], list[str]]:
+        """Whether the function is async, its parameters, and the options that it seems to have no use for."""
+        return _is_async(self._function), list(self._parameters), self._stray_options()
 
     def run(self, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         """An async function's calls run together, each within `timeout`. The caller must limit any other's time."""
@@ -62,6 +65,11 @@ class Caller:
     def close(self) -> None:
         if self._loop is not None and not self._loop.is_running():
             self._loop.close()
+
+    def _stray_options(self) -> list[str]:
+        """A function with `**kwargs` may read any, so there only what looks like a typo counts."""
+        unnamed = [name for name in self._options if name.lower() not in self._names]
+        return [name for name in unnamed if not self._takes_rest or get_close_matches(name, self._names, cutoff=0.8)]
 
     def _run_together(self, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         import asyncio  # It would double the time that a worker takes to start.
@@ -97,8 +105,7 @@ class Caller:
         named = {
             name: offered.get(name, by_lower[name.lower()]) for name in self._parameters if name.lower() in by_lower
         }
-        takes_rest = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        return self._function(*call.args, **(offered | named if takes_rest else named))
+        return self._function(*call.args, **(offered | named if self._takes_rest else named))
 
 
 def _from_factory(

@@ -54,7 +54,7 @@ class WorkerPool:
         recipe = function, dict(options or {}), tuple(inputs)
         in_processes = isinstance(function, str) and timeout
         self._host = _Processes(recipe, workers, warm_up) if in_processes else _ThisProcess(recipe, workers)
-        self._is_async, self.parameters = self._host.description
+        self._is_async, self.parameters, self.stray_options = self._host.description
 
     def run(self, calls: Sequence[Call]) -> Generator[Outcome, None, None]:
         """The outcome of each call, in order. Closing the generator drops the calls that have not begun."""
@@ -135,7 +135,9 @@ class _Processes:
         self._all: set[Worker] = set()
         try:
             self._idle = list(in_pool(lambda _: self._start(), range(workers), workers))
-            self.description: tuple[bool, list[str]] = self._idle[0].call("describe", timeout=_SECONDS_TO_LOAD)
+            self.description: tuple[bool, list[str], list[str]] = self._idle[0].call(
+                "describe", timeout=_SECONDS_TO_LOAD
+            )
         except BaseException:
             self.close()
             raise
@@ -202,7 +204,7 @@ class _ThisProcess:
         self.description = self._caller.describe()
 
     def run(self, shares: Sequence[Sequence[Call]], timeout: float, limit: float) -> Iterator[list[Outcome] | None]:
-        is_async, _ = self.description
+        is_async, *_ = self.description
         # The main thread is preferred, since only there can a function use signals itself, as math-verify does.
         if self._size == 1 and not is_async and threading.current_thread() is threading.main_thread():
             return map(partial(self._run_here, timeout, limit), shares)

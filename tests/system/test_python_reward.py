@@ -6,11 +6,11 @@ from textwrap import dedent
 
 import pyarrow
 import pytest
-from helpers import rollouts
+from helpers import make_turn, rollouts
 from pyarrow import parquet
 from rewarded import reply, reward_runtime
 
-from rlplug import Group, RlplugError, configure
+from rlplug import Group, RlplugError, Task, configure
 
 
 @pytest.fixture
@@ -222,3 +222,26 @@ def test_a_functions_metrics_and_notes_cannot_spoil_the_runs_own(train, function
     assert (result.series("reward/python/mean"), result.series("reward/python/extra/mean")) == ([1], [100])
     line = (result.run_dir / "rollouts/step-000001.jsonl").read_text().splitlines()[0]
     assert json.loads(line, parse_constant=pytest.fail)["info"] == {"notes": {"(1, 2)": None, "set": "{3}"}}
+
+
+@pytest.mark.parametrize(
+    ("code", "stray"),
+    [
+        ("def score(completions, max_len=1): return [max_len]", ["maxlen", "other"]),
+        ("def score(max_len=1): return lambda completions, **kwargs: [max_len]", ["maxlen"]),
+        ("def score(completions, maxlen, **kwargs): return [1]", []),
+    ],
+)
+def test_kwargs_that_the_function_does_not_name_are_warned_of(function, caplog, code, stray):
+    assert scores([*function(code), "reward.python.kwargs.maxlen=9", "reward.python.kwargs.other=9"], "a") == [1]
+    assert [message.split()[0] for message in caplog.messages] == [f"reward.python.kwargs.{name}" for name in stray]
+
+
+def test_a_function_may_use_up_the_row_of_each_completion(function):
+    code = """
+        def score(prompts, nums):
+            return [len(prompt.pop()["content"]) + left.pop() for prompt, left in zip(prompts, nums)]
+    """
+    task = Task("t", [{"role": "user", "content": "q"}], data={"nums": [1, 7]})
+    with reward_runtime(*function(code)) as runtime:
+        assert runtime.config.reward["python"].score_batch([make_turn(task=task) for _ in "ab"], runtime) == [8, 8]

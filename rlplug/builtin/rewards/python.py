@@ -50,7 +50,7 @@ class Python(SlowReward):
 
     def new_pool(self) -> WorkerPool:
         try:
-            return WorkerPool(
+            pool = WorkerPool(
                 self.function,
                 workers=self.workers,
                 timeout=self.timeout,
@@ -61,6 +61,9 @@ class Python(SlowReward):
             )
         except RlplugError as error:
             raise RlplugError(f"The reward '{self.label}' cannot load {self.function}: {error}") from error
+        for name in pool.stray_options:
+            logger.warning("%s.kwargs.%s is no parameter of the function. Check its spelling.", self.config_key, name)
+        return pool
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> Sequence[Any]:
         batches = equal_parts(turns, self.workers if STYLES[self.style].batched else len(turns))

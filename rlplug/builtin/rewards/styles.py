@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -41,11 +42,12 @@ def _nested(turn: Turn, column: str) -> dict[str, Any]:
 
 
 def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
-    rows = [{"answer": _answer(turn)} | turn.task.data for turn in turns]
+    # As in TRL, each completion has a row of its own, which a function may use up: `nums.remove(n)`.
+    rows = [deepcopy({"answer": _answer(turn)} | turn.task.data) for turn in turns]
     names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
     finished_steps = runtime.step - (not runtime.evaluating)
     arguments = {name: [row.get(name) for row in rows] for name in names} | {
-        "prompts": [turn.task.prompt for turn in turns],
+        "prompts": [deepcopy(turn.task.prompt) for turn in turns],
         "completions": [
             turn.text if isinstance(turn.task.prompt, str) else [{"role": "assistant", "content": turn.text}]
             for turn in turns
