@@ -241,3 +241,38 @@ def test_a_given_turn_ends_with_its_end_token_and_not_with_the_templates_line_br
     ]
     (_, call), (prompt, last) = given(tokenizer, user("a"), chat)
     assert '"add"' in call and "seven" in prompt and "seven" not in call + last and last.endswith("d<|im_end|>")
+
+
+CALLING = [{"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Rome"}'}}]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        *((name, '{"city": "Rome"}') for name in ("qwen2_5", "llama3_1", "gptoss")),
+        ("glm4moe", "<arg_value>Rome"),
+        (
+            "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+            "{{ c.function.name + c.function.arguments }}{% endfor %}{% endfor %}",
+            'weather{"city": "Rome"}',
+        ),
+    ],
+)
+def test_a_calls_arguments_may_be_json_text(with_template, name, written):
+    ((_, call),) = given(with_template(name), user(QUESTION), CALLING)
+    assert written in call
+
+
+def test_a_tool_call_that_the_template_drops_is_not_trained_as_an_empty_turn(with_template, caplog):
+    tokenizer, calling = with_template("llama3"), [CALLING[0] | {"content": ""}]
+    with pytest.raises(RlplugError, match="does not write the assistant's tool calls"):
+        given(tokenizer, user(QUESTION), calling)
+    assert "And now?" in seen(tokenizer, user(QUESTION) + calling + user("And now?"))
+    assert "drops tool calls" in caplog.text
+
+
+def test_an_option_that_the_template_does_not_read_is_warned_of(with_template, caplog):
+    seen(with_template("qwen3"), user(QUESTION), enable_thinking=False, documents=None)
+    assert not caplog.messages
+    seen(with_template("qwen3"), user(QUESTION), thinking=False)
+    assert "does not read 'thinking'" in caplog.text

@@ -3,9 +3,11 @@
 Templates drop what they do not expect without a word: a list of parts, a system message, a prefill's reasoning.
 """
 
+import inspect
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
@@ -65,6 +67,8 @@ class ChatTemplate:
             stem = opening.removesuffix(tail)
             added = whole[len(stem) :]
             thinks_twice = added.count("<think>") > content.count("<think>") > 0
+            if not all(name in added for name in _called(reply)):
+                raise Refusal("it does not write the assistant's tool calls")
             if whole.startswith(stem) and (not _is_speech(reply) or (_contains(added, content) and not thinks_twice)):
                 return opening, whole
             marked = self._render([*history, {"role": "assistant", "content": MARK}], options | CLOSED)
@@ -130,6 +134,8 @@ class ChatTemplate:
         dropped = self._treatment(flat, options).dropped
         for index, message in enumerate(flat):
             role, content = message["role"], message.get("content")
+            if not all(name in text for name in _called(message)):
+                self.warn_once("The model's chat template drops tool calls. Write them in the messages' text.")
             if role in ignored or not isinstance(content, str):
                 continue
             if index in dropped:
@@ -171,19 +177,27 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, options: Options) -> str:
         as_parts = self._treatment(messages, options).as_parts
-        return self._apply(_in_parts(messages) if as_parts else messages, options)
+        return self._with_calls(_in_parts(messages) if as_parts else messages, options)
+
+    def _with_calls(self, messages: Messages, options: Options) -> str:
+        """OpenAI writes a call's arguments as JSON text. Most templates would encode that again, and a few need it."""
+        if (decoded := list(map(_with_arguments_decoded, messages))) != messages:
+            with suppress(Refusal):  # If they are not the cause, it comes again below.
+                return self._apply(decoded, options)
+        return self._apply(messages, options)
 
     def _treatment(self, messages: Messages, options: Options) -> Treatment:
         """Found once for each sequence of roles, with marks in place of the texts: "1" would be found in any prompt."""
         spoken = [_is_speech(message) for message in messages]
         key = *(message["role"] for message in messages), *spoken, *options
         if key not in self._treatments:
+            self._warn_of_unread(options)
             marks = {index: f"{MARK}{index}x" for index, speaks in enumerate(spoken) if speaks}
             marked = [each | {"content": marks[i]} if i in marks else each for i, each in enumerate(messages)]
             ending, found = CLOSED if messages[-1]["role"] == "assistant" else OPENED, []
             for as_parts in (False, True):
                 try:
-                    text = self._apply(_in_parts(marked) if as_parts else marked, options | ending)
+                    text = self._with_calls(_in_parts(marked) if as_parts else marked, options | ending)
                 except Refusal:
                     continue  # Rendering the real messages reports it.
                 if not (as_parts and _PRINTED_PART.search(text)):
@@ -192,6 +206,12 @@ class ChatTemplate:
                     break
             self._treatments[key] = min(found, key=lambda each: len(each.dropped), default=Treatment())
         return self._treatments[key]
+
+    def _warn_of_unread(self, options: Options) -> None:
+        source = str(self._tokenizer.chat_template)
+        for name in sorted(options.keys() - inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()):
+            if not re.search(rf"\b{re.escape(name)}\b", source):
+                self.warn_once(f"The model's chat template does not read {name!r}. Check task.chat_template_kwargs.")
 
     def _apply(self, messages: Messages, options: Options) -> str:
         from jinja2 import TemplateError
@@ -245,6 +265,27 @@ def _is_speech(message: dict[str, Any]) -> bool:
     """Words beside a tool call count as reasoning, which templates drop by design."""
     content = message.get("content")
     return isinstance(content, str) and bool(content.strip()) and not message.get("tool_calls")
+
+
+def _called(message: dict[str, Any]) -> list[str]:
+    """The names of the tools that it calls."""
+    calls = message.get("tool_calls")
+    functions = [x.get("function") or x for x in calls if isinstance(x, dict)] if isinstance(calls, list) else []
+    return [str(function.get("name") or "") for function in functions if isinstance(function, dict)]
+
+
+def _with_arguments_decoded(message: dict[str, Any]) -> dict[str, Any]:
+    def decoded(call: Any) -> Any:
+        match call:
+            case {"function": dict(function)}:
+                return call | {"function": decoded(function)}
+            case {"arguments": str(text)} if text.lstrip().startswith("{"):
+                with suppress(ValueError):  # A malformed call stays as it was made.
+                    return call | {"arguments": json.loads(text)}
+        return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(decoded, calls))} if isinstance(calls, list) else message
 
 
 def _in_parts(messages: Messages) -> Messages:
