@@ -128,8 +128,10 @@ class _Table:
             return None
         # CSV's standard lets a cell span any lines. Elsewhere, lines that are whole rows each are taken as such.
         if end > start + 1 and self.width > 1 and (after_spaces or self.delimiter == "\t"):
-            spanned = (self._as_written(index) for index in range(start, end) if self.lines[index].strip())
-            if all(self.fits(row) and row[0] for row in spanned):
+            spanned = [self._as_written(index) for index in range(start, end) if self.lines[index].strip()]
+            # A cell's last line is no row merely because a delimiter ends it.
+            is_padded = _width(spanned[-1]) == 1 and len(spanned[0]) < len(cells)
+            if not is_padded and all(self.fits(row) and row[0] for row in spanned):
                 return None
         return (cells, end) if self.fits(cells) else None
 

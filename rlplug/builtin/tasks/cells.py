@@ -14,6 +14,8 @@ from rlplug import Prompt, RlplugError
 from rlplug.toolkit import Row
 
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["'](from|value)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY = re.compile(rf"""({_STRING}|\}})(\s+(?=['"{{]))?|\b(?:array|np\.\w+)(?=\()|,\s*dtype=object(?=\))""")
 
@@ -61,8 +63,10 @@ def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
 
 
-def read_prompt(row: Row, key: str) -> Prompt:
+def read_prompt(row: Row, key: str, sharegpt: bool = True) -> Prompt:
     value = lookup(row.columns, key)
+    if sharegpt and (chat := _from_sharegpt(value)):
+        return chat
     if isinstance(value, str) and value.strip():
         if "{" not in value or not _MESSAGES.match(value):
             return value
@@ -78,7 +82,8 @@ def read_prompt(row: Row, key: str) -> Prompt:
 
 
 def holds_messages(value: Any) -> bool:
-    return "{" in value and bool(_MESSAGES.match(value)) if isinstance(value, str) else is_chat(value)
+    usual = "{" in value and bool(_MESSAGES.match(value)) if isinstance(value, str) else is_chat(value)
+    return usual or bool(_from_sharegpt(value))
 
 
 def is_chat(value: Any) -> bool:
@@ -91,6 +96,22 @@ def message_text(message: Mapping[str, Any]) -> str:
     if isinstance(content, str):
         return content
     return "".join(as_text(part.get("text") if isinstance(part, dict) else part) for part in content)
+
+
+def _from_sharegpt(value: Any) -> list[dict[str, Any]]:
+    """The messages of a list of objects with `from` and `value`, and none for anything else."""
+    turns = decoded(value) if isinstance(value, str) and "{" in value and _SHAREGPT.match(value) else value
+    if not isinstance(turns, list) or not all(map(_is_sharegpt_turn, turns)):
+        return []
+    return [
+        {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": as_text(turn["value"])}
+        | ({"weight": 0} if turn.get("weight") == 0 else {})
+        for turn in turns
+    ]
+
+
+def _is_sharegpt_turn(turn: Any) -> bool:
+    return isinstance(turn, dict) and isinstance(turn.get("from"), str) and "value" in turn
 
 
 def _is_message(message: Any) -> bool:

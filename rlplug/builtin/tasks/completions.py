@@ -6,16 +6,13 @@ from typing import Any, Literal, TypeAlias
 
 from rlplug import Prompt, RlplugError
 from rlplug.builtin.tasks.cells import as_text, decoded, holds_messages, lookup, message_text, read_prompt
-from rlplug.builtin.tasks.columns import PROMPT_KEYS, Header
+from rlplug.builtin.tasks.columns import PROMPT_KEYS, Header, ends_with_assistant
 from rlplug.toolkit import Row
 
 RowType: TypeAlias = Literal["prompt", "completion", "preference"]
 Messages: TypeAlias = list[dict[str, Any]]
-COMPLETION_KEYS = (
-    *("completion", "messages", "conversations", "conversation"),
-    *("response", "output", "chosen", "solution", "answer", "text"),
-)
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+CHAT_KEYS = ("messages", "conversations", "conversation")
+COMPLETION_KEYS = ("completion", *CHAT_KEYS, "response", "output", "chosen", "solution", "answer", "text")
 
 
 def completion_columns(
@@ -37,6 +34,14 @@ def completion_columns(
 
 def holds_its_prompt(header: Header, key: str) -> bool:
     return key.strip().casefold() == "text" or not isinstance(_cell(header.rows[0], key), str)
+
+
+def unanswered_chat(header: Header) -> str | None:
+    """The column of a conversation that a pair's sides go on from, as in LLaMA-Factory's rows."""
+    first, key = header.rows[0], header.find(*CHAT_KEYS)
+    if key is None or not holds_messages(lookup(first.columns, key)):
+        return None
+    return None if ends_with_assistant(read_prompt(first, key)) else key
 
 
 def read_completions(
@@ -115,9 +120,9 @@ def _check_replies(row: Row, key: str, messages: Sequence[dict[str, Any]]) -> No
 
 def _cell(row: Row, key: str) -> Prompt:
     value = lookup(row.columns, key)
-    turns = decoded(value) if isinstance(value, str) and row.textual and "from" in value else value
-    if isinstance(turns, list) and turns and all(isinstance(x, dict) and {"from", "value"} <= x.keys() for x in turns):
-        return [{"role": SHAREGPT_ROLES.get(x["from"], x["from"]), "content": as_text(x["value"])} for x in turns]
+    alone = decoded(value) if isinstance(value, str) and row.textual and value.startswith("{") else value
+    if isinstance(alone, dict) and holds_messages([alone]):
+        return read_prompt(Row(row.place, {key: [alone]}), key)
     if holds_messages(value) or isinstance(value, list):
         return read_prompt(row, key)
     if not (text := as_text(value)).strip():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from rlplug import Task
-from rlplug.builtin.tasks.cells import as_text, decoded, lookup, message_text
+from rlplug.builtin.tasks.cells import as_text, decoded, holds_messages, lookup, message_text
 from rlplug.builtin.tasks.columns import ends_with_assistant
 from rlplug.builtin.tasks.gold import passes_over_a_box
 from rlplug.builtin.tasks.reader import Reader
@@ -14,6 +14,8 @@ from rlplug.toolkit import Row
 Chat: TypeAlias = tuple[Row, list[dict[str, Any]]]
 """A row, and the messages of its prompt."""
 _TYPED_ESCAPE = re.compile(r"\\n(?!(?:e|eq|eg|i|u|ot|otin|abla|mid|[lg]eq|ewline|ormalsize)\b)|\\[rt](?![a-z])")
+_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function", "environment"}
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
 
 
 def doubts_of_text(text: str | None, option: str) -> Iterator[str]:
@@ -31,6 +33,8 @@ def doubts_of_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Itera
     chats = _unusual_chats(reader, tasks)
     yield from _counted([row for row, chat in chats if _asks_nothing(chat)], "have only empty messages from the user")
     yield from _typed_spaces(reader, tasks)
+    if reader.completions:
+        yield from _given_rows(reader, tasks, section)
     if reader.completions and (reader.system or reader.columns.system):
         whole = [row for row, task in zip(reader.header.rows, tasks, strict=True) if not task.prompt]
         for doubt in _counted(whole, "are whole texts, so the system prompt is not used"):
@@ -87,6 +91,42 @@ def _typed_spaces(reader: Reader, tasks: Sequence[Task]) -> Iterator[str]:
             yield f"{doubt} Remove the spaces after the commas, or type them in the header too."
 
 
+def _given_rows(reader: Reader, tasks: Sequence[Task], section: str) -> Iterator[str]:
+    """Rows from which the model would learn something else than their author meant."""
+    rows = list(zip(reader.header.rows, tasks, strict=True))
+    roles = [(row, x["role"]) for row, task in rows for x in _messages(task) if x["role"] not in _ROLES]
+    if roles:
+        yield (
+            f"{len(roles)} messages have a role such as {roles[0][1]!r}, which is not trained on and which the model "
+            f"may not know; the first is in {roles[0][0].place}. Use system, user, assistant and tool."
+        )
+    if len(reader.completions) == 1 and (label := reader.header.find("label")):
+        bad = [row for row, _ in rows if as_text(lookup(row.columns, label)).lower() == "false"]
+        for doubt in _counted(bad if label not in reader.completions else [], f"have false as their {label!r}"):
+            yield f"{doubt} Their completions train like all others. If they are bad examples, drop those rows."
+    if (key := reader.columns.prompt) is None or key in reader.completions:
+        return
+    asked = [(row, task, text.strip()) for row, task in rows if isinstance(text := lookup(row.columns, key), str)]
+    sides = ((text, side) for _, task, text in asked for side in task.completions)
+    if asked and all(isinstance(side, str) and text and side.lstrip().startswith(text) for text, side in sides):
+        yield (
+            f"Every completion begins with its row's {key!r}, so the model would learn to repeat the prompt. "
+            f"Cut that from the completions, or set {section}.completion_key to a column without it."
+        )
+    lost = [
+        row
+        for row, task, text in asked
+        if not (isinstance(task.completions[0], str) or holds_messages(text))
+        and not any(text in message_text(message) for message in _messages(task))
+    ]
+    for doubt in _counted(lost, f"have a {key!r} that their conversation lacks, so the model does not get it"):
+        yield f"{doubt} If it is a system prompt, set {section}.system_key={key}."
+
+
+def _messages(task: Task) -> Iterator[dict[str, Any]]:
+    return (message for part in (task.prompt, *task.completions) if not isinstance(part, str) for message in part)
+
+
 def _unusual_chats(reader: Reader, tasks: Sequence[Task]) -> list[Chat]:
     """Those that do not end with words from the user."""
     return [
@@ -119,6 +159,10 @@ def _answer_cells(reader: Reader, key: str, tasks: Sequence[Task], section: str)
     boxing = ((row, cell) for row in rows if isinstance(cell := lookup(row.columns, key), str) and "box" in cell)
     several = [row for row, text in boxing if text.count("box") > 1 and passes_over_a_box(text)]
     yield from _counted(several, "box further results before their last, which alone is the answer")
+    if rows[0].textual and not reader.completions:
+        commas = [row for row, task in zip(rows, tasks, strict=True) if _DECIMAL_COMMA.fullmatch(task.answer or "")]
+        for doubt in _counted(commas, "have an answer such as 2,5, which the built-in rewards take for two numbers"):
+            yield f"{doubt} For one number, write 2.5."
     if reader.answer_lists is None:
         pairs = zip(rows, tasks, strict=True)
         spelled = ((row, decoded(task.answer)) for row, task in pairs if task.answer and task.answer[0] == "[")

@@ -8,7 +8,13 @@ from rlplug import Config, Prompt, RlplugError, Task
 from rlplug.builtin.tasks import first_reader
 from rlplug.builtin.tasks.cells import decoded
 from rlplug.builtin.tasks.columns import ANSWER_KEYS, OUTPUT_KEYS, PROMPT_KEYS, SYSTEM_KEYS, Header, choose_columns
-from rlplug.builtin.tasks.completions import COMPLETION_KEYS, RowType, completion_columns, holds_its_prompt
+from rlplug.builtin.tasks.completions import (
+    COMPLETION_KEYS,
+    RowType,
+    completion_columns,
+    holds_its_prompt,
+    unanswered_chat,
+)
 from rlplug.builtin.tasks.doubts import doubts_of_rows, doubts_of_text
 from rlplug.builtin.tasks.reader import Reader
 from rlplug.builtin.tasks.template import parse_template
@@ -97,6 +103,8 @@ class File(RowSource):
         columns = choose_columns(header, self.prompt_key, self.system_key, self.answer_key, section)
         keys = {name: getattr(self, name) for name in ("completion_key", "chosen_key", "rejected_key")}
         completions = completion_columns(header, self.row_type, keys, self.prompt_key, section)
+        if columns.prompt is None and len(completions) == 2:
+            columns = replace(columns, prompt=unanswered_chat(header))
         # A column of whole texts or conversations needs no other.
         stands_alone = len(completions) == 2 or any(holds_its_prompt(header, key) for key in completions)
         if columns.prompt is None and not stands_alone and not header.find(*self._slot_names()):

@@ -32,7 +32,7 @@ class FirstReader:
     def read(self, row: Row) -> tuple[Prompt, list[str]]:
         value = lookup(row.columns, self.answer_key, into_text=False) if self.answer_key else None
         answers = [answer for item in (value if isinstance(value, list) else [value]) if (answer := _final(item))]
-        return self._dress(read_prompt(row, self.prompt_key)), answers
+        return self._dress(read_prompt(row, self.prompt_key, sharegpt=False)), answers
 
     def notes(self) -> list[str]:
         answer = f"the answer from {self.answer_key!r}" if self.answer_key else "no answer"

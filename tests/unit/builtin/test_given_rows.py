@@ -34,6 +34,14 @@ def load(rows, algorithm="sft", **options):
         ({"chat": CHAT}, {"prompt_key": "chat"}, CHAT[:2], CHAT[2:]),
         ({"messages": assistant("hello") + CHAT[1:3]}, {}, assistant("hello") + user("a"), assistant("b")),
         ({"conversations": SHAREGPT}, {}, user("a"), assistant("b")),
+        ({"question": "a", "completion": assistant("b")[0]}, {}, user("a"), assistant("b")),
+        ({"question": "a", "completion": {"name": "b"}}, {}, user("a"), '{"name": "b"}'),
+        (
+            {"conversations": [SHAREGPT[0], SHAREGPT[1] | {"weight": 0}, *SHAREGPT]},
+            {},
+            user("a"),
+            [assistant("b")[0] | {"weight": 0}, *user("a"), *assistant("b")],
+        ),
         ({"prompt": CHAT[:3], "completion": RESULT + CHAT[2:]}, {}, CHAT[:3] + RESULT, CHAT[2:]),
         ({"prompt": CHAT[:3], "completion": CHAT[3:]}, {}, CHAT[:4], CHAT[4:]),
         ({"prompt": CHAT[:2], "completion": CHAT[1:]}, {}, CHAT[:2], CHAT[2:]),
@@ -51,6 +59,13 @@ def test_a_completion(row, options, prompt, completion):
     [
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "a", ["b", "c"]),
         ({"question": "a", "Chosen": "b", "Rejected": "c"}, user("a"), ["b", "c"]),
+        ({"prompt": CHAT[:2], "chosen": CHAT[2], "rejected": CHAT[4]}, CHAT[:2], [CHAT[2:3], CHAT[4:]]),
+        ({"messages": CHAT[:2], "chosen": "it is b", "rejected": "it is c"}, CHAT[:2], ["it is b", "it is c"]),
+        (
+            {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "c"}},
+            user("a"),
+            [assistant("b"), assistant("c")],
+        ),
         ({"chosen": "the sky is blue", "rejected": "the sky is black"}, "the sky is", [" blue", " black"]),
         ({"chosen": "天空是蓝色的", "rejected": "天空是黑色的"}, "天空是", ["蓝色的", "黑色的"]),
         ({"prompt": CHAT[:2], "chosen": CHAT[1:3], "rejected": CHAT[1:2] + CHAT[4:]}, CHAT[:2], [CHAT[2:3], CHAT[4:]]),
@@ -100,6 +115,35 @@ def test_other_spaces_are_kept_and_warned_of_where_they_begin_a_message(tmp_path
     assert ["begins with a space" in x and "line 3" in x for x in caplog.messages] == [True] * warnings
 
 
+def test_a_table_may_hold_single_messages(tmp_path):
+    text = "question\tchosen\trejected\n" + "\t".join(["a", json.dumps(CHAT[2]), repr(CHAT[4])])
+    (task,) = read_rows(tmp_path, text, "a.tsv", row_type="preference")
+    assert task.completions == [CHAT[2:3], CHAT[4:]]
+
+
+def test_a_sharegpt_conversation_can_give_a_prompt_and_its_answer(tmp_path):
+    (task,) = read_rows(tmp_path, [{"conversations": SHAREGPT}], prompt_key="conversations", last_turn="answer")
+    assert (task.prompt, task.answer) == (user("a"), "b")
+    (stored,) = read_rows(tmp_path, [{"prompt": json.dumps(SHAREGPT)}], reader_version=1)
+    assert stored.prompt == json.dumps(SHAREGPT)
+
+
+@pytest.mark.parametrize(
+    ("sound", "doubtful", "warning"),
+    [
+        ({"messages": CHAT}, {"messages": [*CHAT[:4], {"role": "model", "content": "d"}]}, "such as 'model'"),
+        ({"prompt": "a", "completion": "b", "label": True}, {"label": False}, "false as their 'label'"),
+        ({"prompt": "Why?", "text": " So."}, {"text": "Why? So."}, "learn to repeat the prompt"),
+        ({"prompt": "c", "messages": CHAT}, {"prompt": "Be kind."}, "task.system_key=prompt"),
+    ],
+)
+def test_a_row_that_would_teach_something_else_is_warned_of(caplog, sound, doubtful, warning):
+    load([sound])
+    assert not caplog.messages
+    load([sound | doubtful])
+    assert [warning in message for message in caplog.messages] == [True]
+
+
 def test_a_missing_column_names_its_option():
     with pytest.raises(RlplugError, match=r"task\.completion_key"):
         load([{"prompt": "a", "gold": "b"}])
@@ -117,3 +161,8 @@ def test_a_system_prompt_that_whole_texts_have_no_place_for_is_warned_of(caplog)
 def test_whole_texts_are_held_out_too():
     rows = [{"text": f"text {n}"} for n in range(10)]
     assert len(rlplug.configure("algorithm=sft", task=rows).task.load().held_out) == 1
+
+
+def test_a_cell_of_two_lines_is_one_cell_where_rows_end_with_a_tab(tmp_path):
+    (task,) = read_rows(tmp_path, 'prompt\tcompletion\t\na\t"so\n#### 4"\t\n', "a.tsv", row_type="completion")
+    assert (task.prompt, task.completions) == ("a", ["so\n#### 4"])

@@ -216,3 +216,9 @@ def test_many_rows_show_their_progress(read, monkeypatch, caplog, terminal):
     shown = screen.file.getvalue() if terminal else caplog.text
     assert "Reading" in shown and "Making tasks" in shown and ("24/25" in shown) == terminal
     assert gc.isenabled()
+
+
+def test_a_decimal_comma_in_a_table_is_warned_of(tmp_path, caplog):
+    read_rows(tmp_path, "question;answer\na;1,000\nb;2,5\nc;2, 5\n", "a.csv")
+    (warning,) = caplog.messages
+    assert "1 rows" in warning and "line 3" in warning and "write 2.5" in warning
