@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import Field
+from types import NoneType
 from typing import Any
 
 from rlplug.config.values import convert, describe, mentions, option_types
@@ -18,6 +19,7 @@ logger = logging.getLogger("rlplug.config")
 MOST_IN_A_GROUP, MOST_IN_A_STEP = 100_000, 10_000_000
 _LIMIT = re.compile(r"(^|_)(max|min|clip|limit|timeout|threshold|horizon|above|below|pass|tau)(_(?!coef)|$)")
 _UPPER = {"min": "max", "minimum": "maximum"}
+_WORDS = {"false": "false", "no": "false", "off": "false", "true": "true"}
 Mistake = tuple[list[str], str]
 """The keys that are at fault, and the message."""
 
@@ -44,6 +46,24 @@ def check_values(config: Config, stored: Mapping[str, Any]) -> None:
 def warn_of_unused(config: Config) -> None:
     if getattr(config.model, "reference", None) and not config.needs().ref_logprobs:
         logger.warning("Nothing uses model.reference, since no KL penalty is set. Set loss.kl.coef above 0.")
+
+
+def warn_of_words(config: Config) -> None:
+    """Python's `None` is text to YAML, and so is a `false` from the environment where no type says otherwise."""
+    for path, section in walk(config):
+        cls: type = type(section)
+        for f in options_of(section):
+            key, value = join(path, f.name), getattr(section, f.name)
+            if isinstance(value, str) and value == "None" and mentions(option_types(cls)[f.name], NoneType):
+                logger.warning("%s is the text 'None'. For no value, write null.", key)
+            elif isinstance(value, dict) and f.name.endswith("kwargs"):
+                for name, item in value.items():
+                    if isinstance(item, str) and (meant := _WORDS.get(item.lower(), "null" * (item == "None"))):
+                        logger.warning(
+                            "%s.%s is the text %r, which is not %s. For that, write %s without quotes, or put "
+                            "${oc.decode:...} around an interpolation.",
+                            *(key, name, item, meant, meant),
+                        )
 
 
 def _check_option(section: Any, option: Field[Any], key: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlplug.config.checks import check_values, warn_of_unused
+from rlplug.config.checks import check_values, warn_of_unused, warn_of_words
 from rlplug.config.interpolation import Cache, Resolver
 from rlplug.config.merge import Layer, Merger
 from rlplug.config.overrides import as_list
@@ -39,6 +39,7 @@ def compose(given: Given, cache: Cache | None = None, resumes: bool = True) -> C
             merged = _merged([*_layers(given, resolver, stored), pinned], resolver)
     config = _checked(*merged, stored)
     warn_of_unused(config)
+    warn_of_words(config)
     return config
 
 

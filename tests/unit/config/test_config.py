@@ -217,6 +217,22 @@ def test_it_warns_of_settings_that_do_nothing(presets, caplog):
     assert "'task.path'" in caplog.text and "task=file" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "meant"),
+    [
+        ("task.system", "None", "null"),
+        ("task.chat_template_kwargs.enable_thinking", "no", "false"),
+        ("task.chat_template_kwargs.enable_thinking", "${oc.env:THINK}", '"${oc.decode:${oc.env:THINK}}"'),
+    ],
+)
+def test_it_warns_of_text_where_null_or_false_was_meant(key, text, meant, caplog, monkeypatch):
+    monkeypatch.setenv("THINK", "false")
+    configure("task=gsm8k", f"{key}={meant}")
+    assert not caplog.messages
+    configure("task=gsm8k", f"{key}={text}")
+    assert f"{key} is the text" in caplog.text
+
+
 def test_a_typo_is_found_also_where_a_keyword_chooses_the_component():
     with pytest.raises(RlplugError, match=r"Did you mean task\.answer_key"):
         configure("task.answr_key=a", task="gsm8k")
