@@ -108,6 +108,15 @@ def test_an_adapter_from_one_back_end_starts_a_run_on_the_other(train, model, tm
     assert [turn["ids"] for turn in rollouts(there, 1)] != [turn["ids"] for turn in rollouts(trained, 1)]
 
 
+def test_a_layer_whose_block_reads_its_weight_is_adapted(start, model):
+    """transformers' Mamba multiplies by `dt_proj.weight` itself, and mlx-lm's calls the layer."""
+    options = f"model.name={model('mamba')}", "model.lora.rank=2", "model.lora.targets=[dt_proj]"
+    runtimes = [start(f"backend={name}", *options, "trainer.lr=0.1") for name in ("torch", "mlx")]
+    for apply in (True, False):  # B starts at zero, and gives A no gradient.
+        gradients = [update_with(runtime, forest()[3:], apply)[0] for runtime in runtimes]
+    assert_close(*gradients, 1e-3)
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
 def test_qlora_has_the_gradient_of_its_dequantised_model_also_after_sampling(
     train, start, backend, model, tmp_path, precision, tolerance

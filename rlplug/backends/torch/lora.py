@@ -31,6 +31,17 @@ class Adapted(LowRank):
         output: Tensor = self.base(x)
         return output + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B)
 
+    @property
+    def weight(self) -> Tensor:
+        """For a block that multiplies by it instead of calling the layer, as Mamba's does with `dt_proj`."""
+        own = _dequantised_weight(self.base) if _is_quantised(self.base) else self.base.weight
+        total: Tensor = own + _laid_out_as(self.base, self.change())
+        return total
+
+    @property
+    def bias(self) -> Any:
+        return self.base.bias
+
 
 class AdaptedExperts(Adapted):
     """The change stays a term of its own. Added to 16-bit weights, as PEFT adds it, it would be rounded away."""
@@ -105,25 +116,35 @@ def merge(model: nn.Module) -> None:
         if isinstance(layer, GroupedLinear):
             matrices = layer.matrices().float()
             layer.weight = nn.Parameter(matrices.mT if layer.transposed else matrices)
-        elif hasattr(getattr(layer, "weight", None), "quant_state"):
+        elif _is_quantised(layer):
             model.set_submodule(name, _dequantised(layer))
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Adapted | AdaptedRouter):
             change = layer.change() if isinstance(layer, Adapted) else layer.weight.change()
-            transposed = isinstance(layer.base, Conv1D) or getattr(layer.base, "transposed", False)
-            layer.base.weight += change.mT if transposed else change
+            layer.base.weight += _laid_out_as(layer.base, change)
             model.set_submodule(name, layer.base)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Experts):
             model.set_submodule(name, layer.give_back())
 
 
-def _dequantised(layer: Any) -> nn.Module:
+def _laid_out_as(layer: Any, change: Tensor) -> Tensor:
+    return change.mT if isinstance(layer, Conv1D) or getattr(layer, "transposed", False) else change
+
+
+def _is_quantised(layer: nn.Module) -> bool:
+    return any(hasattr(weight, "quant_state") for weight in layer.parameters(recurse=False))
+
+
+def _dequantised_weight(layer: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
-    weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
-    transposed = getattr(layer, "source_cls", None) is Conv1D
+    weight: Tensor = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+    return weight
+
+
+def _dequantised(layer: Any) -> Any:
+    weight, transposed = _dequantised_weight(layer), getattr(layer, "source_cls", None) is Conv1D
     plain: Any = Conv1D(*weight.shape) if transposed else nn.Linear(layer.in_features, layer.out_features)
     plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if transposed else weight), layer.bias
-    module: nn.Module = plain
-    return module
+    return plain
