@@ -28,6 +28,18 @@ def test_a_model_that_mixes_tokens_outside_attention_takes_the_plain_path(start,
     assert "plain path" in caplog.text and "llama is off by" in caplog.text
 
 
+def test_the_probe_stays_in_float32_where_a_block_multiplies_by_a_frozen_weight_itself(start, monkeypatch):
+    """As Jamba's does. The limit for 16 bits would let this little mixing pass."""
+
+    def shifted(mlp, x):
+        x = x + 0.005 * torch.nn.functional.pad(x, (0, 0, 1, -1))
+        return mlp.down_proj(x @ mlp.up_proj.weight.T)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", shifted)
+    network = start("backend.precision=bf16", "model.lora.rank=2", "model.lora.layers=1").policy("default").network
+    assert not network.shares_prompts and "llama is off by" in network.why_plain
+
+
 def test_a_model_that_is_not_causal_is_refused(start, model):
     with pytest.raises(RlplugError, match="a token sees those after it"):
         start(f"model.name={model('gemma3', use_bidirectional_attention=True)}")

@@ -165,6 +165,6 @@ class _Widened(TorchFunctionMode):
     """Frozen 16-bit weights compute in float32, one layer at a time."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear:
+        if function in (F.linear, torch.matmul, Tensor.matmul):  # Mamba's blocks multiply by a weight themselves.
             args = [None if tensor is None else tensor.float() for tensor in args]
         return function(*args, **(kwargs or {}))
