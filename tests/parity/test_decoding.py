@@ -130,6 +130,8 @@ def test_one_graph_serves_every_layer_bucket_and_update(start, model, traced, op
         assert np.abs(gaps).max() < (0.15 if "bf16" in options else 1e-4)
         assert network_of(runtime)._fast_sampler.mode.compiled and len(traced) == kinds
         update_with(runtime, forest(), apply=True)
+    inputs = [node.meta["example_value"] for graph in traced for node in graph.graph.find_nodes(op="placeholder")]
+    assert all(x.ndim for x in inputs if torch.is_tensor(x)), "a float has become a scalar tensor on the CPU"
 
 
 @pytest.mark.slow

@@ -48,8 +48,10 @@ def _compiled(compiler: Any) -> Callable[..., Any]:
     from torch.fx.experimental import _config as shapes
 
     compiled = torch.compile(_block, fullgraph=True, dynamic=True, backend=compiler)
+    # Otherwise each float, such as a norm's epsilon, is a tensor on the CPU. torch's own CUDA graphs avoid that too.
+    settings = torch._dynamo.config.patch(recompile_limit=VARIANTS, specialize_float=True)
     # Otherwise sizes that happen to be equal at first become one symbol.
-    return shapes.patch(use_duck_shape=False)(torch._dynamo.config.patch(recompile_limit=VARIANTS)(compiled))  # type: ignore[attr-defined,no-any-return]
+    return shapes.patch(use_duck_shape=False)(settings(compiled))  # type: ignore[attr-defined,no-any-return]
 
 
 def _block(block: Any, /, *args: Any, **kwargs: Any) -> Any:
