@@ -128,9 +128,16 @@ def test_a_planted_hack_is_found_by_search_and_among_the_leads(page, address):
     expect(page.locator("#count")).to_have_text("8 turns match.")
 
 
+def click_point(page, point, step):
+    """Plotly gives a click to the point whose label shows, and changes that label a moment after the pointer moves."""
+    point.hover(force=True)
+    expect(page.locator(".hovertext")).to_contain_text(f"step {step}:")
+    point.click(force=True)
+
+
 def test_a_click_on_a_curve_leads_to_a_dialogue(page, address, runs):
     page.goto(f"{address}/?run=dialogue")
-    page.locator("#plots .point").first.click(force=True)
+    click_point(page, page.locator("#plots .point").first, step=1)
     expect(page.locator("#groups a")).to_have_count(4)
     page.locator("#groups a").first.click()
     said = [turn for turn in rollouts(rlplug.Result(runs / "dialogue", [])) if turn["group"] == 0]
@@ -183,7 +190,7 @@ def test_a_sweep_has_bands_and_one_question_shows_across_two_runs(page, runs):
         seeds = [rlplug.load(runs / "sweep" / name).metrics["eval/reward"] for name in ("5-0", "5-1")]
         assert (low, high) == (list(map(min, *seeds)), list(map(max, *seeds)))
         assert mean == pytest.approx(list(sum(seeds) / 2))
-        page.locator("#plots .point").last.click(force=True)
+        click_point(page, page.locator("#plots .point").last, step=2)
         expect(page.locator("h1")).to_have_text("Step 2 evaluation on held_out")
         page.locator("#groups a").first.click()
         page.get_by_role("link", name="This task at other steps").click()
