@@ -11,11 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
+from rlplug.backends.hf.messages import (
+    Messages,
+    called_tools,
+    in_parts,
+    is_speech,
+    is_text_part,
+    with_arguments_decoded,
+)
 from rlplug.backends.hf.quoting import MARK
 from rlplug.interfaces.errors import RlplugError
 
 logger = logging.getLogger(__name__)
-Messages: TypeAlias = list[dict[str, Any]]
 Options: TypeAlias = dict[str, Any]
 CLOSED = {"add_generation_prompt": False, "continue_final_message": False}
 OPENED = {"add_generation_prompt": True, "continue_final_message": False}
@@ -67,9 +74,9 @@ class ChatTemplate:
             stem = opening.removesuffix(tail)
             added = whole[len(stem) :]
             thinks_twice = added.count("<think>") > content.count("<think>") > 0
-            if not all(name in added for name in _called(reply)):
+            if not all(name in added for name in called_tools(reply)):
                 raise Refusal("it does not write the assistant's tool calls")
-            if whole.startswith(stem) and (not _is_speech(reply) or (_contains(added, content) and not thinks_twice)):
+            if whole.startswith(stem) and (not is_speech(reply) or (_contains(added, content) and not thinks_twice)):
                 return opening, whole
             marked = self._render([*history, {"role": "assistant", "content": MARK}], options | CLOSED)
             if reply.get("tool_calls") or MARK not in marked:
@@ -101,7 +108,7 @@ class ChatTemplate:
         for index, message in enumerate(messages):
             if isinstance(content := message.get("content"), list | tuple | dict):
                 parts = [content] if isinstance(content, dict) else content
-                if message["role"] != "tool" or (parts and all(map(_is_text_part, parts))):
+                if message["role"] != "tool" or (parts and all(map(is_text_part, parts))):
                     flat[index] = message | {"content": self._text_of(parts, message["role"])}
         return flat
 
@@ -134,7 +141,7 @@ class ChatTemplate:
         dropped = self._treatment(flat, options).dropped
         for index, message in enumerate(flat):
             role, content = message["role"], message.get("content")
-            if not all(name in text for name in _called(message)):
+            if not all(name in text for name in called_tools(message)):
                 self.warn_once("The model's chat template drops tool calls. Write them in the messages' text.")
             if role in ignored or not isinstance(content, str):
                 continue
@@ -177,18 +184,18 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, options: Options) -> str:
         as_parts = self._treatment(messages, options).as_parts
-        return self._with_calls(_in_parts(messages) if as_parts else messages, options)
+        return self._with_calls(in_parts(messages) if as_parts else messages, options)
 
     def _with_calls(self, messages: Messages, options: Options) -> str:
         """OpenAI writes a call's arguments as JSON text. Most templates would encode that again, and a few need it."""
-        if (decoded := list(map(_with_arguments_decoded, messages))) != messages:
+        if (decoded := list(map(with_arguments_decoded, messages))) != messages:
             with suppress(Refusal):  # If they are not the cause, it comes again below.
                 return self._apply(decoded, options)
         return self._apply(messages, options)
 
     def _treatment(self, messages: Messages, options: Options) -> Treatment:
         """Found once for each sequence of roles, with marks in place of the texts: "1" would be found in any prompt."""
-        spoken = [_is_speech(message) for message in messages]
+        spoken = [is_speech(message) for message in messages]
         key = *(message["role"] for message in messages), *spoken, *options
         if key not in self._treatments:
             self._warn_of_unread(options)
@@ -197,7 +204,7 @@ class ChatTemplate:
             ending, found = CLOSED if messages[-1]["role"] == "assistant" else OPENED, []
             for as_parts in (False, True):
                 try:
-                    text = self._with_calls(_in_parts(marked) if as_parts else marked, options | ending)
+                    text = self._with_calls(in_parts(marked) if as_parts else marked, options | ending)
                 except Refusal:
                     continue  # Rendering the real messages reports it.
                 if not (as_parts and _PRINTED_PART.search(text)):
@@ -225,7 +232,7 @@ class ChatTemplate:
         texts = []
         for part in parts:
             kind = part.get("type") if isinstance(part, dict) else None
-            if isinstance(part, str) or _is_text_part(part):
+            if isinstance(part, str) or is_text_part(part):
                 texts.append(part if isinstance(part, str) else part["text"])
             elif isinstance(kind, str) and "text" not in kind:
                 self.warn_once(f"A message has a part of type {kind!r:.40}. Only text reaches the model.")
@@ -255,46 +262,6 @@ def _for_reply(messages: Messages, options: Options) -> Options:
     """A chat that ends with the assistant's words is continued, as in TRL."""
     unfinished = messages[-1]["role"] == "assistant"
     return {"add_generation_prompt": not unfinished, "continue_final_message": unfinished} | options
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _is_speech(message: dict[str, Any]) -> bool:
-    """Words beside a tool call count as reasoning, which templates drop by design."""
-    content = message.get("content")
-    return isinstance(content, str) and bool(content.strip()) and not message.get("tool_calls")
-
-
-def _called(message: dict[str, Any]) -> list[str]:
-    """The names of the tools that it calls."""
-    calls = message.get("tool_calls")
-    functions = [x.get("function") or x for x in calls if isinstance(x, dict)] if isinstance(calls, list) else []
-    return [str(function.get("name") or "") for function in functions if isinstance(function, dict)]
-
-
-def _with_arguments_decoded(message: dict[str, Any]) -> dict[str, Any]:
-    def decoded(call: Any) -> Any:
-        match call:
-            case {"function": dict(function)}:
-                return call | {"function": decoded(function)}
-            case {"arguments": str(text)} if text.lstrip().startswith("{"):
-                with suppress(ValueError):  # A malformed call stays as it was made.
-                    return call | {"arguments": json.loads(text)}
-        return call
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(decoded, calls))} if isinstance(calls, list) else message
-
-
-def _in_parts(messages: Messages) -> Messages:
-    return [
-        each | {"content": [{"type": "text", "text": each["content"]}]}
-        if isinstance(each.get("content"), str)
-        else each
-        for each in messages
-    ]
 
 
 def _contains(text: str, content: str) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rlplug.backends.hf.chat_template import ChatTemplate, Messages
+from rlplug.backends.hf.chat_template import ChatTemplate
+from rlplug.backends.hf.messages import Messages
 from rlplug.backends.hf.quoting import any_of
 from rlplug.backends.prefix_tree.tree import common_length
 from rlplug.interfaces.errors import RlplugError

@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlplug.backends.hf.chat_template import ChatTemplate, Messages
+from rlplug.backends.hf.chat_template import ChatTemplate
 from rlplug.backends.hf.given_text import ChatTurns, Encoded, Ends, plain_turn
+from rlplug.backends.hf.messages import Messages
 from rlplug.backends.hf.quoting import MARK, Quoting, any_of
 from rlplug.backends.hf.tokenizer_files import end_ids, load_tokenizer, read_settings
 from rlplug.interfaces.errors import RlplugError
