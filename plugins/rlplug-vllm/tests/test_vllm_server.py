@@ -101,7 +101,7 @@ def test_a_stale_prefix_cache_would_show(start, vllm, monkeypatch):
     turns = runtime.sample(requests := [Request(TASK, LONG, Sampling(6))])
     runtime.policy("default").update(turns, lambda _: lambda outputs: {"loss": outputs["logprobs"].sum()}, "test")
     with monkeypatch.context() as patch:
-        patch.setattr(Server, "_ask", lambda *x: {"success": True} if "prefix" in x[1] else ask(*x))
+        patch.setattr(Server, "_ask", lambda *x, **y: {"success": True} if "prefix" in x[1] else ask(*x, **y))
         assert gap(runtime, runtime.sample(requests)) > 0.01
 
 
