@@ -17,8 +17,9 @@ from hypothesis import settings
 
 import rlplug
 
-# A shell's background job ignores Ctrl-C, and the processes that the tests send it to would inherit that.
+# A background job ignores Ctrl-C, and under nohup a hangup. The processes that the tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 gc.set_threshold(50_000)  # Each full collection walks all that torch and transformers import.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

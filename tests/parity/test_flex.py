@@ -91,7 +91,9 @@ def test_a_kernel_that_is_wrong_or_missing_is_not_used(uncompiled, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_the_compiled_forward_pass_skips_the_right_blocks():
+def test_the_compiled_forward_pass_skips_the_right_blocks(monkeypatch):
+    """With static shapes. torch's CPU template renames its sizes as text, which spoils a symbol that extends one."""
+    monkeypatch.setattr(flex, "_kernel", lambda: torch.compile(flex._attend, fullgraph=True, dynamic=False))
     tree = Tree.of([[0] * 300 + [branch] * 150 for branch in range(1, 4)])
     nodes, generator = np.arange(len(tree.tokens)), torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(*shape, len(nodes), 16, generator=generator) for shape in ((2, 3), (2,), (2,)))
