@@ -36,7 +36,10 @@ def _readable() -> list[str]:
 
 
 def bubblewrap(folder: Path, scratch_mb: int, filter_descriptor: int) -> list[str]:
-    """The program is /sandbox/program.py, and /tmp is its scratch folder, in memory."""
+    """The program is /sandbox/program.py, and /tmp is in memory.
+
+    It starts in a folder within /tmp, which itself is not empty if Python is installed there.
+    """
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     command += ["--proc", "/proc", "--dev", "/dev", "--size", str(scratch_mb * 2**20), "--tmpfs", "/tmp"]
     for place in ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"):
@@ -45,7 +48,7 @@ def bubblewrap(folder: Path, scratch_mb: int, filter_descriptor: int) -> list[st
         )
     for place in _readable():
         command += ["--ro-bind", place, place]
-    command += ["--ro-bind", str(folder), "/sandbox", "--chdir", "/tmp"]
+    command += ["--ro-bind", str(folder), "/sandbox", "--dir", "/tmp/.scratch", "--chdir", "/tmp/.scratch"]
     command += [word for place in ("/proc", "/dev", "/") for word in ("--remount-ro", place)]
     return [*command, "--seccomp", str(filter_descriptor)]
 
