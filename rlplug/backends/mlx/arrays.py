@@ -1,5 +1,6 @@
 """Arrays on MLX: `xp`, and a model's by name, in memory and in files."""
 
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,18 @@ class MLXNamespace(ArrayNamespace):
 
     def sum(self, x: mx.array, axis: int | None = None, keepdims: bool = False) -> mx.array:
         return mx.sum(x, axis, keepdims)
+
+
+class LastSeen:
+    """Notices that weights have been replaced, without keeping the old ones alive."""
+
+    def __init__(self) -> None:
+        self._weights: list[weakref.ref[mx.array]] = []
+
+    def differs_from(self, weights: list[mx.array]) -> bool:
+        """These are then the last seen."""
+        earlier, self._weights = self._weights, list(map(weakref.ref, weights))
+        return [id(weight()) for weight in earlier] != list(map(id, weights))
 
 
 def flat(tree: Any) -> Arrays:

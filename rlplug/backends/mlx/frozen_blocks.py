@@ -4,7 +4,6 @@ MLX is lazy. So once the first adapted block is given its input, nothing below i
 wants it too, as those that share an earlier one's keys do.
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
-from rlplug.backends.mlx.arrays import flat
+from rlplug.backends.mlx.arrays import LastSeen, flat
 from rlplug.backends.mlx.attention import Layout
 from rlplug.backends.mlx.modules import extended
 from rlplug.backends.prefix_tree import Kept
@@ -38,7 +37,7 @@ class FrozenBlocks:
     def __init__(self, model: Any, count: int, budget: float) -> None:
         self._model, self._count, self._budget = model, count, budget
         self._dtype = mx.float32
-        self._made_from: list[weakref.ref[mx.array]] = []
+        self._made_from = LastSeen()
         self.drop()
 
     def drop(self) -> None:
@@ -48,9 +47,8 @@ class FrozenBlocks:
         """A plugin may replace a frozen weight, or begin to train one."""
         trained = flat(self._model.trainable_parameters())
         frozen = [weight for name, weight in flat(self._model.parameters()).items() if name not in trained]
-        if [id(earlier()) for earlier in self._made_from] != list(map(id, frozen)):
+        if self._made_from.differs_from(frozen):
             self.drop()
-        self._made_from = list(map(weakref.ref, frozen))
 
     @contextmanager
     def watching(self) -> Iterator[list[mx.array]]:

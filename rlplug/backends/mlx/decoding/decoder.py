@@ -1,6 +1,5 @@
 """The device's part of decoding, and what it keeps from one call to the next."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from rlplug.backends.mlx.arrays import flat
+from rlplug.backends.mlx.arrays import LastSeen, flat
 from rlplug.backends.mlx.decoding.pool import KVPool
 from rlplug.backends.mlx.decoding.tiles import (
     WIDTHS,
@@ -53,7 +52,7 @@ class Decoder:
         self._model, self._reader, self._head, self._routes = model, reader, head, routes
         self._budget, self.compiled, self.frozen = budget, compiled, frozen
         self._graphs: dict[Any, Callable[..., Any]] = {}
-        self._made_from: list[weakref.ref[mx.array]] = []
+        self._made_from = LastSeen()
         self.drop()
 
     def drop(self) -> None:
@@ -62,9 +61,9 @@ class Decoder:
     @contextmanager
     def decoding(self, sampling: Sampling, end_ids: frozenset[int]) -> Iterator[None]:
         weights = list(flat(self._model.parameters()).values())  # An update makes new arrays.
-        if [id(earlier()) for earlier in self._made_from] != list(map(id, weights)):
+        if self._made_from.differs_from(weights):
             self.drop()
-        self._made_from, self._sampling = list(map(weakref.ref, weights)), sampling
+        self._sampling = sampling
         self._end_ids, self._weights = tuple(sorted(end_ids)), self._model.parameters()
         self._tiles: Tiles | None = None
         self._below: dict[int, list[Rows]] = defaultdict(list)

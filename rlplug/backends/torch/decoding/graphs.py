@@ -11,11 +11,10 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlplug.backends.torch.decoding.step import Batch
+from rlplug.backends.torch.kernels.compiling import for_every_size
 from rlplug.backends.torch.kernels.recomputation import set_aside
 
 COMPILER = "inductor"
-VARIANTS = 64
-"""Of the one compiled function: for each kind of block, such as a sliding or an adapted one, and for each model."""
 
 
 @contextmanager
@@ -45,13 +44,7 @@ def _dispatch(block: Any, layer: int, forward: Callable[..., Any], /, *args: Any
 @cache
 def _compiled(compiler: Any) -> Callable[..., Any]:
     """The weights are inputs and the sizes symbols, so no other layer, update or bucket compiles it again."""
-    from torch.fx.experimental import _config as shapes
-
-    compiled = torch.compile(_block, fullgraph=True, dynamic=True, backend=compiler)
-    # Otherwise each float, such as a norm's epsilon, is a tensor on the CPU. torch's own CUDA graphs avoid that too.
-    settings = torch._dynamo.config.patch(recompile_limit=VARIANTS, specialize_float=True)
-    # Otherwise sizes that happen to be equal at first become one symbol.
-    return shapes.patch(use_duck_shape=False)(settings(compiled))  # type: ignore[attr-defined,no-any-return]
+    return for_every_size(_block, compiler)
 
 
 def _block(block: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from rlplug.backends.prefix_tree import Ints, Tree
+from rlplug.backends.torch.kernels.compiling import for_every_size
 from rlplug.backends.torch.kernels.scoring import Scoring, additive
 from rlplug.backends.torch.transfers import upload
 from rlplug.interfaces.errors import first_line
@@ -98,11 +99,7 @@ def _attend(
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    from torch.fx.experimental import _config as shapes
-
-    compiled = torch.compile(_attend, fullgraph=True, dynamic=True)
-    settings = torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)
-    return shapes.patch(use_duck_shape=False)(settings(compiled))  # type: ignore[attr-defined,no-any-return]
+    return for_every_size(_attend)
 
 
 @cache
