@@ -18,6 +18,7 @@ from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.frozen import FrozenModel, Scores, TopK
 from rlplug.interfaces.frozen_copy import FrozenCopy
 from rlplug.interfaces.hookspecs import hookimpl
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.learners import Critic, Policy
 from rlplug.interfaces.loss_terms import KL
 from rlplug.interfaces.methods import (
@@ -84,6 +85,7 @@ __all__ = [
     "FrozenModel",
     "Generator",
     "Group",
+    "Image",
     "Loss",
     "LossInputs",
     "LossOutput",

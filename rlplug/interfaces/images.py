@@ -13,6 +13,7 @@ import hashlib
 import io
 import os
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable
@@ -100,6 +101,11 @@ class Image:
         return PIL.Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
 
 
+def is_pil_image(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")  # There is none before PIL is imported, and a run on text never does that.
+    return module is not None and isinstance(value, module.Image)
+
+
 def hash_of_token(token: int) -> str:
     return f"{-1 - int(token):0{HASH_DIGITS}x}"
 
@@ -164,6 +170,9 @@ def _upright_size(data: bytes) -> tuple[int, int]:
     import PIL.ExifTags
     import PIL.Image
 
-    picture = PIL.Image.open(io.BytesIO(data))
+    try:
+        picture = PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError as error:
+        raise RlplugError("It is not an image file.") from error
     lies_on_its_side = picture.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (picture.height, picture.width) if lies_on_its_side else picture.size

@@ -17,6 +17,7 @@ from rlplug.toolkit.episode_generator import EpisodeGenerator
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.global_random import seed_globals, with_own_random_state
 from rlplug.toolkit.http import HttpError, request_json
+from rlplug.toolkit.image_values import read_image
 from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.pool import WorkerPool, equal_parts
@@ -79,6 +80,7 @@ __all__ = [
     "minibatches",
     "name_tasks",
     "pass_rates",
+    "read_image",
     "read_messages",
     "read_rollouts",
     "read_tools",

@@ -12,6 +12,7 @@ from typing import Any, Literal, cast
 
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Message, ToolCall
+from rlplug.toolkit.image_values import is_image, is_image_part, read_image
 
 _ROLE_NAMES: dict[Literal["system", "developer", "user", "assistant", "tool"], tuple[str, ...]] = {
     "system": ("system",),
@@ -51,7 +52,8 @@ def read_messages(messages: Sequence[Any], ignore: Collection[str] = ()) -> list
     """Converts a conversation in any common layout. Raises `RlplugError` for a role, part or field that would be lost.
 
     A call that has a message to itself joins the assistant's message before it. A result that is a part of a message
-    becomes a `tool` message. `ignore` names the fields of messages to pass over. Converting twice changes nothing.
+    becomes a `tool` message. An image becomes its tag in the content: see `read_image` for the forms that it may have.
+    `ignore` names the fields of messages to pass over. Converting twice changes nothing.
     """
     converted: list[Message] = []
     for number, message in enumerate(messages, 1):
@@ -226,11 +228,21 @@ def _are_parts(content: Any, in_result: bool, role_name: str) -> bool:
         return isinstance(content, list | Mapping)
     if not isinstance(content, list) or not content:
         return False
-    kinds = (*_TEXT_PARTS, *_RESULT_PARTS, "image", "image_url", "input_image")
-    return all(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
+    if any(map(is_image, content)):
+        return all(isinstance(part, str) or is_image(part) or _is_typed_part(part) for part in content)
+    return all(map(_is_typed_part, content))
+
+
+def _is_typed_part(part: Any) -> bool:
+    if not isinstance(part, Mapping) or part.get("type") is None:
+        return False
+    return part["type"] in (*_TEXT_PARTS, *_RESULT_PARTS) or is_image_part(part)
 
 
 def _add_part(body: _Body, part: Any) -> None:
+    if is_image_part(part):
+        body.text += _tag(part)
+        return
     if not isinstance(part, Mapping):
         body.text += _as_text(part)
         return
@@ -254,9 +266,15 @@ def _add_part(body: _Body, part: Any) -> None:
         body.text += _as_text(_first(part, "text", "value", "content", "refusal"))
     else:
         name = kind or next(iter(part), "empty")
-        raise RlplugError(
-            f"has a part of type {name!r}. Only text reaches the model: images and audio are not supported."
-        )
+        raise RlplugError(f"has a part of type {name!r}. Only text and images reach the model.")
+
+
+def _tag(image: Any) -> str:
+    try:
+        return str(read_image(image))
+    except RlplugError as error:
+        name = (image.get("type") or next(iter(image))) if isinstance(image, Mapping) else "image"
+        raise RlplugError(f"has a part of type {name!r} that cannot be read. {error}") from error
 
 
 def _result(content: Any, call_id: Any, name: Any) -> Message:
@@ -327,7 +345,13 @@ def _text_of(value: Any) -> str:
 def _as_text(value: Any) -> str:
     if value is None:
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str):
+        return value
+    return _tag(value) if is_image(value) else json.dumps(value, ensure_ascii=False, default=_as_json_text)
+
+
+def _as_json_text(value: Any) -> str:
+    return _tag(value) if is_image(value) else str(value)
 
 
 def _from_json(text: str, subject: str) -> Any:
