@@ -5,31 +5,24 @@ Each page is a generator of Markdown blocks.
 
 import ast
 import contextlib
+import enum
 import html
 import inspect
 import io
 import re
 import sys
-import textwrap
 from collections.abc import Iterator
-from functools import cache
 from importlib import import_module
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import rlplug
 from rlplug.cli import COMMANDS, main
 from rlplug.cli.list import option_defaults, summary_of
+from rlplug.config.docstrings import attributes, find_option, syntax_tree
 from rlplug.config.registry import registry
-from rlplug.config.values import option_types
 from rlplug.interfaces import hookspecs
 from rlplug.interfaces.hookspecs import KEYS, KINDS, PRESET_KINDS
-
-
-class Attribute(NamedTuple):
-    annotation: str
-    docstring: str
 
 
 def prose(text: str | None) -> str:
@@ -42,33 +35,8 @@ def prose(text: str | None) -> str:
     return "".join(parts)
 
 
-@cache
-def syntax_tree(value: Any) -> Any:
-    """The definition of a class or function. Unlike the object, it has attributes' docstrings and written types."""
-    return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
-
-
 def description(value: Any) -> str:
     return prose(ast.get_docstring(syntax_tree(value)))
-
-
-def attributes(cls: type) -> dict[str, Attribute]:
-    """The public annotated attributes of a class and its bases. An override without a docstring inherits one."""
-    found: dict[str, Attribute] = {}
-    for base in reversed(cls.__mro__):
-        if not base.__module__.startswith("rlplug"):
-            continue
-        for node, following in pairwise([*syntax_tree(base).body, None]):
-            if not isinstance(node, ast.AnnAssign):
-                continue
-            name = ast.unparse(node.target)
-            if name.startswith("_"):
-                continue
-            docstring = found[name].docstring if name in found else ""
-            if isinstance(following, ast.Expr):
-                docstring = " ".join(ast.literal_eval(following.value).split())
-            found[name] = Attribute(ast.unparse(node.annotation), docstring)
-    return found
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -76,17 +44,6 @@ def table(header: list[str], rows: list[list[str]]) -> str:
         return ""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def find_option(cls: type, key: str) -> Attribute:
-    """The attribute that a dotted key names, or else the innermost section on the way to it."""
-    attribute = Attribute("", "")
-    owner: Any = cls
-    for name in key.split("."):
-        if inspect.isclass(owner) and name in attributes(owner):
-            attribute = attributes(owner)[name]
-            owner = option_types(owner).get(name)
-    return attribute
 
 
 def options(cls: type, without: list[str]) -> str:
@@ -138,23 +95,34 @@ def function_entry(node: Any, name: str) -> str:
 
 
 def class_entry(cls: type, name: str) -> Iterator[str]:
-    """A class's docstring, and the public attributes and methods that it defines itself."""
+    """A class's docstring and public members, with those that it has from a base that has no entry of its own."""
     node = syntax_tree(cls)
     yield description(cls)
+    if issubclass(cls, enum.Enum):
+        yield ", ".join(f"`{member}`" for member in cls.__members__)
+        return
+    bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("rlplug")]
+    private_bases = [base for base in bases if base.__name__ not in rlplug.__all__]
     if node.bases:
         yield f"Extends `{ast.unparse(node.bases[0])}`."
+
+    owners = [cls, *private_bases]
     rows = []
     for attribute_name, attribute in attributes(cls).items():
-        if attribute_name in inspect.get_annotations(cls):
+        if any(attribute_name in inspect.get_annotations(owner) for owner in owners):
             rows.append([f"`{attribute_name}`", f"`{attribute.annotation}`", prose(attribute.docstring)])
     yield table(["Attribute", "Type", "Meaning"], rows)
-    for member in node.body:
-        if not isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
-            continue
-        if member.name == "__init__":
-            yield function_entry(member, name)
-        elif not member.name.startswith("_"):
-            yield function_entry(member, f"{name}.{member.name}")
+
+    methods = {}
+    for owner in owners:
+        for member in syntax_tree(owner).body:
+            if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
+                methods.setdefault(member.name, member)
+    for method_name, method in methods.items():
+        if method_name == "__init__" and "__init__" in vars(cls):
+            yield function_entry(method, name)
+        elif not method_name.startswith("_"):
+            yield function_entry(method, f"{name}.{method_name}")
 
 
 def api() -> Iterator[str]:
@@ -192,10 +160,13 @@ def commands() -> Iterator[str]:
         yield f"## rlplug {command}\n\n```text\n{help_text.getvalue()}```"
 
 
+def pages() -> dict[str, str]:
+    blocks = {"components.md": components(), "api.md": api(), "commands.md": commands()}
+    return {name: "\n\n".join(filter(None, page)) + "\n" for name, page in blocks.items()}
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True)
-    pages = {"components.md": components(), "api.md": api(), "commands.md": commands()}
-    for name, blocks in pages.items():
-        text = "\n\n".join(block for block in blocks if block)
-        (folder / name).write_text(text + "\n", encoding="utf-8")
+    for name, text in pages().items():
+        (folder / name).write_text(text, encoding="utf-8")

@@ -17,7 +17,7 @@ EXAMPLES = """examples:
   rlplug train run_dir=runs/first resume=true trainer.steps=60
   rlplug train -m seed=0,1,2 trainer.lr=3e-6,1e-5 run_dir=runs/rates
 
-`rlplug train --cfg job` prints every key, and `rlplug list` each component's options.
+`rlplug train --cfg job` prints every key, and `rlplug list KIND=NAME` explains a component's options.
 """
 
 

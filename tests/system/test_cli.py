@@ -31,10 +31,30 @@ def test_list_shows_packages_and_options(capsys):
 
 
 @pytest.mark.parametrize(
+    ("subject", "shown", "absent"),
+    [
+        ("loss=clipped", "loss.clip_high=0.2\n    The ratio is clipped", "cispo"),
+        ("loss=clipped", "loss.kl.estimator=k3\n    One of 'k1', 'k2', 'k3'.", "cispo"),
+        ("reward=python", "reward.python.workers=1\n    Calls at a time.", "remote"),
+        ("trainer.optimizer=muon", "trainer.optimizer.ns_steps=5\n    Newton-Schulz", "sgd"),
+        ("algorithm=dapo", "clip_high: 0.28", "grpo.yaml"),
+        ("eval", "eval.samples=1\n    Episodes for each task.", "trainer.lr="),
+        ("trainer.epochs", "trainer.epochs=1\n    Passes", "trainer.lr="),
+    ],
+)
+def test_list_describes_one_component_preset_or_section(capsys, subject, shown, absent):
+    assert main(["list", subject]) == 0
+    listing = capsys.readouterr().out
+    assert shown in listing and absent not in listing
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["trian"], "Did you mean train?"),
         (["list", "losses"], "Did you mean loss?"),
+        (["list", "loss.clip_high"], "rlplug list loss=NAME"),
+        (["list", "loss=cliped"], "Did you mean clipped?"),
         (["train", "loss=cliped"], "Did you mean clipped?"),
         (["train", "-m", "loss=clipped,cliped", "run_dir=sweep"], "Did you mean clipped?"),
         (["train", "hydra/launcher=nothing"], "nothing"),

@@ -1,4 +1,4 @@
-"""Pins what the manual shows, which programs may rely on. Run this file to write `tests/surface.txt` anew.
+"""Pins what the manual and its generated reference show. Run this file to write `tests/surface.txt` anew.
 
 An option may get another default, and a function further parameters that have defaults. Any other line that goes or
 changes needs its upgrade step in CHANGELOG.md.
@@ -11,6 +11,7 @@ import functools
 import inspect
 import io
 import re
+import runpy
 from importlib import import_module
 from pathlib import Path
 
@@ -30,8 +31,10 @@ PINNED = ROOT / "tests/surface.txt"
 @functools.cache
 def words_in_the_manual():
     """Those in code blocks and between backticks."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/README.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/tutorials/*.md")]
+    pages += ROOT.glob("plugins/*/README.md")
     text = "".join(page.read_text(encoding="utf-8") for page in pages if page.name != "architecture.md")
+    text += "".join(runpy.run_path(str(ROOT / "docs/site/reference.py"))["pages"]().values())
     code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.DOTALL))
     return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?[a-z-]+", code)}
 
