@@ -37,7 +37,9 @@ class CausalLM(Pretrained):
     @cached_property
     def text(self) -> ChatTokenizer:
         """The tokenizer."""
-        return ChatTokenizer(self.folder, self.trust_remote_code, self._adapter_folder, self.check_prompts)
+        return ChatTokenizer(
+            self.folder, self.trust_remote_code, self._adapter_folder, self.check_prompts, self.image_processor
+        )
 
     @cached_property
     def _adapter_folder(self) -> Path | None:

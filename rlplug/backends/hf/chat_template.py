@@ -9,14 +9,26 @@ what a template writes after the last message to start the assistant's turn.
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, cached_property
 from typing import Any, NoReturn
 
-from rlplug.backends.hf.messages import Dialect, Messages, Options, Part, dialects, marked, with_properties
+from rlplug.backends.hf.image_processor import ImageProcessor
+from rlplug.backends.hf.messages import (
+    Dialect,
+    Messages,
+    Options,
+    Part,
+    dialects,
+    marked,
+    texts_between_images,
+    with_properties,
+)
 from rlplug.backends.hf.quoting import MARK
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import TAG
 from rlplug.toolkit.call_syntax import properties_of
 
 FINISHED_CHAT = {"add_generation_prompt": False, "continue_final_message": False}
@@ -53,7 +65,9 @@ class Behaviour:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, refuses_lost_text: bool) -> None:
+    def __init__(self, tokenizer: Any, refuses_lost_text: bool, images: Callable[[], ImageProcessor]) -> None:
+        """`images` loads the model's processor, which only a conversation with an image needs."""
+        self._images = images
         self._tokenizer = tokenizer
         self._refuses_lost_text = refuses_lost_text
         self._behaviours: dict[int, Behaviour] = {}
@@ -295,6 +309,24 @@ class ChatTemplate:
         return text.removesuffix(ending[found.start() :]) if found else text
 
     def _apply(self, messages: Messages, options: Options, dialect: Dialect) -> str:
+        """The template's text, with each image's tag where the template puts that image."""
+        tags = [tag[0] for message in messages for tag in TAG.finditer(message["content"])]
+        if not tags:
+            return self._apply_as_it_is(messages, options, dialect)
+
+        images = self._images()
+        if "image" not in self.source and images.inner.chat_template:  # Older models keep this one in another file.
+            options = {"chat_template": images.inner.chat_template} | options
+        *before, last = self._apply_as_it_is(messages, options, dialect).split(images.marker)
+        if len(before) != len(tags):
+            roles = " or ".join(dict.fromkeys(each["role"] for each in messages if TAG.search(each["content"])))
+            raise Refusal(
+                f"writes {len(before)} of the {len(tags)} images in the messages of the {roles}",
+                "Put images in the user's messages, or use another model",
+            )
+        return "".join(text + tag for text, tag in zip(before, tags, strict=True)) + last
+
+    def _apply_as_it_is(self, messages: Messages, options: Options, dialect: Dialect) -> str:
         from jinja2 import TemplateError
 
         converted = dialect.messages(messages)
@@ -321,6 +353,8 @@ def contains(text: str, content: str) -> bool:
     """Whether `content` is in `text`, though the template may have changed white space or written it as JSON."""
     if content in text:
         return True
+    if TAG.search(content):  # A template writes tokens of its own around an image.
+        return all(contains(text, piece) for piece in texts_between_images(content))
     text = _without_space(text)
     as_json = json.dumps(content.strip(), ensure_ascii=False)[1:-1]  # Without the quotation marks.
     return _without_space(content) in text or _without_space(as_json) in text

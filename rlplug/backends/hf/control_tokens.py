@@ -17,15 +17,15 @@ _FORMAT_TAG = re.compile(r"</?(?:think|answer|tools?|tool_\w+)>|\[/?THINK\]")
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, structure: str, end_ids: Collection[int]) -> None:
-        """`structure` is a chat as the template renders it."""
+    def __init__(self, tokenizer: Any, structure: str, end_ids: Collection[int], vision_ids: Collection[int]) -> None:
+        """`structure` is a chat as the template renders it. `vision_ids` stand for or around an image."""
         added = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
         self.special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._ends = {added[token_id] for token_id in end_ids if token_id in added}
         control = set(self._ends)
         for token_id, token in added.items():
             is_tag_of_template = token.startswith(("<", "[")) and token in structure
-            if token_id in (tokenizer.bos_token_id, tokenizer.pad_token_id) or is_tag_of_template:
+            if token_id in (tokenizer.bos_token_id, tokenizer.pad_token_id, *vision_ids) or is_tag_of_template:
                 control.add(token)
         control = {token for token in control if not _FORMAT_TAG.fullmatch(token)}
 

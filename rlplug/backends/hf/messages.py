@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any, Literal, TypeAlias
 
 from rlplug.backends.hf.quoting import MARK
+from rlplug.interfaces.images import HASH_DIGITS, TAG
 from rlplug.toolkit.call_syntax import properties_of
 
 Message: TypeAlias = dict[str, Any]
@@ -18,6 +19,7 @@ Options: TypeAlias = dict[str, Any]
 """Keywords of transformers' `apply_chat_template`."""
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
+_ANY_IMAGE = f"<image:{0:0{HASH_DIGITS}}>"
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,26 @@ class Dialect:
         reasoning = message.get("reasoning_content")
         if reasoning:
             converted |= dict.fromkeys(_REASONING_FIELDS, reasoning)
-        if self.in_parts:
+        if TAG.search(message["content"]):
+            converted["content"] = _parts(message["content"])
+        elif self.in_parts:
             converted["content"] = [{"type": "text", "text": message["content"]}]
         if self.json_arguments and "tool_calls" in message:
             converted["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
         return converted
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    """A text with images, as the list of parts that vision models' templates read."""
+    first, *others = texts_between_images(content)
+    parts = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return [part for part in parts if part.get("text") != ""]
+
+
+def texts_between_images(content: str) -> list[str]:
+    return TAG.split(content)[::2]
 
 
 def dialects(messages: Messages, options: Options) -> Iterator[Dialect]:
@@ -141,7 +158,9 @@ def marked(messages: Messages, options: Options) -> tuple[Messages, Options, lis
     for index, message in enumerate(messages):
         changes: Message = {}
         if message["content"].strip():
-            changes["content"] = mark(Part("text", index))
+            # A template may treat a message with images differently, so one stays.
+            image = _ANY_IMAGE if TAG.search(message["content"]) else ""
+            changes["content"] = image + mark(Part("text", index))
         if message.get("reasoning_content", "").strip():
             changes["reasoning_content"] = mark(Part("reasoning", index))
         for number, call in enumerate(message.get("tool_calls", [])):

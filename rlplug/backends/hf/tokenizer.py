@@ -8,10 +8,11 @@ It wraps transformers' tokenizer, and turns into token ids the texts that these 
 
 `turn_format.py` learns from the template how a turn ends and how it calls tools, and `reply_parser.py` reads turns.
 `control_tokens.py` keeps the tokens that a message spells out as text, which is called *quoting* them.
+`image_processor.py` gives the tokens of an image.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,11 +20,13 @@ from rlplug.backends.hf.chat_template import ChatTemplate
 from rlplug.backends.hf.continuation import Continuation
 from rlplug.backends.hf.control_tokens import ControlTokens
 from rlplug.backends.hf.given_text import GivenTurn, GivenTurns, has_prefill, is_trained
+from rlplug.backends.hf.image_processor import ImageProcessor, vision_token_ids
 from rlplug.backends.hf.messages import Messages, Options
 from rlplug.backends.hf.reply_parser import ReplyParser
 from rlplug.backends.hf.tokenizer_files import end_ids, load_tokenizer, text_config
 from rlplug.backends.hf.turn_format import TurnFormat
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import TAG as IMAGE_TAG
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.replies import ParsedReply
 from rlplug.interfaces.types import Message, Prompt, Task, Turn
@@ -36,15 +39,22 @@ Encoded = tuple[list[int], list[int]]
 
 class ChatTokenizer(Tokenizer):
     def __init__(
-        self, folder: Path, trust_remote_code: bool, adapter: Path | None = None, check_prompts: bool = True
+        self,
+        folder: Path,
+        trust_remote_code: bool,
+        adapter: Path | None = None,
+        check_prompts: bool = True,
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`adapter` is the folder of an adapter that brings its own tokenizer, chat template or end tokens."""
         self.inner: Any = load_tokenizer(folder, trust_remote_code, adapter)
         """transformers' tokenizer."""
+        self._folder = folder
+        self._image_options = image_options or {}
         config = text_config(folder)
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
         self.start_id = self.inner.eos_token_id if self.inner.bos_token_id is None else self.inner.bos_token_id
-        self._template = ChatTemplate(self.inner, refuses_lost_text=check_prompts)
+        self._template = ChatTemplate(self.inner, refuses_lost_text=check_prompts, images=lambda: self.images)
 
         self.declared_end_ids = end_ids(self.inner, folder, adapter)
         """The end tokens that the model's files name. `end_ids` also has those that its template ends turns with."""
@@ -54,6 +64,11 @@ class ChatTokenizer(Tokenizer):
         self._format = TurnFormat(self._template, ids, declared)
         template_ends = self._format.end_tokens if self.inner.chat_template else set()
         self.end_ids = self.declared_end_ids | {ids[token] for token in template_ends}
+
+    @cached_property
+    def images(self) -> ImageProcessor:
+        """The model's processor. It loads with the first image, and refuses a model that has no vision tower."""
+        return ImageProcessor(self._folder, self.inner, self._image_options)
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         options = self._options(template_options)
@@ -118,13 +133,13 @@ class ChatTokenizer(Tokenizer):
     def encode_exchange(self, task: Task, reply: str) -> list[int]:
         """A task's prompt with a finished completion, as a classifier expects it."""
         if isinstance(task.prompt, str):
-            return list(self.inner.encode(task.prompt + reply))
+            return self._with_images(task.prompt + reply, self.inner.encode)
         messages = self._read(task.prompt, may_be_prefilled=True)
         start = messages.pop()["content"] if has_prefill(messages) else ""
         messages += self._control.quoted([{"role": "assistant", "content": start + reply}])
         if not self.inner.chat_template:
             lines = self._control.quoting.unquote("\n".join(message["content"] for message in messages))
-            return list(self.inner.encode(lines, split_special_tokens=True))
+            return self._with_images(lines, partial(self.inner.encode, split_special_tokens=True))
         # The task's `chat_template_kwargs` are meant for the policy's template, and not for this one.
         return self._tokenise(self._template.exchange(messages, self._options({"tools": task.tools})))
 
@@ -138,6 +153,17 @@ class ChatTokenizer(Tokenizer):
         return "" if self._parser.has_response_template else None
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """An image is written as its tag."""
+        if min(ids, default=0) >= 0:
+            return self._decode_text(ids, special)
+        text = ""
+        start = 0
+        for placement in self.images.placements(ids):
+            text += self._decode_text(ids[start : placement.positions[0]], special) + str(placement.image)
+            start = int(placement.positions[-1]) + 1
+        return text + self._decode_text(ids[start:], special)
+
+    def _decode_text(self, ids: Sequence[int], special: bool) -> str:
         return str(self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
     def vocabulary(self) -> dict[str, int]:
@@ -157,7 +183,7 @@ class ChatTokenizer(Tokenizer):
 
     def _chat_turn(self, turn: GivenTurn) -> Encoded:
         prompt_ids = self._tokenise(turn.prompt)
-        ids = self._tokenise(turn.completion, after=prompt_ids)
+        ids = self._tokenise(_without_images(turn.completion), after=prompt_ids)
         ends = [index for index, token in enumerate(ids) if token in self.end_ids]
         if not ends:
             return prompt_ids, self._ended(ids)
@@ -172,6 +198,7 @@ class ChatTokenizer(Tokenizer):
 
     def _plain_turn(self, prompt: str, completion: str) -> Encoded:
         prompt_ids = self._encode_text(prompt)
+        completion = _without_images(completion)
         if prompt:
             return prompt_ids, self._ended(self._tokenise(completion, after=prompt_ids))
         whole = self._ended(self._encode_text(completion))
@@ -199,6 +226,15 @@ class ChatTokenizer(Tokenizer):
 
     def _tokenise(self, text: str, after: Sequence[int] = ()) -> list[int]:
         """Adds no special tokens, and keeps quoted ones as text. The ids `after` which it comes stay as they are."""
+        last_text_token = [token for token in after[-1:] if token >= 0]
+        return self._with_images(text, partial(self._tokenise_text, after=last_text_token))
+
+    def _with_images(self, text: str, tokenise: Callable[[str], list[int]]) -> list[int]:
+        if IMAGE_TAG.search(text):
+            return self.images.tokenise(text, tokenise)
+        return tokenise(text)
+
+    def _tokenise_text(self, text: str, after: Sequence[int]) -> list[int]:
         ids: list[int] = []
         for piece, quoted in self._control.quoting.pieces(text):
             if not quoted or piece in self._control.special:
@@ -220,7 +256,8 @@ class ChatTokenizer(Tokenizer):
 
     @cached_property
     def _control(self) -> ControlTokens:
-        return ControlTokens(self.inner, self._template.structure() if self.inner.chat_template else "", self.end_ids)
+        structure = self._template.structure() if self.inner.chat_template else ""
+        return ControlTokens(self.inner, structure, self.end_ids, vision_token_ids(self._folder))
 
     @cached_property
     def _parser(self) -> ReplyParser:
@@ -229,6 +266,12 @@ class ChatTokenizer(Tokenizer):
 
 def _as_messages(prompt: Prompt, role: Any) -> list[Message]:
     return [Message(role=role, content=prompt)] if isinstance(prompt, str) else prompt
+
+
+def _without_images(completion: str) -> str:
+    if IMAGE_TAG.search(completion):
+        raise RlplugError("A completion holds an image, which the model cannot write. Put it in the user's message.")
+    return completion
 
 
 def _refuse_tools(options: Options) -> None:

@@ -14,6 +14,8 @@ from rlplug.interfaces.errors import RlplugError, first_line
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""Where an older vision-language model may keep its only chat template."""
 GENERATION = "generation_config.json"
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -42,6 +44,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, adapter: Path | None) 
     source = folder  # The folder that an error names.
     try:
         base = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        base.chat_template = base.chat_template or read_settings(folder / PROCESSOR_TEMPLATE).get("chat_template")
         if adapter is None:
             return base
         source = adapter
