@@ -19,7 +19,10 @@ LOWEST_USUAL_SGD_LR = 1e-4
 
 @dataclass(kw_only=True)
 class SGD(UpdateRule):
-    """Stochastic gradient descent. Without momentum it keeps no state. It needs a far higher rate than AdamW."""
+    """Stochastic gradient descent. Without momentum it keeps no state. It needs a far higher rate than AdamW.
+
+    Weight decay is added to the gradient, and is not decoupled as in AdamW.
+    """
 
     elementwise = True  # Each element is updated independently, so the rule works with `backend.shard`.
 
@@ -53,6 +56,11 @@ class Muon(UpdateRule):
 
     A matrix's step is scaled by 0.2 * sqrt(its longer side), which gives it about the size of AdamW's. So one learning
     rate serves both (Liu et al. 2025, arXiv:2502.16982).
+
+    Muon updates the 2-D matrices of the blocks, including LoRA's. AdamW updates embeddings, the LM head, norms, biases,
+    convolutions and stacked experts. The state takes 4 bytes for each weight of a matrix. `backend.shard` is refused,
+    since the update needs whole matrices. torch iterates in bfloat16 and MLX in float32, so their steps differ by a few
+    percent, and by more where mlx-lm splits a matrix that transformers keeps fused.
     """
 
     momentum: float = option(0.95, at_least=0, below=1)

@@ -23,6 +23,7 @@ class KL(Component):
     """
 
     coef: float = option(0.0, at_least=0, finite=True)
+    """The KL coefficient, which TRL calls `beta`. At 0, no reference model is loaded."""
     estimator: Literal["k1", "k2", "k3"] = "k3"
     """With d = log-prob - reference log-prob: k1 is d, k2 is d²/2, and k3 is exp(-d) - 1 + d."""
     target: float | None = option(None, above=0, finite=True)
@@ -99,7 +100,9 @@ class Mismatch:
     mode: Literal["none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = "none"
     """A ratio for each token or for each turn. Outside `min` and `max` it is clipped (truncate) or set to 0 (mask)."""
     min: float = option(0.0, at_least=0, below="max")
+    """The lower bound on the importance weight, exp(old log-prob - sampler's log-prob)."""
     max: float = option(3.0, above=0)
+    """The upper bound on that weight."""
 
     def weights(self, inputs: LossInputs, xp: ArrayNamespace) -> Array:
         """The factor on each token's term: [turns, tokens], or [turns, 1] in the sequence modes."""

@@ -65,11 +65,15 @@ class Generator(Component, ABC):
     group_size: int = option(8, at_least=1)
     """Episodes for each task. TRL calls it `num_generations`."""
     max_new_tokens: int = option(256, at_least=1)
+    """The limit on each completion. TRL calls it `max_completion_length`."""
     temperature: float = option(1.0, at_least=0, finite=True)
+    """0 is greedy. A model's own `generation_config` is ignored, except for its end tokens."""
     top_p: float = option(1.0, above=0, at_most=1)
+    """1 turns it off. Top-p and top-k bias the gradient, since log-probs are over the whole vocabulary."""
     top_k: int = option(0, at_least=0)
+    """0 turns it off."""
     stop: list[str] = field(default_factory=list)
-    """Strings that end a completion."""
+    """Strings that end a completion. The completion's text keeps the string."""
     processors: dict[str, Processor] = field(default_factory=dict)
     """Logits processors, in the order in which they apply. They are part of the policy, in evaluation too."""
 
@@ -133,6 +137,7 @@ class Reward(Component):
     verifiers: dict[str, Reward] = field(default_factory=dict)
     """Other rewards that gate this one. If any scores a turn below 1, the turn gets `verifier_penalty` instead."""
     verifier_penalty: float = option(0.0, finite=True)
+    """What a turn gets from this reward when one of `verifiers` rejects it."""
 
     @property
     def label(self) -> str:
@@ -210,6 +215,9 @@ class Loss(Component, ABC):
     """
 
     aggregation: Aggregation = "token_mean"
+    """How the tokens' terms are averaged: `token_mean` over all tokens of the update, `sequence_mean` within each turn
+    and then over turns, and `constant` by dividing their sum by turns * `max_new_tokens`.
+    """
     mask_truncated: bool = False
     """Leaves truncated turns out of the loss and its denominator. Their rewards still count in baselines."""
     entropy_coef: float = option(0.0, finite=True)

@@ -172,11 +172,16 @@ class AdamW:
     """The settings of an AdamW optimiser, and not the optimiser itself. `Backend.optimizer` builds that from them."""
 
     lr: float = option(1e-5, at_least=0, finite=True)
+    """The learning rate. The default suits a small model, and larger ones usually need about 1e-6. With LoRA, the
+    default of `trainer.lr` is ten times as high.
+    """
     betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's decay rates for the two moments."""
     eps: float = option(1e-8, above=0, finite=True)
     weight_decay: float = option(0.0, at_least=0, finite=True)
+    """It applies to all trained weights."""
     max_grad_norm: float = option(1.0, at_least=0)
-    """0 turns clipping off."""
+    """The gradient is clipped to this norm. 0 turns clipping off."""
 
 
 class Optimizer(ABC):

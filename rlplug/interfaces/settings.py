@@ -65,13 +65,15 @@ class Trainer(AdamW):
     )
 
     steps: int = option(20, at_least=0)
+    """The number of rollouts. Each is followed by `epochs` * `minibatches` optimiser updates."""
     token_budget: int | None = option(None, at_least=1)
     """Ends the run early, after the step in which the tokens generated for training reach this number."""
     prompts_per_step: int = option(8, at_least=1)
+    """The prompts in a rollout. Each gets `generator.group_size` completions."""
     epochs: int = option(1, at_least=1)
     """Passes over each step's groups."""
     minibatches: int = option(1, at_least=1)
-    """Optimiser updates in each pass."""
+    """Optimiser updates in each pass. A mini-batch holds whole groups."""
     max_tokens: int | None = option(None, at_least=1)
     """The size of a micro-batch in tokens, prompts included. It never changes the gradient.
 
@@ -81,14 +83,17 @@ class Trainer(AdamW):
     overlap: bool = False
     """Samples the next step during this step's update. It needs a sampler with its own weights, such as vLLM."""
     warmup_steps: int = option(0, at_least=0)
+    """The learning rate rises linearly over this many steps."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate decays after the warm-up. It counts steps, and not optimiser updates."""
     min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
     """The fraction of `lr` that the schedule decays to."""
     eval_every: int = option(10, at_least=0)
-    """Steps between evaluations. 0 turns them off."""
+    """Steps between evaluations. The run also evaluates at step 0 and at the end. 0 turns all off."""
     checkpoint_every: int = option(10, at_least=0)
-    """Steps between scheduled checkpoints. 0 turns them off."""
+    """Steps between checkpoints. The last step is saved too. At 0, only a signal or an error saves one."""
     keep_checkpoints: int = option(2, at_least=1)
+    """How many of the latest checkpoints to keep. The best one is kept too."""
     keep_optimizer: Literal["all", "latest"] = "all"
     """Which checkpoints keep the optimiser's state. It is two thirds of their size, and only resuming needs it."""
     best_metric: str | None = None
@@ -142,7 +147,10 @@ class Eval:
     """The config's `eval` section."""
 
     tasks: dict[str, TaskSource] = field(default_factory=dict)
-    """The evaluation sets by name. By default, the training source's held-out tasks."""
+    """The evaluation sets by name. By default, the training source's held-out tasks.
+
+    Each is logged under `eval/NAME/`, and `eval/reward` is their mean. A `file` set uses all its rows.
+    """
     reward: dict[str, Reward] = field(default_factory=dict)
     """By default, the training rewards."""
     samples: int = option(1, at_least=1)
@@ -158,13 +166,19 @@ class Eval:
     limit: int = option(128, at_least=0)
     """Tasks from each set. 0 takes all, and is the default with named sets and for a model in `rlplug eval`."""
     pass_reward: float = 1.0
-    """The return from which an episode counts as correct in pass@k, unless a reward says whether it is."""
+    """Set it to a value other than 1 to count an episode as correct in pass@k when its total reward reaches that value.
+    At 1, the reward that checks answers decides. A reward of your own that sets `Turn.correct` always decides.
+    """
     subset: Literal["random", "first"] = "random"
     """Which tasks `limit` keeps. The random ones follow the set's own seed, and not the run's."""
     inherit: bool = True
     """Whether named sets take the training task's system prompt and template, where they are given none."""
     sets: dict[str, EvalSet] = field(default_factory=dict)
-    """Options for single sets, by the sets' names."""
+    """Options for single sets, by the sets' names.
+
+    A set may have its own `reward`, `samples`, `temperature`, `top_p`, `top_k`, `max_new_tokens`, `limit` and
+    `pass_reward`, as in `eval.sets.NAME.samples=8`.
+    """
     loss: bool = False
     """Also measures the training loss on each set. If no reward is configured, as in SFT, it measures only that."""
 
@@ -201,7 +215,9 @@ class Config:
     seed: int = option(0, at_least=0)
     """Seeds sampling, new weights and the order of the training tasks. It never changes which tasks are held out."""
     run_dir: Path | None = None
+    """The run's folder, by default `runs/DATE_TIME`. A folder that is in use needs `resume=true`."""
     resume: bool = False
+    """Continues the run in `run_dir` from its last checkpoint, with its stored config."""
     fork: Path | None = None
     """Another run's checkpoint to go on from, with that run's config under the command's."""
     algorithm: str | None = None
@@ -230,6 +246,7 @@ class Config:
     accept_changes: bool = False
     """Resumes, evaluates or exports a run although its model, code or tasks have changed. It is never stored."""
     teacher: Teacher | None = None
+    """The frozen model that distillation learns from."""
     teachers: dict[str, Teacher] = field(default_factory=dict)
     """Further frozen models, by the names that components ask for."""
 

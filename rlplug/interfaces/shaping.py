@@ -16,6 +16,7 @@ class Shaping:
     overlong_share: float = option(0.0, at_least=0, at_most=1)
     """DAPO's length penalty grows from 0 to `overlong_penalty` over this last fraction of `max_new_tokens`."""
     overlong_penalty: float = option(1.0, at_least=0, finite=True)
+    """The penalty at `max_new_tokens`. It is logged as the reward `overlong`."""
     clip: float | None = option(None, above=0)
     """Clips the total reward to [-clip, clip]."""
     zero_truncated: bool = False

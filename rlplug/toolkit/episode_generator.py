@@ -39,7 +39,11 @@ class EpisodeGenerator(Generator):
     episode_timeout: float = option(600.0, above=0)
     """Seconds for an episode, not counting the time in which it waits for the model."""
     batch_wait: float = option(0.5, at_least=0)
-    """The seconds for which a batch waits for episodes that are still busy."""
+    """The seconds for which a batch waits for episodes that are still busy.
+
+    Which turns share a batch can change the rounding, and so now and then a token. With `inf`, a deterministic
+    environment always resumes exactly.
+    """
     on_failure: Literal["lowest", "unscored"] = "lowest"
     """What an episode gets that has failed or run out of time: the last rank in its group, or no score."""
     _tasks_without_a_turn: int | None = field(default=None, init=False, repr=False, compare=False)

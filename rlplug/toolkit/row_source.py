@@ -43,12 +43,17 @@ class RowSource(TaskSource):
     in_memory = ("rows", "eval_rows")
 
     path: Path | None = None
+    """A file, a folder of shards, a glob, or a folder from `save_to_disk`."""
     eval_path: Path | None = None
+    """A file of rows to evaluate on, in place of a held-out part."""
     dataset: str | None = None
     """A hub name, used when there is no `path`."""
     subset: str | None = None
+    """The name of the hub data set's configuration."""
     split: str = "train"
+    """The split to train on, or a workbook's sheet."""
     eval_split: str | None = None
+    """The split to evaluate on, in place of a held-out part."""
     eval_fraction: float = option(0.1, at_least=0, below=1)
     """Each question's chance of being held out, when there is no evaluation file or split."""
 

@@ -10,7 +10,9 @@ class Seeds(TaskSource):
     """Tasks that are only seeds, for an environment that makes its own problems."""
 
     count: int = option(10_000, at_least=1)
+    """How many seeds there are to train on."""
     held_out: int = option(128, at_least=0)
+    """How many further seeds there are to evaluate on."""
 
     def load(self) -> Split:
         # Held-out seeds come first, so that they stay the same when the count changes.

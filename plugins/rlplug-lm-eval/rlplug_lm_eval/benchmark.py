@@ -26,7 +26,19 @@ ADDED_TOKENS = 4
 
 @dataclass(kw_only=True)
 class LMEval(Benchmark):
-    """A benchmark of lm-evaluation-harness, with its own prompts and scoring. For `eval.tasks`."""
+    """A benchmark of lm-evaluation-harness, with its own prompts and scoring. For `eval.tasks`.
+
+    It differs from the harness's `hf` model in these ways:
+
+    - Of the model's `generation_config.json` only the end tokens apply, and not its repetition penalty, top-k or top-p.
+    - A system message that the chat template would drop is refused.
+    - A special token that a message spells out stays text.
+    - `num_fewshot` is refused for a task that is defined without examples.
+    - GPQA's order of choices and IFEval's guess of a text's language are always seeded.
+
+    A stored turn's reward is the task's first metric. Its `info` has the `response` that was scored, each filter's
+    `extracted` answer, a choice's `loglikelihood` and `is_greedy`, and the number of its `request`.
+    """
 
     free_text = ("system", "overrides")
     may_change = ("packages",)
@@ -34,7 +46,11 @@ class LMEval(Benchmark):
     name: str
     """A task, group or tag of the harness, such as gsm8k or mmlu_pro."""
     path: Path | None = None
-    """Local data in place of the hub's: a file with the rows to score, or a folder with the data set's splits."""
+    """Local data in place of the hub's: a file with the rows to score, or a folder with the data set's splits.
+
+    The rows need the columns of the hub's data set. A folder may have files that are named after their splits, or come
+    from `hf download --repo-type dataset` or `save_to_disk`. Only a download has subsets, which `mmlu` needs.
+    """
     fewshot_path: Path | None = None
     """With `path`, a file of the few-shot examples."""
     include_path: Path | None = None

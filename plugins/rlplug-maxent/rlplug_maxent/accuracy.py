@@ -14,7 +14,14 @@ CREDIT_BY_DISTINCT_TAGS = (0.05, 0.125, 0.25, 0.375, 0.5)
 
 @dataclass
 class PureAccuracy(Reward):
-    """1 for a right answer in think and answer tags, and less for fewer tags: a bare right box gets only 0.05."""
+    """1 for a right answer in think and answer tags, and less for fewer tags: a bare right box gets only 0.05.
+
+    A right boxed or tagged answer gets 1 if a think block comes first, an answer block last, and each tag once. Any
+    other right answer gets 0.05, 0.125, 0.25, 0.375 or 0.5 for 0 to 4 distinct tags, and 0.25 if over four tags occur.
+    A wrong answer in a well-formed completion gets 0.05. pass@k counts every right answer.
+
+    Answers are compared as strings in a canonical form, with simple fractions as a/b. So 0.5 does not equal 1/2.
+    """
 
     def score(self, turn: Turn) -> float | None:
         gold = gold_answers(turn.task)

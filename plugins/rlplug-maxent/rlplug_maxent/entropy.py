@@ -51,7 +51,12 @@ class KLGate:
 
 @dataclass
 class EntropyRegularized(ClippedLossVariant):
-    """PPO's clipped loss with an entropy bonus: minus alpha * mean token entropy / log(vocabulary size)."""
+    """PPO's clipped loss with an entropy bonus: minus alpha * mean token entropy / log(vocabulary size).
+
+    `gate` makes alpha depend on the KL, at the cost of a reference model and one more forward pass. Let x = 1 + gain *
+    |KL - threshold| / threshold, and at most 2. `raise_below` multiplies alpha by x below the threshold, `lower_above`
+    divides it by x above, and `zero_above` removes the bonus there.
+    """
 
     aggregation: Aggregation = "sequence_mean"
     alpha: float = option(0.005, at_least=0, finite=True)

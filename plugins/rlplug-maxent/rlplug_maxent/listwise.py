@@ -49,11 +49,23 @@ class Listwise(Loss):
 
     The loss is -sum(w * log softmax(s)), averaged over groups, where s holds the episodes' log-probs. The targets are w
     = softmax((log q + beta * reference log-probs) / tau), with q a softmax of the rewards. It reads no advantages.
+
+    q = (1 - G * `q_epsilon`) * softmax(R / `q_temperature`) + `q_epsilon`, for a group of G returns R. Unscored and
+    masked episodes are left out of their group. It costs one more forward pass for each update, which makes its
+    gradient exact for any `trainer.max_tokens`.
+
+    Two controllers, off by default, adapt tau to a target entropy and beta to a target KL after each optimiser step.
+    Let H be the mean entropy of w, E its running mean (0.9 old, 0.1 new), and KL the token mean of k3:
+
+    - `multiplicative` multiplies tau by exp(lr * (target - E)), and beta by 1 + clip(KL / target - 1, ±max_error) /
+      horizon.
+    - `additive` adds lr * (target - H) to tau, and lr * (KL - target) to beta, which stays at 0 or above.
     """
 
     aggregation: Aggregation = "sequence_mean"
     """Applies only to the KL and entropy terms. The loss itself is a mean over groups."""
     tau: float = option(0.5, above=0)
+    """The temperature of the targets."""
     beta: float = option(0.0, at_least=0, finite=True)
     """The weight of the reference's log-probs in the targets."""
     q_temperature: float = option(1.0, at_least=0, finite=True)

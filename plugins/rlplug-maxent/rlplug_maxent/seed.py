@@ -17,6 +17,9 @@ class Seed(Advantage):
 
     They are multiplied by 1 / (1 + alpha * H / log G), where H is the entropy over the answers of the G episodes.
     An answer's probability is not its frequency, but its episodes' share of softmax(the episodes' log-probs).
+
+    Episodes are clustered by their boxed or tagged answer, and one without an answer is a cluster of its own. If
+    `seed/answerless` is near 1, the completions mark no answers, and H is meaningless.
     """
 
     base: Advantage = field(default_factory=lambda: component("advantage", "grpo"))

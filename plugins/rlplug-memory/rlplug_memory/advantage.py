@@ -15,6 +15,9 @@ class MemoryCritic(Advantage):
     """A turn's own reward minus a critic's estimate of it, standardised among the step's turns of the same depth.
 
     There is no discounting: an answer gets no credit for what its write to memory does for later turns.
+
+    The critic is an encoder with a mean and a linear head, over the previous interaction and the query. It fits after
+    the advantages are computed, so that it cannot explain away the rewards that it is a baseline for.
     """
 
     # The checks that `rlplug check` skips for this class, and why.

@@ -19,7 +19,19 @@ logger = logging.getLogger("rlplug.memory")
 
 @dataclass(kw_only=True)
 class Memory(Generator, SuppliesMemory):
-    """Conversations with a model that sees one query at a time, and must answer from its memory."""
+    """Conversations with a model that sees one query at a time, and must answer from its memory.
+
+    It writes a row's first query and answer into memory. For each follow-up it samples an answer, and then writes the
+    query with that answer. The strategy decides which saved interaction `reward=memory_similarity` compares with:
+
+    - `single_step` plays the first follow-up, and compares with the initial interaction.
+    - `multi_step` plays any number, and compares each with the previous one.
+    - `long_range` plays two or more. The first is scored in negative mode against the initial interaction, the middle
+      ones against the previous one, and the last against the initial one.
+
+    The warm start is cross-entropy on the training rows' reference answers, before step 0. Its result is saved in
+    `RUN/warm_start`, and is the reference for any KL term.
+    """
 
     run_files = (FOLDER,)  # The warm start's weights are the reference, which a fork needs too.
 
@@ -37,7 +49,12 @@ class Memory(Generator, SuppliesMemory):
     """What becomes of the last batch's memory when the number of episodes changes."""
     warm_start: WarmStart = field(default_factory=WarmStart)
     stages: dict[str, Stage] = field(default_factory=dict)
-    """The curriculum, in order. The run ends with the last stage."""
+    """The curriculum, in order. The run ends with the last stage.
+
+    A stage may set `strategy`, `follow_ups`, `steps`, its own `tasks`, `slots`, `reset_probability` and `resets_after`.
+    For its first `unfreeze_after` steps, only memory attention and cross-attention train. It ends early when
+    `eval/stage_reward` exceeds `stop_above`, or after `patience` evaluations without a new best.
+    """
     trains: bool = field(default=True, init=False, repr=False)
     """False in the copy that `variant` makes for evaluation."""
 

@@ -27,7 +27,16 @@ ARCHITECTURE = "reactive.json"
 
 @dataclass(kw_only=True)
 class Reactive(Model):
-    """The Reactive Transformer: it sees only the current query, and keeps the conversation in memory slots."""
+    """The Reactive Transformer: it sees only the current query, and keeps the conversation in memory slots.
+
+    Each layer has self-attention, cross-attention to that layer's slots, and a gated SiLU feed-forward block, all with
+    pre-RMSNorm. RoPE applies to tokens, and never to slots. The decoder is causal. The encoder is bidirectional, shares
+    the embedding and the memory, and gives each layer's states E.
+
+    Writing an interaction sets M = M + Attention(queries=N(M), keys=values=E) in each layer, where N(x) = g * w * x /
+    sqrt(rms(x) + 1e-6) + (1 - g) * x. w starts at 1, and g at sigmoid(-4). Each update replays an episode's writes, and
+    that replay is what trains the encoder and the memory attention.
+    """
 
     suggests = {"backend": {"precision": "fp32"}}  # A default for the back end.
 
@@ -39,9 +48,12 @@ class Reactive(Model):
     feed_forward: int = option(128, at_least=1)
     """The hidden size of the feed-forward blocks."""
     slots: int = option(8, at_least=1)
-    """The number of memory vectors in each layer."""
+    """The number of memory vectors in each layer. Slots have no weights, so evaluation may use another number."""
     initial_memory: Initialisation = "normal"
-    """With ones or zeros, all slots stay equal for ever."""
+    """With ones or zeros, all slots stay equal for ever.
+
+    `normal` has the deviation 0.02, `standard` 1, and `uniform` lies between 0 and 0.02.
+    """
     weights: Path | None = None
     """An export, or a run's `warm_start` folder, to start from in place of random weights."""
 

@@ -19,6 +19,9 @@ class Similarity(Reward):
 
     The reward is b * BLEU + (1 - b) * (r * cos(reference) + (1 - r) * cos(saved)), with cosines between mean token
     embeddings. In negative mode, where a long-range episode changes its topic, 1 - cos(saved) replaces cos(saved).
+
+    BLEU is unsmoothed BLEU-4 on token ids, so it is 0 for a reference of fewer than four tokens. The embeddings are a
+    frozen copy from the end of the warm start.
     """
 
     bleu_weight: float = option(0.5, at_least=0, at_most=1)

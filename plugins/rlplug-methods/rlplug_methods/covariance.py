@@ -16,7 +16,11 @@ from rlplug_methods.tokens import concatenate, split_by_turn, trained_turns
 
 @dataclass
 class ClipCov(Loss):
-    """Clip-Cov: PPO's clipped loss, without a random few of the tokens whose covariance is high."""
+    """Clip-Cov: PPO's clipped loss, without a random few of the tokens whose covariance is high.
+
+    A token's covariance is (A - mean A) * (log p - mean log p). Tokens are chosen once for a whole update, among the
+    unclipped ones between `min_covariance` and `max_covariance`. verl chooses within each micro-batch.
+    """
 
     vanishes = True  # Zero advantages give zero loss, so the core skips such turns.
 

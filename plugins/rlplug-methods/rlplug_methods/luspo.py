@@ -11,6 +11,8 @@ class LUSPO(Loss):
     """LUSPO: GSPO's loss times the completion's length, which removes its bias to short ones (arXiv:2602.05261).
 
     The loss is -n * min(s * A, clip(s) * A), where s = exp(mean(log r)) over the completion's n tokens.
+
+    A KL term stays a mean within the turn, where TRL's is a sum.
     """
 
     vanishes = True  # Zero advantages give zero loss, so the core skips such turns.

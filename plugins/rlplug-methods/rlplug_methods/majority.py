@@ -14,6 +14,10 @@ class Majority(Reward):
     """Test-time RL: the answer that most of a task's completions give is its gold (TTRL, arXiv:2504.16084).
 
     A completion scores 1 if it gives that answer, and else 0. Evaluation grades against the task's own answer.
+
+    An answer is what is in a box or an answer tag, or else the final number. A tie is broken at random. If the tasks
+    have answers, `majority/correct` logs how often the majority is right. If they have none, set `eval.reward` or
+    `trainer.eval_every=0`. Groups of one and a greedy baseline are refused, since a lone completion always agrees.
     """
 
     def needs(self) -> Needs:

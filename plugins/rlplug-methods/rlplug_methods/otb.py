@@ -24,6 +24,9 @@ class OTB(Advantage):
 
     A_t = G_t - sum(G_t * W_t) / sum(W_t), over the episodes that have a t-th token. G_t is the reward from that token
     on, and W_t the sum up to it of 1 - 2 p + |pi|^2, the squared norm of the gradient of log p by the logits.
+
+    It costs one forward pass without gradients. Where the longest episode goes on alone, A is 0, as under verl's
+    `handle_zero_tail=False`.
     """
 
     def needs(self) -> Needs:

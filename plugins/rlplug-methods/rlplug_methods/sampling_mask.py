@@ -41,6 +41,8 @@ class SamplingMask(Wrapper):
 
     The base loss gets log p - log(sum of p over those tokens). So the policy gradient is that of the distribution which
     was sampled.
+
+    It needs `generator.top_k`, and one mini-batch.
     """
 
     def check(self, config: Config) -> None:

@@ -33,6 +33,8 @@ class ScoreCentering(Loss):
 
     The weight w = p / q has no gradient, and is 0 outside [`low`, `high`]. The expectation takes the sampler's top k
     tokens, and treats the others as one class. Each class's term is then p log p, if its w is not 0.
+
+    w replaces `loss.mismatch`. Top-k and top-p sampling are refused. It logs `masked` and `sampler_top_mass`.
     """
 
     vanishes = True

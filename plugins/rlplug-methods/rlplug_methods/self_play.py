@@ -19,6 +19,8 @@ class SelfPlay(Generator):
     1 - |2p - 1|, which is highest for those that the solver is unsure of.
 
     A group is a forest: `group_size` problems, each the parent of its `solutions`.
+
+    Nothing checks that a problem is well posed, so watch the evaluation, which grades solutions to the real tasks.
     """
 
     gives_rewards = True

@@ -30,6 +30,10 @@ class C3(Advantage, CriticOptions):
 
     In a group that does not branch, a turn is compared with all turns of its role. That is the ablation without
     replay, in which later roles sample only once from each context.
+
+    The critic reads the question and the outputs up to the turn's own. It learns each episode's return, clipped to [0,
+    1], on every prefix of the episode. Unlike in the original, its output gets the same transform in scoring as in
+    training. A fan-out of 1 is refused in a tree that branches, since that role would have no siblings.
     """
 
     free_text = ("critic_preamble",)  # `${...}` in this option is plain text, and is not interpolated.
@@ -41,7 +45,10 @@ class C3(Advantage, CriticOptions):
     alpha: float = option(1.0, at_least=0, at_most=1)
     """The critic's share in the baseline of value_assisted."""
     normalize: bool = True
-    """Standardises the credit over the siblings."""
+    """Standardises the credit over the siblings.
+
+    Without it, `reward_only` is an unbiased estimate of what a turn adds to the expected return.
+    """
     critic_loss: Literal["bce", "mse"] = "bce"
     critic_preamble: str = ""
     """Text that the critic reads before the question."""

@@ -25,6 +25,9 @@ class MAGRPO(IndependentEpisodes):
 
     The advantage is (S - baseline) / std(S), where a turn's S is the return of its episode, shaped by the turn's
     length, minus the turn's KL penalty.
+
+    The original standardises over tokens within each micro-batch, which makes its gradient depend on their size. The
+    preset puts its KL term in the loss, because in the reward, dividing by std(S) would blow it up in a tied group.
     """
 
     mode: Literal["joint_action", "per_role"] = "joint_action"

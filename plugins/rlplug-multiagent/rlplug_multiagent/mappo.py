@@ -26,7 +26,10 @@ class MAPPO(IndependentEpisodes, CriticOptions):
     gamma: float = option(1.0, at_least=0, at_most=1)
     lam: float = option(1.0, at_least=0, at_most=1)
     normalize: Literal["batch", "group", "episode", "group_role", "episode_role", "none"] = "batch"
-    """The turns over which advantages are standardised."""
+    """The turns over which advantages are standardised.
+
+    `episode_role` leaves only zeros, since a role speaks once in an episode.
+    """
     divide_by_length: bool = True
     """Divides each turn's advantage by its number of tokens."""
     value_clip: float | None = option(0.5, above=0)

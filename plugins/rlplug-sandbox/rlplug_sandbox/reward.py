@@ -55,7 +55,29 @@ class ProgramGrade:
 
 @dataclass(kw_only=True)
 class Code(Reward):
-    """1 if the completion's Python program passes all the task's tests in a sandbox, else 0."""
+    """1 if the completion's Python program passes all the task's tests in a sandbox, else 0.
+
+    The program is the last `python` block after any reasoning that defines what the tests use, or that reads stdin.
+    Helpers from earlier blocks are included, and a completion without a block is taken whole. If the prompt has a stub,
+    its imports come first, and with an `entry_point` column the completion may be just the function's body.
+
+    Printed output is compared line for line, without white space at the ends of lines. A float may differ by 1e-6, plus
+    1e-9 of its size, and one below 1e-6 must match to six digits. Integers must be equal. In a file of pytest or
+    unittest tests, values are compared as the test says.
+
+    A task is left out, and counted in `reward/code/left_out`, if its tests cannot tell a right program from a wrong
+    one:
+
+    - They are missing or unreadable, or expect two outputs for one input.
+    - An empty program passes them, or one whose functions all return None.
+    - They fail without using the program, because they need a missing package, a file, a subprocess or the network.
+    - They take longer than the timeout by themselves, or call the program over 400,000 times at the default timeout.
+    - All of them are skipped, or one never runs to its end.
+    - They run the program's text with `exec`, `sympify` or the like, by which it could fake a pass.
+
+    These checks need no solution, so they miss a wrong expected value. A run is refused if its first 200 tasks would
+    all be left out, or if one has test code without any test in it.
+    """
 
     may_change = ("workers",)  # A resumed run may change this.
 

@@ -101,8 +101,12 @@ class Sandbox:
     isolation: Literal["auto", "none"] = "auto"
     """With none, a program has the limits but no sandbox, and can do all that the user can."""
     timeout: float = option(5.0, above=0)
-    """Seconds of wall time for one run of a program."""
+    """Seconds of wall time for one run of a program.
+
+    Each 1,000 calls from the tests add 0.5 seconds, up to four times this in all.
+    """
     memory_mb: int = option(1024, at_least=32)
+    """The limit on a program's address space."""
     scratch_mb: int = option(64, at_least=1)
     """The size of the only folder that it can write to."""
     max_output_bytes: int = option(2**22, at_least=1)

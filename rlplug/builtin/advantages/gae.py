@@ -16,13 +16,19 @@ from rlplug.toolkit import clipped_value_loss, fit_critic, generalised_advantage
 
 @dataclass
 class GAE(Penalised):
-    """Generalised advantage estimation over tokens, with a trained critic (Schulman et al. 2015, arXiv:1506.02438)."""
+    """Generalised advantage estimation over tokens, with a trained critic (Schulman et al. 2015, arXiv:1506.02438).
+
+    The critic is a second copy of the model, with a scalar head that starts at zero, and an adapter if the policy has
+    one. It trains after the advantages are computed, with its own AdamW, on PPO's clipped value loss.
+    """
 
     # The checks that `rlplug check` skips for this class, and why.
     exempt = dict.fromkeys(("baseline", "ties"), "its baseline is a critic")
 
     gamma: float = option(1.0, at_least=0, at_most=1)
+    """The discount for each token."""
     lam: float = option(1.0, at_least=0, at_most=1)
+    """GAE's lambda."""
     whiten: bool = True
     """Whether the advantages are standardised over the batch's tokens."""
     bootstrap: bool = False

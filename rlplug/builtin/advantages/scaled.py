@@ -14,6 +14,7 @@ class Scaled(Advantage):
 
     base: Advantage = field(default_factory=lambda: component("advantage", "dr_grpo"))
     factor: float = option(1.0, finite=True)
+    """The multiplier."""
     scale: Literal["none", "group", "batch"] = "none"
     """The returns whose standard deviation is the divisor: the group's, or the whole batch's. "none" divides by 1."""
     eps: float = option(1e-4, above=0, finite=True)

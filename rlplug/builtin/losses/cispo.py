@@ -10,6 +10,7 @@ class CISPO(Loss):
     vanishes = True  # The loss is 0 where the advantages are 0, so such turns skip the forward pass.
 
     max_ratio: float = option(5.0, above=0)
+    """The cap on the importance ratio."""
 
     def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         ratio = xp.stop_gradient(xp.exp(inputs.logprobs - inputs.old_logprobs))

@@ -10,6 +10,7 @@ class Clipped(Loss):
     vanishes = True  # The loss is 0 where the advantages are 0, so such turns skip the forward pass.
 
     clip_low: float = option(0.2, at_least=0)
+    """The ratio is clipped below at 1 - `clip_low`. TRL calls it `epsilon`."""
     clip_high: float = option(0.2, at_least=0)
     """The ratio is clipped to [1 - clip_low, 1 + clip_high]."""
     dual_clip: float | None = option(None, above=1)

@@ -33,6 +33,7 @@ class DPO(Loss):
     whole_groups = True  # `compute` relates a pair's turns, so no group is split across micro-batches.
 
     beta: float = option(0.1, above=0, finite=True)
+    """The factor on the difference between the two sides' log-ratios to the reference."""
     variant: Literal["sigmoid", "ipo", "robust"] = "sigmoid"
     """IPO (arXiv:2310.12036) takes each side's mean over its tokens, as TRL does. Robust is arXiv:2403.00409."""
     label_smoothing: float = option(0.0, at_least=0, below=0.5)

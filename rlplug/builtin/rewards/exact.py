@@ -15,11 +15,26 @@ class Exact(AnswerReward):
     Only what follows the reasoning is read. The final answer is the one in `\\boxed{}`, in `<answer>` or after `####`.
     Failing that, it is what follows "answer is", or else the last number or the whole completion. A completion that
     was cut off needs a closed box or tag.
+
+    What counts as equal, by example:
+
+    - `2500` equals `$2,500`, `2.5e3`, `2.5 thousand`, `2500 kg` and `2500%`, but not `2500 million`, `2500K` or
+      `2500x`. If the prompt asks "in millions", both `5` and `5 million` are right for `5`.
+    - `5 cm` equals `5` and `5 centimetres`, but not `5 km`.
+    - `025` equals `25`. With more than three digits, as in `02134`, it is a code.
+    - `B` equals `(B)` and `B: nine`, but not `B or C`. `true` equals `True` and `Yes`.
+    - `2, 7` equals `2 and 7`. It equals `7, 2` only if the row's solution boxes the two apart.
+    - JSON is compared by value. `Paris` equals `**Paris**`, but not `Rome beats Paris`.
+
+    Boxes in a list are one answer. An announced answer is withdrawn by a later "Wait," or "Actually,". A bare letter,
+    yes or no must open or end the completion. A worked solution serves as the task's answer if it marks or announces
+    its result, and is otherwise refused before training.
     """
 
     zero_truncated: bool = False
     """Whether a completion that was cut off scores 0, even if it has closed a box or an answer tag."""
     ignore_case: bool = False
+    """Whether words are compared without regard to case."""
 
     def matches(self, answer: str, gold: Gold) -> bool:
         return is_equal(answer, gold, self.ignore_case)

@@ -12,6 +12,7 @@ class Length(Reward):
     judges_form = True  # It grades form and not correctness, so pass@k ignores it.
 
     target: int = option(50, at_least=1)
+    """The number of words that scores 1."""
     tolerance: float = option(0.2, at_least=0, below=1)
     """The share of the target by which the count may differ from it and still score 1."""
 

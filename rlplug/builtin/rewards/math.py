@@ -49,7 +49,9 @@ class Math(SlowReward, AnswerReward):
     timeout: float = option(10.0, above=0)
     """Seconds for one completion."""
     workers: int = option(1, at_least=1, at_most=1024)
+    """Processes that run math-verify at a time."""
     retries: int = option(0, at_least=0)
+    """Further attempts at a completion on which math-verify fails."""
     on_failure: Literal["lowest", "unscored"] = "lowest"
     """What a completion gets on which math-verify hangs or raises: the last rank in its group, or no score."""
 

@@ -39,15 +39,27 @@ class _Exchange:
 
 @dataclass(kw_only=True)
 class Remote(Reward):
-    """Asks servers that speak OpenRLHF's HTTP protocol. Several share a batch in equal, contiguous parts."""
+    """Asks servers that speak OpenRLHF's HTTP protocol. Several share a batch in equal, contiguous parts.
+
+    It posts the lists `query`, `prompts`, `labels` and `metas` as JSON. It reads `rewards`, and `scores` and
+    `extra_logs` if they are present. An answer may have 16 MB.
+
+    - No answer, or the status 408, 429 or 5xx, is retried after `wait` or the server's Retry-After (10 minutes at
+      most).
+    - If a server that has never accepted `metas` answers 400 or 422 twice, the request is sent without them.
+    - If a batch still fails, each completion is sent alone. One that fails while the others are scored ranks last.
+    - If the server stays down or busy, or refuses the key, the run stops.
+    """
 
     # A resumed run may change these options.
     may_change = ("timeout", "retries", "wait", "key_variable", "workers")
 
     url: list[str]
+    """The address of each server."""
     timeout: float = option(180.0, above=0)
     """Seconds for one request, to the end of its answer."""
     retries: int = option(4, at_least=0)
+    """Further attempts at a request that fails or times out."""
     wait: float = option(1.0, at_least=0, finite=True)
     """Seconds between attempts, unless the server asks for more with Retry-After."""
     key_variable: str | None = None

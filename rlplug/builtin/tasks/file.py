@@ -38,21 +38,44 @@ from rlplug.toolkit import Row, RowSource
 
 @dataclass
 class File(RowSource):
-    """Your own rows: JSON Lines, JSON, CSV, TSV, Parquet, or a data set on the hub."""
+    """Your own rows: JSON Lines, JSON, CSV, TSV, Parquet, or a data set on the hub.
+
+    A column's name is matched without regard to case, spaces, hyphens and underscores. In an option that names a
+    column, a dot reaches into an object. A row may have 4,000,000 characters.
+
+    The columns `context`, `passage`, `paragraph`, `article`, `document`, `story` and `narrative` go before the
+    question. `input` and `context` go after an `instruction`. `history` or `chat_history` holds earlier turns, `tools`
+    or `functions` the tools' schemas, and `chat_template_kwargs` the row's variables for the chat template.
+    """
 
     free_text = ("system", "template")  # `${...}` here is plain text, and no config interpolation.
     # As an evaluation source, it copies these options from the training source unless they are set.
     inherits = (*RowSource.inherits, "row_type", "completion_key", "chosen_key", "rejected_key", "ignore_columns")
 
     prompt_key: str | None = None
+    """The prompt's column. By default, the first of `prompt`, `question`, `problem`, `input`, `instruction`, `query`,
+    `messages`, `conversations` and `contents`.
+    """
     answer_key: str | None = None
+    """The answer's column. By default, the first of `answer`, `final_answer`, `reward_model.ground_truth`,
+    `ground_truth`, `expected_answer`, `correct_answer`, `gold_answer`, `reference_answer`, `short_answer`,
+    `golden_answers`, `answers.text`, `solution` and `label`, and beside an `instruction` also `output` and `response`.
+    A `final_answer` that is shorter than `answer` comes before it.
+    """
     system: str | None = None
     """A system prompt, which replaces a row's own system message or column. Empty text leaves the column unused."""
     template: str | None = None
-    """Text around each prompt, with `{}` or `{prompt}` where the prompt goes. `{NAME}` is the column of that name."""
+    """Text around each prompt, with `{}` or `{prompt}` where the prompt goes. `{NAME}` is the column of that name.
+
+    A template without a slot follows the prompt. With messages, it applies to the user's last one. Braces after a LaTeX
+    command stay as they are, and `{{NAME}}` is the text `{NAME}`. A slot that holds the answer is refused.
+    """
     chat: bool | None = None
     """Whether text becomes a user's message. By default it does, unless its column is `prompt` or `input`."""
     system_key: str | None = None
+    """The system prompt's column. By default, the first of `system`, `system_prompt`, `system_message` and
+    `system_instruction`.
+    """
     last_turn: Literal["prefill", "answer"] | None = None
     """What an assistant's message at the end of a row is. It must be set, unless the message is plainly unfinished.
 
@@ -66,8 +89,13 @@ class File(RowSource):
     row_type: RowType = "prompt"
     """Whether a row also has a completion to imitate, or a chosen and a rejected one. The algorithm sets it."""
     completion_key: str | None = None
+    """For SFT, the completion's column. By default, the first of `completion`, `messages`, `conversations`,
+    `conversation`, `response`, `output`, `chosen`, `preferred_output`, `solution`, `answer` and `text`.
+    """
     chosen_key: str | None = None
+    """For DPO, the preferred completion's column. By default, `chosen` or OpenAI's `preferred_output`."""
     rejected_key: str | None = None
+    """For DPO, the other completion's column. By default, `rejected` or ms-swift's `rejected_response`."""
     choices_key: str | None = None
     """The column with a multiple-choice question's choices, if it has none of the usual names."""
     answer_form: AnswerForm | None = None

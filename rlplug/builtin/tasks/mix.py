@@ -17,12 +17,17 @@ _HALF = Fraction(1, 2)
 
 @dataclass
 class Mix(TaskSource):
-    """Draws from several sources by weight. Each has its own rewards, held-out set and metrics."""
+    """Draws from several sources by weight. Each has its own rewards, held-out set and metrics.
+
+    The sources take turns in a fixed order, and each goes through its own epochs. A question that one source holds out
+    leaves the training of all the others.
+    """
 
     overrides_nested_suggests = True  # The sources' config defaults apply only through `suggests`, below.
     inherits = ("row_type",)  # As an evaluation source, it copies this option from the training source.
 
     sources: dict[str, TaskSource] = field(default_factory=dict)
+    """The sources by name. Each has all its own options, except that `task.chat_template_kwargs` serves them all."""
     weights: dict[str, float] = field(default_factory=dict, metadata={"finite": True})
     """Each source's share of the draws, whatever its size. The default is 1, and at 0 a source is only evaluated on."""
     row_type: RowType = "prompt"

@@ -30,7 +30,15 @@ RETRY_SECONDS = 5.0
 
 @dataclass
 class MLflow(BuiltInTracker):
-    """MLflow, in a local file or on a server. While the server is down, training goes on and the steps wait."""
+    """MLflow, in a local file or on a server. While the server is down, training goes on and the steps wait.
+
+    MLflow allows no `@` in a name, so `eval/pass@1` becomes `eval/pass_at_1`. The artifacts are `config.yaml` and
+    tables of completions.
+
+    A resumed run keeps its MLflow run. Parameters cannot change there, so a new value goes in the tag `resumed.KEY`.
+    Nor can metrics be deleted. If the old run has steps from after the checkpoint, a new run takes its place, name and
+    tags, and its tag `replaces` names the old one.
+    """
 
     uri: str | None = None
     """By default `MLFLOW_TRACKING_URI`, or else `sqlite:///mlflow.db`, which is a file in the working folder."""

@@ -31,7 +31,11 @@ _CHECKSUM_BYTES = 4
 
 @dataclass
 class TensorBoard(BuiltInTracker):
-    """TensorBoard, in the run's folder `tensorboard`. Open it with `tensorboard --logdir runs`."""
+    """TensorBoard, in the run's folder `tensorboard`. Open it with `tensorboard --logdir runs`.
+
+    The config is under Text and HParams, and completions are under Text. Scalars are kept as float32. A resumed run
+    writes its event file anew, without the steps that came after its checkpoint.
+    """
 
     _file: BinaryIO | None = field(default=None, init=False, repr=False)
 

@@ -17,7 +17,11 @@ EXIT_CODES = {"finished": 0, "interrupted": 130, "failed": 1}
 
 @dataclass
 class WandB(BuiltInTracker):
-    """Weights & Biases. Without a key or a connection, the run is recorded offline and training goes on."""
+    """Weights & Biases. Without a key or a connection, the run is recorded offline and training goes on.
+
+    A resumed run keeps its W&B run. Charts use the metric `step` as their x axis, so steps that a resumed run repeats
+    are logged a second time.
+    """
 
     project: str = "rlplug"
     entity: str | None = None

@@ -57,7 +57,23 @@ class ControlEpisode:
 
 @dataclass(kw_only=True)
 class Gymnasium(Generator):
-    """Whole episodes of a Gymnasium environment. Each is one turn, with a token and a reward for each step."""
+    """Whole episodes of a Gymnasium environment. Each is one turn, with a token and a reward for each step.
+
+    Observations are flattened by `FlattenObservation`, and are not normalised. Discrete and MultiDiscrete actions are
+    independent choices. A Box action is a diagonal Gaussian on a scale where a bounded range runs from -1 to 1. The
+    environment gets it scaled and clipped, while the log-prob is that of the number as it was drawn. The temperature T
+    raises the distribution to the power 1/T, and 0 takes its mode.
+
+    Each episode begins with `reset(seed=...)`, with the task's `seed` column or else a seed drawn for the task and the
+    step. Runs resume exactly if the environment keeps nothing across resets, which rules out wrappers with running
+    statistics. Autoreset is off, so no recorded step is one whose action was ignored.
+
+    A truncated episode stops with `Stop.LENGTH`, and `gae` bootstraps from the value of its final observation. The
+    generator turns `advantage.bootstrap` on for this, but a nested `gae` needs it set by hand.
+
+    A turn's `context` holds `observations` and `actions`. Rollout files leave it out, so `generator=replay` cannot use
+    them.
+    """
 
     # A default for the advantage: a time limit is no part of the task, so the return of a truncated episode is
     # bootstrapped from the critic's value of its last observation.
@@ -68,6 +84,7 @@ class Gymnasium(Generator):
     env: str = "CartPole-v1"
     """A registered id, or FILE.py:NAME of a class or function that makes one."""
     env_kwargs: dict[str, object] = field(default_factory=dict)
+    """Keyword arguments for the environment."""
     vector: Literal["sync", "async"] = "sync"
     """Whether the copies of the environment share one process (sync), or each has a process (async)."""
     num_envs: int = option(16, at_least=1)

@@ -23,7 +23,22 @@ from rlplug_envs.text.prompts import with_user_text
 
 @dataclass(kw_only=True)
 class TextArena(EpisodeGenerator):
-    """TextArena's offline games, for one player or in self-play."""
+    """TextArena's offline games, for one player or in self-play.
+
+    Each turn has a new prompt: the task's own, and then the seat's observation. A plain id shows the whole history, and
+    most ids that end in `-train` show only the rules, the game's messages and the board. The move is the reply without
+    its reasoning, and a reply that is cut off is an empty move. A turn's `role` is `player-0`, `player-1` and so on.
+
+    The reward `game` falls on each seat's last turn:
+
+    - If the game ends by its rules, it is TextArena's reward, and at least -1.
+    - A seat that repeats an invalid move gets -1, and the last seat that is left wins. `game/forfeited` counts these.
+    - At `max_turns` or with a full context, every seat gets -1, so that stalling never pays.
+    - If the game raises on a move, that seat fails as `on_failure` says, and the others are unscored.
+
+    A group's games share their seed. Held-out seeds give new starts only in a game of chance. `advantage=remax` is
+    refused for several seats, since a task has only one greedy baseline.
+    """
 
     gives_rewards = True  # It scores turns itself, so the tasks need no gold answers.
     locations = ("eval_opponent",)  # A run stores this path as absolute, and notices when the file changes.
@@ -32,6 +47,7 @@ class TextArena(EpisodeGenerator):
     env: str = "GuessTheNumber-v0"
     """The game's id in TextArena."""
     env_kwargs: dict[str, object] = field(default_factory=dict)
+    """Keyword arguments for the game."""
     players: int | None = option(None, at_least=1)
     """By default, the fewest that the game takes."""
     eval_opponent: str | None = None

@@ -21,6 +21,7 @@ class Dialogue(ChainGenerator):
     env: str = "rlplug_envs.text.guessing:GuessingGame"
     """FILE.py:NAME or module:NAME of a class with `step`, and optionally `reset` and `finish`."""
     env_kwargs: dict[str, object] = field(default_factory=dict)
+    """Keyword arguments for the class. Each episode gets an instance of its own."""
 
     def check(self, config: Config) -> None:
         super().check(config)
