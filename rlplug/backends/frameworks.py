@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, Literal, Protocol
 from weakref import WeakSet
 
+from rlplug.backends.feature_cache import FeatureCache
 from rlplug.backends.hf.model_files import read_config, text_config
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.memory.devices import DeviceMemory
@@ -109,6 +110,8 @@ class Framework(Backend):
     _ran_out_of_memory: bool = field(default=False, init=False, repr=False, compare=False)
     _idle_caches: WeakSet[Network] = field(default_factory=WeakSet, init=False, repr=False, compare=False)
     """The networks of this process that may hold a KV cache, and are not sampling now."""
+    feature_caches: WeakSet[FeatureCache[Any]] = field(default_factory=WeakSet, init=False, repr=False, compare=False)
+    """Those of the vision towers in this process. Each step's call of `metrics` trims them."""
     routing: MismatchCounter = field(default_factory=MismatchCounter, init=False, repr=False, compare=False)
     """Counts the tokens that the sampler and the trainer send to different experts."""
     processors: Processors = field(default_factory=Processors, init=False, repr=False, compare=False)
@@ -170,7 +173,12 @@ class Framework(Backend):
         if self.preempted is not None:
             metrics["sampler/preempted"] = self.preempted
             self.preempted = None
+        self.trim_feature_caches()
         return metrics
+
+    def trim_feature_caches(self) -> None:
+        for cache in list(self.feature_caches):
+            cache.end_step()
 
     def start_checkpointing(self) -> bool:
         """Called after running out of memory. Returns whether this call has turned activation checkpointing on."""

@@ -30,6 +30,7 @@ from rlplug.backends.router_replay import Experts, ExpertTable, refuse
 from rlplug.backends.routing import Routes
 from rlplug.backends.scheduler import Scheduler
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.networks import Network
 from rlplug.interfaces.queries import Query, layer_output, queries_of
@@ -72,6 +73,8 @@ class LanguageNetwork(Network):
     """How many passes reused the sampler's output of the blocks below an adapter. See `mlx/frozen_blocks.py`."""
     expert_table: ExpertTable | None = None
     """Under `model.router_replay`, the experts that the sampler has chosen in this step."""
+    reads_images = False
+    """Whether `prepare_images` has run."""
     _fast_sampler: Any = None
     """A policy's decoder, made when it first samples."""
     _frozen_head: Any = None
@@ -87,6 +90,33 @@ class LanguageNetwork(Network):
         if fast and reason:
             what = "The training pass" if only_in_training else "The model"
             logger.warning("%s takes the plain path, without prefix sharing: %s.", what, reason)
+
+    def meet_images(self, prompts: Iterable[list[int]]) -> None:
+        """Called before any pass. It refuses an image that is not whole, and prepares the network for the first one."""
+        for prompt in prompts:
+            if min(prompt, default=0) >= 0:
+                continue
+            placements = self.tokenizer.images.placements(prompt)
+            if prompt[-1] < 0:  # A prompt's last token is read by a decode step, which takes only text.
+                raise RlplugError(f"A prompt ends with the tokens of {placements[-1].image}. Put some text after it.")
+            if not self.reads_images:
+                self.prepare_images(placements[0].image)
+                self.reads_images = True
+
+    def meet_images_of(self, batches: Iterable[Sequence[Turn]]) -> None:
+        """`meet_images` for the micro-batches of `forward_each`."""
+        for turns in batches:
+            self.meet_images(turn.prompt_ids for turn in turns)
+            for turn in turns:
+                if min(turn.ids, default=0) < 0:
+                    raise RlplugError(
+                        f"A completion of task {turn.task.id} holds an image, which a language model cannot learn to "
+                        "write. Move it to a user's or a tool's message."
+                    )
+
+    def prepare_images(self, image: Image) -> None:
+        """Loads the vision tower if need be, and probes the network with this image. It may choose the plain path."""
+        raise RlplugError(f"backend={self.options.framework} cannot read images. Use backend=torch.")
 
     @cached_property
     def routes(self) -> Routes:
@@ -220,6 +250,7 @@ class LanguagePolicy(LanguageNetwork):
         return self._blocks[layer]
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        self.meet_images(request.prompt_ids for request in requests)
         if self.shares_prompts:
             return super().sample(requests)
         with self._sampling():
@@ -227,6 +258,7 @@ class LanguagePolicy(LanguageNetwork):
 
     def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
         """Samples with continuous batching, `batch_size` at a time, and keeps the KV cache for later turns."""
+        self.meet_images(request.prompt_ids for request in requests)
         if not self.shares_prompts:
             return super().sample_queue(requests, batch_size)
         completions = Completions(requests, self.tokenizer)

@@ -73,7 +73,7 @@ def _node_keys(tree: Tree) -> NDArray[np.uint64]:
 
 def _prefix_keys(tokens: Ints) -> NDArray[np.uint64]:
     """A 64-bit hash of each prefix: the running sum of a hash of each token with its position."""
-    mixed = np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32) | tokens.astype(np.uint64)
+    mixed = np.arange(1, len(tokens) + 1, dtype=np.uint64) << np.uint64(32) ^ tokens.astype(np.uint64)
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's.
         mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(multiplier)
     return np.cumsum(mixed ^ mixed >> np.uint64(31), dtype=np.uint64)

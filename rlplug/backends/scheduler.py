@@ -49,6 +49,8 @@ class DecodeRow:
     """A hybrid model's recurrent state, from the prefill until the first decode step. None is the initial state."""
     processor_states: tuple[int, ...] = ()
     """The logits processors' states when the last token was drawn. Empty if that token is the prompt's."""
+    rotary_offset: int | None = None
+    """What its images add to a token's rotary position. A decoder works it out once, if its model needs it."""
 
     @property
     def position(self) -> int:

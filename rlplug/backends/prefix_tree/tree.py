@@ -11,17 +11,21 @@ sequences `a b c` and `a b d e`:
 
 In attention, a query node `q` sees its ancestors and itself, which are the key nodes `k` with `k <= q < ends[k]`.
 A *run* is a stretch of consecutive query nodes that attend together, to only the keys that any of them sees.
+In Gemma, an image's tokens also see those after them in the image, so such a query counts as the image's last node.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.int64]
+Bidirectional: TypeAlias = Literal["none", "all", "sliding"]
+"""The attention layers in which an image's tokens see each other both ways."""
 DEEP = 2048
 """The mean position of its nodes above which a tree counts as deep.
 
@@ -39,9 +43,10 @@ class Tree:
     """[nodes]: one past each node's last descendant."""
     paths: list[Ints]
     """The nodes of each sequence, in the order in which the sequences were given."""
+    bidirectional: Bidirectional = "none"
 
     @staticmethod
-    def of(sequences: Sequence[list[int]]) -> "Tree":
+    def of(sequences: Sequence[list[int]], bidirectional: Bidirectional = "none") -> "Tree":
         """Builds the tree of these sequences of token ids."""
         most_nodes = sum(len(sequence) for sequence in sequences)
         tokens = np.empty(most_nodes, np.int64)
@@ -58,7 +63,7 @@ class Tree:
             tokens[new_nodes] = sequences[index][shared:]
             positions[path] = np.arange(len(path))
             ends[path] = size
-        return Tree(tokens[:size], positions[:size], ends[:size], paths)
+        return Tree(tokens[:size], positions[:size], ends[:size], paths, bidirectional)
 
     @property
     def is_deep(self) -> bool:
@@ -70,11 +75,25 @@ class Tree:
             nodes = np.arange(len(self.tokens))
         return np.array_split(nodes, math.ceil(len(nodes) / size))
 
+    def reach(self, queries: Ints, window: int | None = None) -> Ints:
+        """The last node that each query sees, in a layer with this sliding `window`. In text, that is the query."""
+        if self.bidirectional == "none" or (self.bidirectional == "sliding" and window is None):
+            return queries
+        return self._image_ends[queries]
+
+    @cached_property
+    def _image_ends(self) -> Ints:
+        """[nodes]: the last of the consecutive image tokens that each node is among. For text, the node itself."""
+        goes_on = (self.tokens[:-1] < 0) & (np.diff(self.tokens) == 0) & (np.diff(self.positions) == 1)
+        last_nodes = np.flatnonzero(~np.append(goes_on, False))
+        return last_nodes[np.searchsorted(last_nodes, np.arange(len(self.tokens)))]
+
     def keys(self, run: Ints, window: int | None = None) -> Ints:
-        """The nodes that some query of the run can see, under a sliding `window` if there is one."""
-        candidates = np.arange(run[-1] + 1)
+        """The nodes that some query of the run can see, under a sliding `window`, or without one in any layer."""
+        queries = run if self.bidirectional == "none" else self._image_ends[run]
+        candidates = np.arange(queries[-1] + 1)
         # A node's descendants directly follow it, so only the first query at or after each candidate needs testing.
-        next_query = run[np.searchsorted(run, candidates)]
+        next_query = queries[np.searchsorted(queries, candidates)]
         keys = np.flatnonzero(next_query < self.ends[candidates])
         if window is None:
             return keys
@@ -87,7 +106,7 @@ class Tree:
 
     def mask(self, queries: Ints, keys: Ints, window: int | None = None) -> NDArray[np.bool_]:
         """[queries, keys]: whether each query sees each key."""
-        seen = (keys <= queries[:, None]) & (self.ends[keys] > queries[:, None])
+        seen = (keys <= self.reach(queries, window)[:, None]) & (self.ends[keys] > queries[:, None])
         if window is None:
             return seen
         return seen & (self.positions[queries, None] - self.positions[keys] < window)
