@@ -42,6 +42,8 @@ class Pretrained(Model):
     """In a mixture of experts, the trainer sends each token to the experts that the sampler chose for it."""
     image_processor: dict[str, Any] = field(default_factory=dict)
     """Settings for transformers' image processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
+    train_vision: bool = False
+    """Trains the vision tower and its projector too. Under LoRA, all their linear layers get an adapter."""
 
     @cached_property
     def folder(self) -> Path:
