@@ -12,7 +12,7 @@ computes with. *Moments* are the optimiser's arrays for a weight, of which AdamW
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlplug.backends.memory.model_size import ModelSize, Weight
 from rlplug.backends.prefix_tree.tree import DEEP
@@ -80,7 +80,7 @@ class Job:
     eval_new_tokens: int = 0
     """The highest limit that an evaluation set has of its own. Only sampling holds such completions."""
     rows: int
-    """Completions decoded at a time. 0 if a server samples."""
+    """Completions that one process decodes at a time. 0 if a server samples."""
     has_processors: bool = False
     """Whether sampling runs logits processors."""
 
@@ -142,12 +142,13 @@ def at_rest(job: Job) -> float:
         # trained model does. This adds what that takes beyond the frozen model which `_references` counts.
         total += (FLOAT32 + working_copy - job.itemsize) * count * job.policies
     total += _references(job)
-    if job.has_processors and job.framework == "torch" and not job.on_cpu and job.shards == 1:
-        # Their CUDA graphs go on through the head, and keep its temporaries' memory during the update.
-        total += LOGIT_COPIES * FLOAT32 * job.rows * job.model.vocabulary * job.policies
     for each in job.frozen:
         total += _frozen_weights(job, each.size, each.bits) + _frozen_overhead(job, each.size, each.bits)
-    return total / job.shards
+    total /= job.shards
+    if job.has_processors and job.framework == "torch" and not job.on_cpu:
+        # Their CUDA graphs go on through the head, and keep its temporaries' memory during the update.
+        total += LOGIT_COPIES * FLOAT32 * job.rows * job.model.vocabulary * job.policies
+    return total
 
 
 def update(job: Job, max_tokens: int, recompute: bool) -> float:
@@ -165,9 +166,7 @@ def update(job: Job, max_tokens: int, recompute: bool) -> float:
         # torch accumulates one weight's gradient at a time, and a tied embedding has two.
         gradient += 2 * FLOAT32 * max(weight.count for weight in trained)
     if job.shards > 1:
-        # A rank gathers the embedding, the head and two blocks whole. Each gets room for its weights and its gradient.
-        gathered = model.count - model.in_blocks + 2 * model.in_blocks / model.layers
-        gradient += 2 * FLOAT32 * gathered
+        gradient += _gathered_for_update(job)
 
     # A micro-batch may exceed `max_tokens`, since a sequence is never cut. `pack_turns` also lets it exceed its longest
     # sequence by a quarter of `max_tokens`, so that completions can share a long prompt. With a short prompt there is
@@ -189,6 +188,12 @@ def update(job: Job, max_tokens: int, recompute: bool) -> float:
     return gradient + tokens * trained_layers * saved_per_layer + temporaries
 
 
+def _gathered_for_update(job: Job) -> float:
+    """A rank gathers the embedding, the head and two blocks whole. Each gets room for its weights and its gradient."""
+    model = job.model
+    return 2 * FLOAT32 * (model.count - model.in_blocks + 2 * model.in_blocks / model.layers)
+
+
 def sampling(job: Job) -> float:
     """What sampling adds to `at_rest`, besides the KV cache."""
     if not job.rows:
@@ -196,9 +201,13 @@ def sampling(job: Job) -> float:
     model = job.model
     total = LOGIT_COPIES * FLOAT32 * job.rows * model.vocabulary + PREFILL_TOKENS * _activations(job)
     if job.shards > 1:
-        # Each rank gathers the whole model to sample. The second term is room for an embedding in float32.
-        total += _frozen_weights(job, model, bits=0) + FLOAT32 * model.vocabulary * model.width
-    elif job.on_cpu and job.fast and job.framework == "torch":
+        # Each rank holds all the weights of each policy, and one more weight in float32 while that is gathered.
+        whole = _frozen_weights(job, model, bits=0) + _frozen_overhead(replace(job, shard=False), model, bits=0)
+        if job.lora_rank:
+            whole += job.itemsize * sum(weight.count for weight in _trained_weights(job))
+        total += whole * job.policies + FLOAT32 * max(weight.count for weight in model.weights)
+        total += _gathered_for_update(job)  # On CUDA, FSDP's own streams keep that memory cached.
+    if job.on_cpu and job.fast and job.framework == "torch":
         total += job.itemsize * model.count  # The copy that is laid out for the CPU's kernels.
     return total
 

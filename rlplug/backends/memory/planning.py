@@ -4,7 +4,6 @@ The *memory plan* chooses the micro-batch size, activation checkpointing and the
 """
 
 import logging
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -114,7 +113,7 @@ def job_of(config: Config, training: bool, backend: Framework | None = None) -> 
         lora_rank = ADAPTER_RANK
     rows = 0
     if not config.sampler.own_weights:  # A sampler with its own copy of the weights, such as a server, is not counted.
-        rows = math.ceil(getattr(config.sampler, "batch_size", SAMPLER_BATCH_SIZE) / ranks)
+        rows = getattr(config.sampler, "batch_size", SAMPLER_BATCH_SIZE)
     eval_new_tokens = 0
     if config.trainer.eval_every or not training:
         for name in config.evaluation_sets():

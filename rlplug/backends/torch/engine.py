@@ -43,11 +43,9 @@ class TorchEngine:
 
     def load_transformer(self, model: Pretrained, critic: bool, to_shard: bool) -> Transformer:
         """Loads a policy or a critic. With `to_shard`, it stays on the CPU for the caller to shard with FSDP."""
-        # FSDP moves each block to the device as it shards it, so the whole model is never there.
-        device = torch.device("cpu") if to_shard else self.device
         make_room_for(model.folder)
         network_class = CriticNetwork if critic else PolicyNetwork
-        return network_class(model, self.options, device, self.dtype, to_shard)
+        return network_class(model, self.options, self.device, self.dtype, to_shard)
 
     def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
         results = []

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from rlplug.backends.torch.experts import GroupedLinear, fused_experts
+from rlplug.backends.torch.kernels.recomputation import layers_of
 
 HALVES = torch.bfloat16, torch.float16
 SEQUENTIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -86,19 +87,41 @@ def upcast(module: nn.Module, except_matrices_of: Sequence[nn.Module] = ()) -> N
 
 
 @contextmanager
-def upcasting_each_layer(model: nn.Module) -> Iterator[None]:
-    """Gives each layer float32 weights only while it computes, so that `probe.py` can run before sharding."""
+def streaming_blocks(model: nn.Module, device: torch.device, resident: Collection[nn.Module]) -> Iterator[None]:
+    """Lets a model that is too large for `device` compute there in float32, so that `probe.py` can run before sharding.
 
-    def shadow_weights(module: nn.Module, inputs: Any) -> None:
-        for name, weight in module.named_parameters(recurse=False):
-            vars(module)[name] = weight.float()  # An instance attribute hides the parameter of that name.
+    A transformer block is on the device only during its forward pass, unless it is one of `resident`.
+    """
+    streamed = [block for block in layers_of(model) if block not in resident]
+    in_streamed = {module for block in streamed for module in block.modules()}
+    visit = ExitStack()
 
-    def restore_weights(module: nn.Module, inputs: Any, output: Any) -> None:
-        for name, _ in module.named_parameters(recurse=False):
-            del vars(module)[name]
+    def arrive(block: nn.Module, inputs: Any) -> None:
+        visit.enter_context(_on_device(block.modules(), device))
 
-    with ExitStack() as hooks:
-        for module in matrix_holders(model):
-            hooks.enter_context(module.register_forward_pre_hook(shadow_weights))
-            hooks.enter_context(module.register_forward_hook(restore_weights, always_call=True))
+    def leave(block: nn.Module, inputs: Any, output: Any) -> None:
+        visit.close()
+
+    with ExitStack() as stack:
+        stack.enter_context(_on_device([module for module in model.modules() if module not in in_streamed], device))
+        for block in streamed:
+            stack.enter_context(block.register_forward_pre_hook(arrive))
+            stack.enter_context(block.register_forward_hook(leave, always_call=True))
         yield
+
+
+@contextmanager
+def _on_device(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Within it, these modules' own tensors are on `device`, and in float32 but for the matrices of frozen experts."""
+    originals: dict[Tensor, Tensor] = {}
+    try:
+        for module in modules:
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                originals.setdefault(tensor, tensor.data)
+                tensor.data = tensor.data.to(device)
+                if tensor.dtype in HALVES and not isinstance(module, GroupedLinear):
+                    tensor.data = tensor.data.float()
+        yield
+    finally:
+        for tensor, data in originals.items():
+            tensor.data = data

@@ -89,9 +89,6 @@ class PolicyNetwork(LanguagePolicy, Transformer):
     def _sampling(self) -> Iterator[None]:
         with torch.no_grad(), self.rounded_weights(), self.autocast():
             yield
-        # The KV cache notices updates by the weights' version counters. FSDP's gathered weights have none.
-        if self._sharded:
-            self.drop_kv_cache()
 
     def _sample_plain(self, requests: Sequence[Request]) -> list[Turn]:
         completions = Completions(requests, self.tokenizer)
@@ -108,14 +105,11 @@ class PolicyNetwork(LanguagePolicy, Transformer):
     def _wanted_mode(self) -> Mode:
         """The fastest decode step for this device and these options, before `decoding/trial.py` has tested it."""
         on_cuda = self.model.device.type == "cuda"
-        # A sharded model is not compiled, since its gathered weights have hooks and new addresses each time. Nor is it
-        # packed, since packing copies all the weights.
-        compiled = self.compiles and not self._sharded
         return Mode(
             fused=on_cuda,
-            compiled=compiled,
-            captured=compiled and on_cuda,
-            packed=self.on_cpu and not compiled and not self._sharded,
+            compiled=self.compiles,
+            captured=self.compiles and on_cuda,
+            packed=self.on_cpu and not self.compiles,
         )
 
     def refused_graphs(self) -> int | None:

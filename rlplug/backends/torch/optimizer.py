@@ -49,8 +49,19 @@ def checking_edits(module: torch.nn.Module) -> Iterator[None]:
 class TorchOptimizer(Optimizer):
     """Updates the weights that are trainable at its creation. If one is later frozen, its moments stay unchanged."""
 
-    def __init__(self, network: Network, settings: AdamW, loss_scale: LossScale, peaks: Peaks | None = None) -> None:
-        """`loss_scale` keeps float16 gradients from underflowing. `peaks` measures the memory of each update."""
+    def __init__(
+        self,
+        network: Network,
+        settings: AdamW,
+        loss_scale: LossScale,
+        peaks: Peaks | None = None,
+        open_files: Callable[[Path, str, str], TensorFiles] = TensorFiles,
+    ) -> None:
+        """`loss_scale` keeps float16 gradients from underflowing. `peaks` measures the memory of each update.
+
+        `open_files` opens a checkpoint, which several ranks do together.
+        """
+        self._open_files = open_files
         self._network = network
         self.loss_scale = loss_scale
         self._peaks = peaks
@@ -222,14 +233,14 @@ class TorchOptimizer(Optimizer):
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
-        files = TensorFiles(folder, "weights", "pt")
+        files = self._open_files(folder, "weights", "pt")
         check_shapes(folder, files.shapes, self.shapes())
         for name, weight in self._weights.items():
             weight.copy_(shard_files.read(files, name, weight))
 
     @torch.no_grad()
     def load_moments(self, folder: Path) -> None:
-        files = TensorFiles(folder, "optimizer", "pt")
+        files = self._open_files(folder, "optimizer", "pt")
         self._steps = int(files.metadata["steps"])
         self.loss_scale.restore(files.metadata)
         behind = json.loads(files.metadata.get("behind", "{}"))  # MLX's checkpoints have none.

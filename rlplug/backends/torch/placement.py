@@ -40,8 +40,13 @@ def place_weights(model: Any, device: torch.device, dtype: torch.dtype, rounding
     nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
     embedding = model.get_input_embeddings()
     if embedding.weight.dtype != torch.float32:
-        original: type = type(embedding)
-        embedding.__class__ = _with_float32_rows(original)
+        look_up_in_float32(embedding)
+
+
+def look_up_in_float32(embedding: nn.Embedding) -> None:
+    """Makes an embedding whose weight is stored in 16 bits return float32."""
+    original: type = type(embedding)
+    embedding.__class__ = _with_float32_rows(original)
 
 
 def _frozen_matrices(model: Any, dtype: torch.dtype, rounding: Rounding) -> set[Tensor]:

@@ -24,12 +24,12 @@ from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
 from rlplug.backends.torch import lora, plain
 from rlplug.backends.torch.direct_calls import DirectCalls
-from rlplug.backends.torch.distributed.sharding import gets_whole, is_shard, whole
+from rlplug.backends.torch.distributed.sharding import gets_whole, whole
 from rlplug.backends.torch.experts import fused_experts, recording_choices, routes_of
 from rlplug.backends.torch.kernels import attention, recomputation, recurrence
 from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation
-from rlplug.backends.torch.mapped_weights import upcasting_each_layer
+from rlplug.backends.torch.mapped_weights import streaming_blocks
 from rlplug.backends.torch.memory import device_memory
 from rlplug.backends.torch.probe import ProbeResult, probe
 from rlplug.backends.torch.rounding import rounded
@@ -52,7 +52,8 @@ class Transformer(LanguageNetwork):
         self.dtype = dtype
         self._base_folder = spec.folder
         self._sharded = to_shard
-        model = load_model(spec, options, device, dtype, to_shard)
+        # FSDP moves each block to the device as it shards it, so the whole model is never there.
+        model = load_model(spec, options, torch.device("cpu") if to_shard else device, dtype, to_shard)
         self.module = self.model = model
         self.decoder = decoder_of(model)
         self._experts = list(fused_experts(model).values())
@@ -63,7 +64,9 @@ class Transformer(LanguageNetwork):
         probed = ProbeResult()
         if options.fast:
             mixers = recurrence.follow_layouts(self.decoder)
-            with upcasting_each_layer(model) if to_shard else nullcontext():
+            # The probe calls the first recurrent layer directly, and not through its block.
+            resident = [recomputation.layers_of(self.decoder)[mixer.layer] for mixer in mixers[:1]]
+            with streaming_blocks(model, device, resident) if to_shard else nullcontext():
                 probed = probe(model, mixers, dtype)
         self.head = probed.head
         self.choose_path(options.fast, probed.reason, probed.only_in_training)
@@ -124,9 +127,8 @@ class Transformer(LanguageNetwork):
         state = model.state_dict(keep_vars=True)
         rounded_by_id = {}
         for name, weight in self.model.named_parameters():  # Tied weights come once, and so stay tied.
-            values = whole(weight) if is_shard(weight) else weight
-            values = rounded(name, values.float(), getattr(torch, dtype), self.options.rounding)
-            rounded_by_id[id(weight)] = values.cpu()
+            values = rounded(name, weight.float(), getattr(torch, dtype), self.options.rounding)
+            rounded_by_id[id(weight)] = whole(weight, rows=values)
         if not gets_whole(next(model.parameters())):  # The other ranks only help to gather.
             return
         tensors = {name: rounded_by_id.get(id(tensor), tensor).cpu().contiguous() for name, tensor in state.items()}
@@ -237,7 +239,7 @@ class Transformer(LanguageNetwork):
     def autocast(self) -> torch.autocast:
         enabled = self.dtype != torch.float32
         # Compiled decoding turns autocast's cache off, or a CUDA graph would keep reading a stale, freed cast.
-        may_cache = torch.is_grad_enabled() or not self.compiles or self._sharded
+        may_cache = torch.is_grad_enabled() or not self.compiles
         dtype = self.dtype if enabled else None
         return torch.autocast(self.model.device.type, dtype, enabled=enabled, cache_enabled=may_cache)
 

@@ -173,13 +173,13 @@ class DistributedNetwork(LanguageNetwork):
             self.group.call("drop_kv_cache", self.index)
 
     def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
-        """Samples a share of the requests on each rank. `batch_size` is the total over all ranks."""
+        """Samples a share of the requests on each rank. Each decodes up to `batch_size` of them at a time."""
         shares = []
         # Each rank takes consecutive requests, since neighbours tend to share a prompt.
         for indices in np.array_split(np.arange(len(requests)), self.group.size):
             shares.append([_for_sending(requests[index]) for index in indices])
         sampled: list[Turn] = []
-        for turns in self.group.call("sample", self.index, math.ceil(batch_size / self.group.size), each=shares):
+        for turns in self.group.call("sample", self.index, batch_size, each=shares):
             sampled += turns
         replies = []
         for request, turn in zip(requests, sampled, strict=True):

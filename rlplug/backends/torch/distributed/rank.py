@@ -1,11 +1,12 @@
 """What each rank does with its share of the turns, when `data_parallel.py` calls it through the process group.
 
 A sharded network holds either its float32 *masters*, which the optimiser updates, or their values rounded to 16 bits,
-with which it computes (`rounded_shards.py`). A *snapshot* is a copy of a network's trained weights.
+with which it computes (`rounded_shards.py`). It samples through a copy that has whole weights (`sampling_copy.py`).
+A *snapshot* is a copy of a network's trained weights.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.memory.devices import DeviceMemory
 from rlplug.backends.memory.plan import MemoryPlan
 from rlplug.backends.torch.distributed.rounded_shards import RoundedShards
+from rlplug.backends.torch.distributed.sampling_copy import SamplingCopy
 from rlplug.backends.torch.distributed.sharded_model import ShardedModel
 from rlplug.backends.torch.distributed.sharding import is_shard
 from rlplug.backends.torch.engine import TorchEngine
@@ -40,6 +42,7 @@ class Rank:
         self._engine, self._shard = engine, shard
         self._sharded: dict[int, ShardedModel] = {}
         self._rounded: dict[int, RoundedShards] = {}
+        self._copies: dict[int, SamplingCopy] = {}
         self._optimizers: list[TorchOptimizer] = []
         self._snapshots: list[Any] = []
         self._swapped = ExitStack()
@@ -59,6 +62,8 @@ class Rank:
         network = self._engine.load_transformer(model, critic, self._shard)
         index = len(self.networks)
         if self._shard:
+            if not critic:
+                self._copies[index] = SamplingCopy(network, self._engine.device)
             self._sharded[index] = ShardedModel(network, self._engine.device)
             trained: dict[str, torch.Tensor] = {}
             # `network.model` leaves out a critic's value head, which computes in float32.
@@ -74,16 +79,25 @@ class Rank:
         return len(self.networks) - 1
 
     def sample(self, index: int, batch_size: int, requests: list[Request]) -> list[Turn]:
-        def decode() -> list[Turn]:
-            # A rank without requests must still take part in gathering.
-            with self._sharded[index].gathered() if self._shard else nullcontext():
-                return self.networks[index].sample_queue(requests, batch_size) if requests else []
-
+        network = self.networks[index]
+        if self._shard:
+            if not any(weight.requires_grad for weight in network.module.parameters()):
+                self._release_copies(but=index)  # The memory plan has room for the policies' copies, and not a judge's.
+            self._copies[index].gather()  # A rank without requests must take part too.
+            network = self._copies[index].network
         with torch.no_grad():
-            return self._with_weights(index, decode)
+            return network.sample_queue(requests, batch_size) if requests else []
 
     def drop_kv_cache(self, index: int) -> None:
-        self.networks[index].drop_kv_cache()
+        if self._shard:
+            self._copies[index].release()
+        else:
+            self.networks[index].drop_kv_cache()
+
+    def _release_copies(self, but: int | None = None) -> None:
+        for index, copy in self._copies.items():
+            if index != but:
+                copy.release()
 
     def forward(self, index: int, training: bool, turns: list[Turn]) -> dict[str, Floats]:
         for turn in turns:
@@ -152,8 +166,9 @@ class Rank:
         return self._shard or dist.get_rank() == 0
 
     def _with_masters(self, index: int) -> Transformer:
-        """The network, holding its unrounded float32 weights."""
+        """The network, holding its unrounded float32 weights, which the caller may change."""
         if self._shard:
+            self._release_copies()
             self._rounded[index].hold_masters()
         return self.networks[index]
 
@@ -161,6 +176,7 @@ class Rank:
         """Runs `compute` with the network's rounded weights, inside FSDP's forward pass if they are sharded."""
         if not self._shard:
             return compute()
+        self._release_copies()
         self._rounded[index].hold_rounded()
         result: T = self._sharded[index](compute)
         return result

@@ -3,8 +3,7 @@
 *Unbiased rounding* rounds a weight up or down by a fixed random threshold, so that small updates survive on average.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlplug.backends.torch.experts import GroupedLinear, fused_experts
+from rlplug.backends.torch.kernels.recomputation import layers_of
 from rlplug.backends.torch.mapped_weights import HALVES, upcast
 from rlplug.backends.torch.transformer import Transformer
 from rlplug.backends.torch.working_copy import MATMULS
@@ -30,7 +29,6 @@ class ShardedModel(nn.Module):
 
         super().__init__()
         self.module = network.module
-        self._model = network.model
         dtype = network.dtype
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Under unbiased rounding, the shards hold rounded values (`rounded_shards.py`), so FSDP can gather them in 16
@@ -44,11 +42,8 @@ class ShardedModel(nn.Module):
         if hasattr(self.module, "value_head"):
             fully_shard(self.module.value_head, mesh=mesh, reshard_after_forward=True)
 
-        self._blocks: list[Any] = [
-            module for module in self.module.modules() if isinstance(module, GradientCheckpointingLayer)
-        ]
         in_blocks: set[nn.Module] = set()
-        for block in self._blocks:  # Only one block is ever whole in float32.
+        for block in layers_of(self.module):  # Only one block is ever whole in float32.
             upcast(block)
             _cast_frozen_matrices(block, dtype)
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
@@ -63,21 +58,6 @@ class ShardedModel(nn.Module):
 
     def forward(self, compute: Callable[[], T]) -> T:
         return compute()
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Within the forward pass, holds all blocks whole. Each rank may then decode for as long as it needs."""
-        for block in self._blocks:
-            block.set_reshard_after_forward(False)
-            block.unshard()
-        embedding = self._model.get_input_embeddings()
-        # Reading the weight may upcast it (`_with_float32_parameters`). Keeping the result saves that at each step.
-        vars(embedding)["weight"] = embedding.weight
-        yield
-        del vars(embedding)["weight"]
-        for block in self._blocks:
-            block.set_reshard_after_forward(True)
-            block.reshard()
 
 
 def _cast_frozen_matrices(block: nn.Module, dtype: torch.dtype) -> None:

@@ -26,9 +26,21 @@ def first_row(tensor: Tensor) -> int:
     return dist.get_rank() * rows_per_rank
 
 
-def whole(tensor: Any) -> Tensor:
-    """The whole tensor, on the CPU. Every rank must ask for a sharded one, and all but rank 0 get an empty tensor."""
-    full: Tensor = tensor.detach().full_tensor() if is_shard(tensor) else tensor.detach()
+def gather(rows: Tensor, like: Any) -> Tensor:
+    """Joins every rank's `rows`, which are sharded as `like` is, on their device."""
+    from torch.distributed.tensor import DTensor
+
+    sharded = DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return sharded.full_tensor()
+
+
+def whole(tensor: Any, rows: Tensor | None = None) -> Tensor:
+    """The whole tensor, on the CPU. Every rank must ask for a sharded one, and all but rank 0 get an empty tensor.
+
+    `rows` takes the place of the rank's own values. They may be rounded, so that half the bytes are sent.
+    """
+    values = local(tensor.detach()) if rows is None else rows
+    full = gather(values, like=tensor) if is_shard(tensor) else values
     return full.cpu().contiguous() if gets_whole(tensor) else torch.empty(0)
 
 
