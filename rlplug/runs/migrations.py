@@ -177,6 +177,14 @@ def inline_task(named: dict[str, Any]) -> dict[str, Any] | None:
     return None if "key" in named else named
 
 
+def was_at_fault(record: Mapping[str, Any]) -> bool:
+    """`Turn.at_fault` of a rollout's line. Before format 4 it shows only as a note of a failure beside a reward."""
+    if "at_fault" in record:
+        return bool(record["at_fault"])
+    has_failed = any(key.rpartition("/")[2] == "failure" for key in record["info"])
+    return has_failed and record["correct"] is False and not record["reward_failed"]
+
+
 def changed_prompts(
     info: Mapping[str, Any], config: Mapping[str, Any], records: Iterable[dict[str, Any]], tokenizer: Tokenizer
 ) -> list[str]:

@@ -4,6 +4,7 @@ A sweep is a folder of runs over several settings, and each of those runs is a j
 """
 
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,10 @@ from pathlib import Path
 
 from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+RUNNING = ".running"
+"""The file that a run's process keeps locked. Unlike a lock on the folder, other machines see this one over NFS."""
 
 
 def is_used(path: Path) -> bool:
@@ -97,10 +102,39 @@ def claim(path: Path, resume: bool, wait: bool = False, option: str = "run_dir")
         if is_used(path) and not resume:
             raise RlplugError(f"{path} is not empty. Add resume=true to continue its run, or choose another run_dir.")
         try:
-            yield RunFolder(path)
+            with _marked_as_running(path):
+                yield RunFolder(path)
         finally:
             is_empty = not any(path.iterdir())
             if is_empty and not (path.is_symlink() or path.is_mount() or path.samefile(".")):
                 path.rmdir()
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _marked_as_running(path: Path) -> Iterator[None]:
+    if not os.access(path, os.W_OK):  # A finished run may be read-only, and nothing can run there.
+        yield
+        return
+    with (path / RUNNING).open("w") as marker:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX)  # It waits only for a reader in `is_running`.
+        except OSError as error:
+            logger.warning("Files in %s cannot be locked (%s), so a killed run will seem to go on.", path, error)
+        try:
+            yield
+        finally:
+            (path / RUNNING).unlink(missing_ok=True)
+
+
+def is_running(path: Path) -> bool:
+    """Whether a process is at work in a run's folder. After a kill, `run.json` still says so."""
+    try:
+        with (path / RUNNING).open("rb") as marker:
+            fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # It is locked, or else this file system cannot tell.
+        return True
+    return False

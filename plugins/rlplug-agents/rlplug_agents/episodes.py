@@ -74,13 +74,17 @@ class EpisodeConversations:
     def end(self) -> None:
         """Stores in each turn's `info["response"]` the messages that followed it, for a judge to read.
 
-        A turn with several children has had several responses. It keeps the one on the path to the episode's last turn.
+        A turn with several children has had several responses. It keeps the one on the path to the episode's last turn,
+        and a child that got another has it as `info["preceded_by"]`.
         """
         if not self.episode.turns:
             return
         for turn in [*self.episode.turns, *self.episode.turns[-1].path()]:
             if turn.parent and turn in self._answered:
                 turn.parent.info["response"] = self._answered[turn].response
+        for turn, answered in self._answered.items():
+            if turn.parent and answered.response != turn.parent.info.get("response"):
+                turn.info["preceded_by"] = answered.response
 
     def _with_the_rows_schemas(self, chat: ChatRequest) -> ChatRequest:
         """Spells each of the row's tools as the row does, so that it has the same prompt here as in SFT."""

@@ -102,6 +102,7 @@ class Tree(Generator):
 
             leaves = []
             for group, turn in zip(owners, runtime.sample(requests), strict=True):
+                turn.info["preceded_by"] = role_prompt(role.prompt, turn.task, turn.path()[:-1])  # For the viewer.
                 if turn.graded:
                     turn.info["prompt"] = _prompt_for_a_judge(role, turn, reader)
                 group.turns.append(turn)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from rlplug import Config, RlplugError, Runtime, Turn, option
 from rlplug.builtin.rewards.slow import SlowReward
-from rlplug.builtin.rewards.styles import STYLES, as_json, metric_name
+from rlplug.builtin.rewards.styles import STYLES, add_note, metric_name
 from rlplug.toolkit import WorkerPool, check_target, equal_parts, existing_path, name_tasks, unknown
 
 logger = logging.getLogger(__name__)
@@ -146,7 +146,7 @@ class Python(SlowReward):
             got = f"{len(values)} values" if isinstance(values, list) else f"{values!r:.40}"
             raise RlplugError(f"The reward '{self.label}' gave log_extra {got} for {len(turns)} completions.")
         for turn, value in zip(turns, values, strict=True):
-            turn.info[str(name)] = as_json(value)
+            add_note(turn, self.label, name, value)
 
     def _hints(self, message: str, turns: Sequence[Turn]) -> list[str]:
         """Sentences that name the likely causes of a failure, where those lie in the config."""

@@ -19,6 +19,17 @@ from rlplug.toolkit import Call, name_tasks
 OWN_METRICS = ("mean", "errors", "gated", "nan", "retries", "timeouts", "too_long", "without_metas")
 """What rlplug itself logs under `reward/NAME/`. "without_metas" counts completions that `remote.py` sent again
 without their rows' columns."""
+GENERATORS_NOTES = (
+    "prompt",
+    "response",
+    "preceded_by",
+    "tools",
+    "tool_calls",
+    "tool_outcomes",
+    "unanswered",
+    "failure",
+)
+"""The keys of `Turn.info` from which a judge and the viewer read an episode."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +180,8 @@ def _read_verl(value: Any, turns: Sequence[Turn], reward_name: str, runtime: Run
     if not isinstance(value, dict) or "score" not in value:
         return [value]
     extras = {name: item for name, item in value.items() if name != "score"}
-    turns[0].info |= as_json(extras)
+    for name, item in extras.items():
+        add_note(turns[0], reward_name, name, item)
     accuracy = extras.get("acc")
     if isinstance(accuracy, int | float) and not math.isnan(accuracy):
         record_correct(turns[0], accuracy >= 1 - 1e-6)
@@ -208,6 +220,12 @@ def read_openrlhf(value: Any, turns: Sequence[Turn], reward_name: str, runtime: 
 def metric_name(reward_name: str, name: object) -> str:
     """The name under which a function's metric is logged, which never collides with one of rlplug's own."""
     return f"reward/{reward_name}/extra/{name}" if name in OWN_METRICS else f"reward/{reward_name}/{name}"
+
+
+def add_note(turn: Turn, reward_name: str, name: object, value: Any) -> None:
+    """Records a function's extra value in `Turn.info`, where it must not pass for a part of the conversation."""
+    key = f"{reward_name}/{name}" if name in GENERATORS_NOTES else str(name)
+    turn.info[key] = as_json(value)
 
 
 def as_json(value: Any) -> Any:
