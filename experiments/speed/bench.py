@@ -14,7 +14,7 @@ from job import Job, Step
 from random_model import RANDOM
 from safetensors.numpy import load_file, save_file
 from to_reward import time_to_reward
-from workloads import WORKLOADS
+from workloads import VISION_MODEL, WORKLOADS
 
 from rlplug.backends.hf.hub import DEFAULT_MODEL
 from rlplug.doctor import variants
@@ -46,6 +46,14 @@ def against_trl(job: Job, options: argparse.Namespace) -> None:
         least = 4 * 2 * (limit["body"] * ours["nodes"] + limit["head"] * ours["tokens"]) / limit["flops"]
         print(f"  At {limit['flops'] / 1e9:.0f} GFLOP/s the matmuls alone take {least:.1f} s:")
         print(f"  {least / ours['step']:.0%} of rlplug's step. Its hooks, conversions and records: {rest(ours):.2%}.")
+
+
+def on_images(job: Job, options: argparse.Namespace) -> None:
+    print(HEADER)
+    job = replace(job, workload=WORKLOADS["images"], model=options.model or VISION_MODEL)
+    rows = options.trl_rows or [2, 4, 8]
+    peers = {f"images: TRL, {n} at a time": replace(job, trainer="trl", micro_batch=n) for n in rows}
+    in_turns("images: rlplug", job, peers, options)
 
 
 def long_completions(job: Job, options: argparse.Namespace) -> None:
@@ -177,7 +185,7 @@ def hardware(backend: str, options: argparse.Namespace) -> tuple[str, str]:
 def main() -> None:
     suites = {"both": both, "trl": against_trl, "reward": time_to_reward, "mlx": on_mlx, "scaling": scaling}
     suites |= {"hybrid": on_a_hybrid, "agent": episodes, "sft": on_given_text, "dpo": on_given_text}
-    suites |= {"reasoning": long_completions, "checkout": against_checkout}
+    suites |= {"reasoning": long_completions, "checkout": against_checkout, "images": on_images}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=suites, default="both", help="both is trl, sft, dpo and reward")
     parser.add_argument("--gsm8k", type=Path, help="its training file; by default the hub's")

@@ -13,7 +13,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import random_model
-from workloads import Workload, read_gsm8k, write_tasks
+from workloads import Workload, read_gsm8k, write_picture_tasks, write_tasks
 
 Step = dict[str, float]
 """The seconds of the "step", of which "sample" and "update", and the "tokens" that were sampled and trained."""
@@ -41,9 +41,11 @@ class Job:
         with TemporaryDirectory() as name:
             folder = Path(name)
             is_random = self.model == random_model.RANDOM
-            write_tasks(
-                self.workload, random_model.problems() if is_random else read_gsm8k(gsm8k), folder / "tasks.jsonl"
-            )
+            if self.workload.images:
+                write_picture_tasks(self.workload, folder / "tasks.jsonl")
+            else:
+                problems = random_model.problems() if is_random else read_gsm8k(gsm8k)
+                write_tasks(self.workload, problems, folder / "tasks.jsonl")
             job = replace(self, model=random_model.folder().name) if is_random else self
             (folder / "job.json").write_text(json.dumps(asdict(job)), encoding="utf-8")
             environment, start = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from job import Job, Step
-from workloads import noise
+from workloads import ONE_TILE, noise
 
 import rlplug
 from rlplug import toolkit
@@ -56,10 +56,11 @@ class Stopwatch(rlplug.Tracker):
 
 def steps(job: Job, folder: Path) -> list[Step]:
     work, start = job.workload, time.perf_counter()
+    processor = {"processor_kwargs": ONE_TILE} if work.images else {}
     result = rlplug.train(
         *["backend=torch", "task=file", "task.shuffle=false", "task.eval_fraction=0", "loss.aggregation=token_mean"],
         *["trainer.lr=1e-6", "trainer.eval_every=0", "trainer.checkpoint_every=0", *job.overrides],
-        model={"name": job.model, "lora": {"rank": work.lora_rank}},
+        model={"name": job.model, "lora": {"rank": work.lora_rank}} | processor,
         backend={"device": job.device, "precision": job.precision},
         task={"path": folder / "tasks.jsonl"},
         generator={"group_size": work.group_size, "max_new_tokens": work.new_tokens},

@@ -10,7 +10,8 @@ import transformers
 import trl
 from clock import Clock
 from job import Job, Step
-from workloads import noise
+from PIL import Image
+from workloads import ONE_TILE, noise
 
 
 def steps(job: Job, folder: Path) -> list[Step]:
@@ -39,7 +40,7 @@ def steps(job: Job, folder: Path) -> list[Step]:
         max_completion_length=work.new_tokens,
         per_device_train_batch_size=job.micro_batch,
         gradient_accumulation_steps=work.prompts * work.group_size // job.micro_batch,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs=None if work.images else {"dtype": "float32"},
         use_cpu=job.device == "cpu",
         bf16=job.precision == "bf16",
         beta=0.0,
@@ -48,6 +49,19 @@ def steps(job: Job, folder: Path) -> list[Step]:
         save_strategy="no",
         report_to=[],
     )
-    rows = datasets.Dataset.from_list(list(map(json.loads, (folder / "tasks.jsonl").read_bytes().splitlines())))
-    Trainer(job.model, reward, settings, rows, callbacks=[Ticks()]).train()
+    rows = [json.loads(line) for line in (folder / "tasks.jsonl").read_bytes().splitlines()]
+    model, processor = job.model, None
+    if work.images:
+        model, processor = _with_frozen_tower(job.model)
+        rows = [row | {"image": Image.open(folder / row["image"]).convert("RGB")} for row in rows]
+    dataset = datasets.Dataset.from_list(rows)
+    Trainer(model, reward, settings, dataset, processing_class=processor, callbacks=[Ticks()]).train()
     return clock.steps
+
+
+def _with_frozen_tower(name: str) -> tuple[Any, Any]:
+    """SmolVLM and its processor. As in rlplug, neither the tower nor its connector trains."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    return model, transformers.AutoProcessor.from_pretrained(name, padding_side="left", **ONE_TILE)

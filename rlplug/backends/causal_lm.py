@@ -9,6 +9,7 @@ from typing import Any
 
 from rlplug.backends.hf.adapter_files import write_adapter
 from rlplug.backends.hf.hub import fetch, model_folder
+from rlplug.backends.hf.image_processor import export_processor
 from rlplug.backends.hf.model_files import has_experts, read_config, text_config, write_config
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.tokenizer import ChatTokenizer
@@ -38,7 +39,7 @@ class CausalLM(Pretrained):
     def text(self) -> ChatTokenizer:
         """The tokenizer."""
         return ChatTokenizer(
-            self.folder, self.trust_remote_code, self._adapter_folder, self.check_prompts, self.image_processor
+            self.folder, self.trust_remote_code, self._adapter_folder, self.check_prompts, self.processor_kwargs
         )
 
     @cached_property
@@ -147,8 +148,9 @@ class CausalLM(Pretrained):
             write_config(self.folder, folder, dtype)
         if self._adapter_folder and has_tokenizer(self._adapter_folder):
             save_tokenizer(self.text.inner, folder)
-        elif not adapter:
+        elif not adapter or "vision_config" in read_config(self.folder):  # A processor loads only with its tokenizer.
             copy_tokenizer(self.text.inner, self.folder, folder)
+        export_processor(self.folder, self._adapter_folder, folder, self.processor_kwargs)
         write_generation_config(self.folder, folder, self.text.end_ids)
         follow_umask(folder)
 

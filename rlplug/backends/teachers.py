@@ -59,6 +59,8 @@ class LocalTeacher(Teacher):
         backend = runtime.config.backend
         if not isinstance(runtime.tokenizer, ChatTokenizer):
             raise RlplugError(f"{self.config_key}=local needs model=causal_lm.")
+        # The teacher reads the policy's ids, so it must make as many tokens of each image.
+        self._model.processor_kwargs = getattr(runtime.config.model, "processor_kwargs", {})
         backend.check_language_model(self._model)
         self._check_tokens(self._model.text, runtime.tokenizer)
         return FrozenNetwork(self._model.load(backend), _first_policy(runtime), self._model.text.context_length)

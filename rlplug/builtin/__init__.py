@@ -46,6 +46,7 @@ from rlplug.builtin.selectors.curriculum import Curriculum
 from rlplug.builtin.selectors.informative import Informative
 from rlplug.builtin.selectors.recent import Recent
 from rlplug.builtin.tasks.arithmetic import Arithmetic
+from rlplug.builtin.tasks.colors import Colors
 from rlplug.builtin.tasks.countdown import Countdown
 from rlplug.builtin.tasks.datasets import GSM8K, MATH
 from rlplug.builtin.tasks.file import File
@@ -122,6 +123,7 @@ def rlplug_selectors() -> dict[str, type[rlplug.Selector]]:
 def rlplug_tasks() -> dict[str, type[rlplug.TaskSource]]:
     return {
         "arithmetic": Arithmetic,
+        "colors": Colors,
         "gsm8k": GSM8K,
         "math": MATH,
         "file": File,

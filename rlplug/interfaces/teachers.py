@@ -89,6 +89,6 @@ def _with_hint(prompt: Prompt, hint: str) -> Prompt:
     messages = list(prompt)
     if isinstance(content, str):
         messages[last_user] = prompt[last_user] | {"content": content + addition}
-    else:  # A list of parts, such as text and images.
+    else:  # A plugin's task may have its content in parts.
         messages[last_user] = prompt[last_user] | {"content": [*content, {"type": "text", "text": addition}]}
     return messages

@@ -17,7 +17,8 @@ from rlplug.toolkit.episode_generator import EpisodeGenerator
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.global_random import seed_globals, with_own_random_state
 from rlplug.toolkit.http import HttpError, request_json
-from rlplug.toolkit.image_values import read_image
+from rlplug.toolkit.image_tags import cut_text, data_uri, images_in, openai_content, with_its_images, without_images
+from rlplug.toolkit.image_values import is_image_part, read_image
 from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.pool import WorkerPool, equal_parts
@@ -61,6 +62,8 @@ __all__ = [
     "boxed_answers",
     "check_target",
     "clipped_value_loss",
+    "cut_text",
+    "data_uri",
     "equal_parts",
     "estimate_with_bonus",
     "existing_path",
@@ -71,14 +74,17 @@ __all__ = [
     "generalised_jsd",
     "hinted_prompt",
     "hub_rows",
+    "images_in",
     "in_threads",
     "is_conversation",
+    "is_image_part",
     "load_target",
     "log_teacher_kl",
     "mask_secrets",
     "mean_with_stderr",
     "minibatches",
     "name_tasks",
+    "openai_content",
     "pass_rates",
     "read_image",
     "read_messages",
@@ -91,8 +97,10 @@ __all__ = [
     "tool_calls_of",
     "top_k_jsd",
     "unknown",
+    "with_its_images",
     "with_own_random_state",
     "with_retries",
     "with_tool_instructions",
+    "without_images",
     "without_tool_role",
 ]

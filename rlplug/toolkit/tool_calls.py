@@ -8,14 +8,17 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image, images_in_text
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.replies import MalformedCall, ParsedReply, ToolCall
 from rlplug.interfaces.types import Message, Turn
 from rlplug.toolkit.call_syntax import HERMES
 from rlplug.toolkit.conversation import read_messages
+from rlplug.toolkit.image_tags import images_in, without_images
 from rlplug.toolkit.reasoning import CompletionReader, after_reasoning
 from rlplug.toolkit.reply_format import ReplyFormat
 
@@ -96,9 +99,24 @@ class ToolChat:
 
     def _converted(self, messages: list[Message]) -> list[Message]:
         messages = read_messages(messages)
-        if self._support.calls:
-            return messages
-        return without_tool_role([_with_calls_as_text(message) for message in messages])
+        if not self._support.calls:
+            return without_tool_role([_with_calls_as_text(message) for message in messages])
+        images = images_in([message["content"] for message in messages if message["role"] == "tool"])
+        if images and not self._takes_in_a_result(images[0]):
+            return _with_images_after_results(messages)
+        return messages
+
+    def _takes_in_a_result(self, image: Image) -> bool:
+        """Whether the template writes an image that is in a tool's message. Many write only the user's."""
+        history = [Message(role="user", content="Hello.")]
+        result = Message(role="tool", content=str(image), name="probe")
+        try:
+            self.tokenizer.encode_after(
+                history, self.tokenizer.encode("1")[-1:], [result], **self._options([_PROBE_TOOL])
+            )
+        except RlplugError:
+            return False
+        return True
 
     def _options(self, tools: Schemas) -> dict[str, Any]:
         return self.options | {"tools": list(tools) if tools and self._support.tools else None}
@@ -190,6 +208,22 @@ def without_tool_role(messages: list[Message]) -> list[Message]:
         else:
             converted.append(message)
         previous_role = message["role"]
+    return converted
+
+
+def _with_images_after_results(messages: list[Message]) -> list[Message]:
+    """Moves the images of consecutive tool results to a message of the user's after them."""
+    converted: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if not are_results:
+            converted += run
+            continue
+        tags = ""
+        for result in run:
+            tags += "".join(map(str, images_in_text(result["content"])))
+            converted.append(result | {"content": without_images(result["content"], "[image]")})
+        if tags:
+            converted.append(Message(role="user", content=tags))
     return converted
 
 

@@ -21,6 +21,7 @@ from rlplug.toolkit import (
     Unavailable,
     WorkerError,
     check_target,
+    with_its_images,
 )
 from rlplug_agents.episodes import EpisodeConversations
 from rlplug_agents.host import AgentResult
@@ -104,7 +105,11 @@ class Agent(EpisodeGenerator):
             with self._server.serving(conversations) as session:
                 # `clock_stopped` is a context manager, which pauses the episode's timeout until the call starts.
                 result = await self._worker.call(
-                    "play", episode.task, session.base_url, episode.seed, while_queued=episode.clock_stopped
+                    "play",
+                    with_its_images(episode.task),
+                    session.base_url,
+                    episode.seed,
+                    while_queued=episode.clock_stopped,
                 )
         except SharedWorkerLost:
             raise  # The base class plays this episode again with no others running, to see if it caused the crash.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from rlplug import Message, RlplugError, Turn
-from rlplug.toolkit import read_messages, read_tools
+from rlplug.toolkit import is_image_part, read_image, read_messages, read_tools
 
 Json: TypeAlias = dict[str, Any]
 MODEL = "policy"
@@ -156,10 +156,15 @@ def result_text(content: Any) -> Any:
     """A tool's result, with its parts joined. Each is a value of its own, as when an MCP tool returns a list."""
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
-        if part["type"] not in ("text", "input_text", "output_text"):
-            raise RlplugError(f"a tool's result has a part of type {part['type']!r}, and only text reaches the model.")
-    return "\n".join(part["text"] for part in content)
+        if is_image_part(part):
+            texts.append(str(read_image(part)))
+        elif part["type"] in ("text", "input_text", "output_text"):
+            texts.append(part["text"])
+        else:
+            raise RlplugError(f"a tool's result has a part of type {part['type']!r}. Give only text and images.")
+    return "\n".join(texts)
 
 
 def read_functions(tools: Any, kinds: Sequence[str | None]) -> list[Json]:

@@ -11,7 +11,17 @@ from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from rlplug import Config, Request, Reward, RlplugError, Runtime, Sampling, Task, Turn, component, option
-from rlplug.toolkit import CompletionReader, HttpError, Unavailable, in_threads, request_json, with_retries
+from rlplug.toolkit import (
+    CompletionReader,
+    HttpError,
+    Unavailable,
+    images_in,
+    in_threads,
+    openai_content,
+    request_json,
+    with_retries,
+    without_images,
+)
 from rlplug_agents import verdicts
 from rlplug_agents.verdicts import Transcript, Transcripts, Unreadable
 
@@ -66,6 +76,8 @@ class Judge(Reward):
     """The criteria's weights. By default they are equal."""
     show_answer: bool = True
     """Whether the judge sees the task's answer, if it has one."""
+    show_images: bool = True
+    """Whether the judge sees the prompt's images, for which it needs a vision tower. Otherwise it reads "[image]"."""
     max_tokens: int | None = option(None, at_least=1)
     """The limit on the judge's answer, with its reasoning. By default it grows as needed, up to 16,384."""
     request_kwargs: dict[str, object] = field(default_factory=dict)
@@ -209,7 +221,10 @@ class Judge(Reward):
             material["tools"] = task.tools
         if self.show_answer and task.answer is not None:
             material["reference_answer"] = task.answer
-        return verdicts.judge_messages(rubric, f'{{"reason": "...", {form}}}', material | shown)
+        messages = verdicts.judge_messages(rubric, f'{{"reason": "...", {form}}}', material | shown)
+        if self.show_images:
+            return messages
+        return [message | {"content": without_images(message["content"], "[image]")} for message in messages]
 
     def _ask(self, questions: list[Question]) -> list[Judgement]:
         if not questions:
@@ -272,6 +287,7 @@ class Judge(Reward):
 
     def _complete(self, messages: Messages) -> tuple[str, bool]:
         """The server's answer, and whether it was cut off even under the last limit."""
+        messages = [message | {"content": openai_content(message["content"])} for message in messages]
         for limit in self._token_limits:
             reply = self._post(messages, limit)
             try:
@@ -318,7 +334,7 @@ class Judge(Reward):
         grades = [Judgement(None, "", "the question exceeds the judge's context")] * len(questions)
         requests = {}
         for index, question in enumerate(questions):
-            prompt_ids = self._tokenizer.encode(question.messages)
+            prompt_ids = self._encode(question.messages)
             room = int(min(limits[0], context_length - len(prompt_ids)))
             if room > 0:
                 requests[index] = Request(Task("judge", ""), prompt_ids, Sampling(room, temperature=0.0))
@@ -337,6 +353,13 @@ class Judge(Reward):
             for index, grade in zip(again, longer, strict=True):
                 grades[index] = grade
         return grades
+
+    def _encode(self, messages: Messages) -> list[int]:
+        try:
+            return list(self._tokenizer.encode(messages))
+        except RlplugError as error:
+            fix = f" Or set {self.config_key}.show_images=false." if images_in(messages) else ""
+            raise RlplugError(f"The judge '{self.label}' cannot read its prompt. {error}{fix}") from error
 
     def _sample_local_model(self, requests: list[Request]) -> dict[Request, Turn]:
         turns: dict[Request, Turn] = {}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlplug import Episode, RlplugError
-from rlplug.toolkit import AsyncWorker, ProcessLost, SharedWorkerLost, Worker, WorkerError
+from rlplug.toolkit import AsyncWorker, ProcessLost, SharedWorkerLost, Worker, WorkerError, with_its_images
 
 logger = logging.getLogger("rlplug.envs")
 LEAST_SECONDS_TO_LOAD = 60
@@ -99,8 +99,9 @@ class EpisodeWorker:
         _close(self._worker, self._worker.call_now, self._title, self._timeout)
 
     async def _call_in(self, worker: AsyncWorker, episode: Episode, method: str, args: tuple[Any, ...]) -> Any:
+        sent = [with_its_images(arg) for arg in args]
         return await worker.call(
-            method, episode.number, *args, timeout=self._timeout, while_queued=episode.clock_stopped
+            method, episode.number, *sent, timeout=self._timeout, while_queued=episode.clock_stopped
         )
 
     def _live_worker(self) -> AsyncWorker:

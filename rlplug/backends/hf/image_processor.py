@@ -8,8 +8,10 @@ rlplug's ids are the same, but for `Image.token` in place of each placeholder (s
 import copy
 import inspect
 import itertools
+import json
 import math
 import re
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -23,6 +25,8 @@ from rlplug.backends.hf.tokenizer_files import read_settings
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.images import TAG, Image, images_in_text
 
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
 _VISION_TOKEN_KEY = re.compile(r"(image|video|boi|eoi|vision_start|vision_end)_token_(id|index)")
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
@@ -48,8 +52,8 @@ class _Expansion:
 
 
 class ImageProcessor:
-    def __init__(self, folder: Path, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        """`options` change the settings of transformers' image processor."""
+    def __init__(self, folder: Path, adapter: Path | None, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        """`options` change the settings of transformers' processor, which are the adapter's if it has any."""
         config = read_settings(folder / "config.json")
         token_id = config.get("image_token_id", config.get("image_token_index"))
         if "vision_config" not in config or token_id is None:
@@ -59,7 +63,7 @@ class ImageProcessor:
             )
         self.token_id: int = token_id
         """The model's placeholder."""
-        self.inner: Any = _load(folder, tokenizer, options)
+        self.inner: Any = _load(folder, _settings_folder(folder, adapter), tokenizer, options)
         """transformers' processor."""
         self.marker: str = str(self.inner.image_token)
         self._expansions: dict[tuple[int, int], _Expansion] = {}
@@ -161,6 +165,29 @@ def vision_token_ids(folder: Path) -> set[int]:
     return {value for key, value in config.items() if _VISION_TOKEN_KEY.fullmatch(key) and value is not None}
 
 
+def export_processor(base: Path, adapter: Path | None, folder: Path, options: Mapping[str, Any]) -> None:
+    """Writes the processor's files with the settings that the run has trained under."""
+    for file in _settings_folder(base, adapter).glob("*processor_config.json"):
+        shutil.copyfile(file, folder / file.name)
+    if not options:
+        return
+    whole = read_settings(folder / PROCESSOR)
+    if whole:
+        whole |= {name: value for name, value in options.items() if name in whole}
+        if "image_processor" in whole:  # transformers 5 nests the settings here, and then reads no other file.
+            whole["image_processor"] |= options
+        (folder / PROCESSOR).write_text(json.dumps(whole, indent=2), encoding="utf-8")
+    if (folder / IMAGE_PROCESSOR).is_file():
+        settings = read_settings(folder / IMAGE_PROCESSOR) | dict(options)
+        (folder / IMAGE_PROCESSOR).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _settings_folder(base: Path, adapter: Path | None) -> Path:
+    if adapter and any((adapter / name).is_file() for name in (PROCESSOR, IMAGE_PROCESSOR)):
+        return adapter
+    return base
+
+
 def _refused(image: Image, error: ValueError) -> RlplugError:
     return RlplugError(
         f"The model's processor refuses an image of {image.width}x{image.height} pixels ({first_line(error)}). "
@@ -168,36 +195,37 @@ def _refused(image: Image, error: ValueError) -> RlplugError:
     )
 
 
-def _load(folder: Path, tokenizer: Any, options: Mapping[str, Any]) -> Any:
+def _load(folder: Path, settings_folder: Path, tokenizer: Any, options: Mapping[str, Any]) -> Any:
     """The family's processor, without its parts for video and audio. Those need torchvision, and images do not."""
     from transformers import PROCESSOR_MAPPING, AutoConfig
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     try:
         family: Any = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(folder, trust_remote_code=False))]
-        image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, **options)
-        settings, _ = family.get_processor_dict(folder)
+        image_processor = AutoImageProcessor.from_pretrained(settings_folder, trust_remote_code=False, **options)
+        settings, _ = family.get_processor_dict(settings_folder)
     except ImportError as error:
         raise RlplugError("transformers needs torchvision for this model's images. Install it with pip.") from error
     except (OSError, ValueError, KeyError) as error:
         raise RlplugError(f"Cannot load the image processor in {folder} ({first_line(error)}).") from error
-    _check_options(options, image_processor)
 
     class ForImages(family):  # type: ignore[misc]
         def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> None:
             """Accepts None for the parts that are left out."""
 
-    arguments = {name: settings[name] for name in inspect.signature(family).parameters if name in settings}
-    arguments |= dict.fromkeys(family.get_attributes())
+    parts = family.get_attributes()
+    own_names = [name for name in inspect.signature(family).parameters if name not in (*parts, "kwargs")]
+    _check_names(options, [*own_names, *image_processor.valid_kwargs.__annotations__])
+    settings |= options
+    arguments = {name: settings[name] for name in own_names if name in settings} | dict.fromkeys(parts)
     # Some processors add tokens to the tokenizer that they are given.
     return ForImages(**arguments | {"image_processor": image_processor, "tokenizer": copy.deepcopy(tokenizer)})
 
 
-def _check_options(options: Mapping[str, Any], image_processor: Any) -> None:
+def _check_names(options: Mapping[str, Any], known: list[str]) -> None:
     """transformers ignores a setting that it does not know."""
-    known = image_processor.valid_kwargs.__annotations__
     for name in options:
         if name not in known:
             near = get_close_matches(name, known, n=1)
             fix = f"Did you mean {near[0]}?" if near else f"It has {', '.join(sorted(known))}."
-            raise RlplugError(f"model.image_processor: {type(image_processor).__name__} has no {name}. {fix}")
+            raise RlplugError(f"model.processor_kwargs: the model's processor has no setting {name}. {fix}")

@@ -8,8 +8,6 @@ from typing import Any
 
 from rlplug.interfaces.errors import RlplugError
 
-COPIED = ("*processor_config.json", "*.py")
-"""The files that an export takes from its base model."""
 READ_BOTH_FORMS = ("gemma3_text", "olmo3")
 """Architectures whose export gets transformers 4's rope keys too, although each kind of layer has its own rope."""
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -49,14 +47,13 @@ def with_transformers4_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_config(base: Path, folder: Path, dtype: str) -> None:
-    """Gives merged weights their base model's config, processor and code."""
+    """Gives merged weights their base model's config and code."""
     config = _for_export(json.loads((base / "config.json").read_bytes()), dtype)
     if config.get("text_config"):
         config["text_config"] = _for_export(config["text_config"], dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    for pattern in COPIED:
-        for file in base.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
+    for file in base.glob("*.py"):
+        shutil.copyfile(file, folder / file.name)
 
 
 def _for_export(config: dict[str, Any], dtype: str) -> dict[str, Any]:

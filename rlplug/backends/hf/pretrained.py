@@ -40,8 +40,8 @@ class Pretrained(Model):
     """Whether a mixture of experts' routers train. With auto they do in full training, and not under an adapter."""
     router_replay: bool = False
     """In a mixture of experts, the trainer sends each token to the experts that the sampler chose for it."""
-    image_processor: dict[str, Any] = field(default_factory=dict)
-    """Settings for transformers' image processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Settings for transformers' processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
     train_vision: bool = False
     """Trains the vision tower and its projector too. Under LoRA, all their linear layers get an adapter."""
 
@@ -52,7 +52,7 @@ class Pretrained(Model):
     @cached_property
     def text(self) -> ChatTokenizer:
         """The tokenizer."""
-        return ChatTokenizer(self.folder, self.trust_remote_code, image_options=self.image_processor)
+        return ChatTokenizer(self.folder, self.trust_remote_code, image_options=self.processor_kwargs)
 
     @property
     def has_adapter(self) -> bool:

@@ -11,8 +11,10 @@ It wraps transformers' tokenizer, and turns into token ids the texts that these 
 `image_processor.py` gives the tokens of an image.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,6 +29,7 @@ from rlplug.backends.hf.tokenizer_files import end_ids, load_tokenizer, text_con
 from rlplug.backends.hf.turn_format import TurnFormat
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.images import TAG as IMAGE_TAG
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.replies import ParsedReply
 from rlplug.interfaces.types import Message, Prompt, Task, Turn
@@ -50,6 +53,7 @@ class ChatTokenizer(Tokenizer):
         self.inner: Any = load_tokenizer(folder, trust_remote_code, adapter)
         """transformers' tokenizer."""
         self._folder = folder
+        self._adapter = adapter
         self._image_options = image_options or {}
         config = text_config(folder)
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
@@ -68,7 +72,7 @@ class ChatTokenizer(Tokenizer):
     @cached_property
     def images(self) -> ImageProcessor:
         """The model's processor. It loads with the first image, and refuses a model that has no vision tower."""
-        return ImageProcessor(self._folder, self.inner, self._image_options)
+        return ImageProcessor(self._folder, self._adapter, self.inner, self._image_options)
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         options = self._options(template_options)
@@ -157,11 +161,16 @@ class ChatTokenizer(Tokenizer):
         if min(ids, default=0) >= 0:
             return self._decode_text(ids, special)
         text = ""
-        start = 0
-        for placement in self.images.placements(ids):
-            text += self._decode_text(ids[start : placement.positions[0]], special) + str(placement.image)
-            start = int(placement.positions[-1]) + 1
-        return text + self._decode_text(ids[start:], special)
+        seen: Counter[int] = Counter()  # An image's tokens may come in several runs, as its tiles do.
+        for image_token, run in groupby(ids, key=lambda token: min(token, 0)):
+            if not image_token:
+                text += self._decode_text(list(run), special)
+                continue
+            image = Image.with_token(image_token)
+            if seen[image_token] % self.images.count(image) == 0:
+                text += str(image)
+            seen[image_token] += len(list(run))
+        return text
 
     def _decode_text(self, ids: Sequence[int], special: bool) -> str:
         return str(self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))

@@ -22,7 +22,17 @@ from typing import Any
 import numpy as np
 
 from rlplug import RlplugError, Task
-from rlplug.toolkit import ToolCall, load_target, seed_globals, with_own_random_state
+from rlplug.toolkit import (
+    ToolCall,
+    cut_text,
+    is_image_part,
+    load_target,
+    read_image,
+    read_messages,
+    seed_globals,
+    with_its_images,
+    with_own_random_state,
+)
 from rlplug_envs.text.chains import Messages
 from rlplug_envs.text.schemas import ONLY_TOOLSET, Schemas, schema_of
 
@@ -30,6 +40,8 @@ TOOL_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """The model's arguments may be the cause of these, so they go back to the model as text."""
 LARGEST_ATTRIBUTE = 100_000
 """In characters of JSON. A larger attribute of an environment is not copied for the reward functions."""
+_IMAGE_PART_FIELDS = {"type", "image", "image_url", "source", "data", "mimeType", "detail"}
+"""Those of TRL's, OpenAI's, Anthropic's and MCP's parts."""
 
 
 class DialogueHost:
@@ -159,10 +171,10 @@ class _InstancePool:
 def _convert(result: Any, convert: Callable[[Any], Any]) -> Any:
     """`convert(result)`, or a coroutine that gives that if the result must be awaited first."""
     if not inspect.isawaitable(result):
-        return convert(result)
+        return with_its_images(convert(result))
 
     async def await_and_convert() -> Any:
-        return convert(await result)
+        return with_its_images(convert(await result))
 
     return with_own_random_state(await_and_convert())
 
@@ -170,14 +182,16 @@ def _convert(result: Any, convert: Callable[[Any], Any]) -> Any:
 def _run_tool(function: Callable[..., Any], call: ToolCall, seed: int, max_chars: int) -> Any:
     """The result or the error as text, cut to `max_chars`, and whether the call succeeded."""
 
-    def success(result: Any) -> tuple[str, bool]:
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_json_fallback)
-        return text[:max_chars], True
+    def success(result: Any) -> Any:
+        text = _text_of(result)
+        if text is None:
+            text = json.dumps(result, ensure_ascii=False, default=_json_fallback)
+        return with_its_images((cut_text(text, max_chars), True))
 
     def failure(error: BaseException) -> tuple[str, bool]:
         return f"{type(error).__name__}: {error}"[:max_chars], False
 
-    async def await_result(result: Awaitable[Any]) -> tuple[str, bool]:
+    async def await_result(result: Awaitable[Any]) -> Any:
         try:
             return success(await result)
         except TOOL_ERRORS as error:
@@ -193,7 +207,32 @@ def _run_tool(function: Callable[..., Any], call: ToolCall, seed: int, max_chars
         return failure(error)
 
 
+def _text_of(given: Any) -> str | None:
+    """Text, an image, or a list of parts with an image among them, as text with tags. None for anything else."""
+    if isinstance(given, str):
+        return given
+    parts = given if isinstance(given, list) else [given]
+    has_image = any(_is_image(part) for part in parts)
+    if not has_image or not all(isinstance(part, str) or _is_image(part) or _is_text_part(part) for part in parts):
+        return None
+    (message,) = read_messages([{"role": "user", "content": parts}])
+    return message["content"]
+
+
+def _is_image(part: Any) -> bool:
+    """A dictionary counts only if it has a type and holds the picture. A search result may just name one."""
+    if not isinstance(part, Mapping):
+        return is_image_part(part)
+    return "type" in part and is_image_part(part) and part.keys() <= _IMAGE_PART_FIELDS
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text"
+
+
 def _json_fallback(value: Any) -> Any:
+    if is_image_part(value):
+        return str(read_image(value))
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -210,15 +249,19 @@ def _read_step(result: Any) -> tuple[Messages | None, dict[str, float]]:
 
 
 def _read_messages(given: Any) -> Messages:
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
+    text = _text_of(given)
+    if text is not None:
+        return [{"role": "user", "content": text}]
     if not isinstance(given, list) or not given or not all(map(_is_message, given)):
-        raise RlplugError(f"it gave the model {given!r:.80}. Give text, or a list of messages with role and content.")
-    return given
+        raise RlplugError(
+            f"it gave the model {given!r:.80}. Give text, an image, or a list of messages with role and content."
+        )
+    return [message | {"content": _text_of(message["content"])} for message in given]
 
 
 def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+    has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
+    return has_role and _text_of(message.get("content")) is not None
 
 
 def _read_rewards(given: Any) -> dict[str, float]:
@@ -235,9 +278,10 @@ def _read_rewards(given: Any) -> dict[str, float]:
 
 
 def _read_added_text(given: Any) -> str:
-    if not isinstance(given, str | None):
-        raise RlplugError(f"it returned {given!r:.80}. Return text to add to the prompt, or None.")
-    return given or ""
+    text = "" if given is None else _text_of(given)
+    if text is None:
+        raise RlplugError(f"it returned {given!r:.80}. Return text or an image to add to the prompt, or None.")
+    return text
 
 
 def _plain_attributes(env: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlplug import Config, Episode, Prompt, RlplugError, Runtime
-from rlplug.toolkit import CompletionReader, request_json
+from rlplug.toolkit import CompletionReader, read_image, request_json
 from rlplug_envs.seeds import start_seed
 from rlplug_envs.text.chains import ChainGenerator, Messages, add_rewards
 from rlplug_envs.text.prompts import with_user_text
@@ -147,7 +147,7 @@ class OpenEnv(ChainGenerator):
         return answer["type"], answer.get("data") or {}
 
     def _observation_text(self, data: dict[str, Any]) -> str:
-        observation = data.get("observation") or {}
+        observation = {name: _as_tag_if_image(value) for name, value in (data.get("observation") or {}).items()}
         if self.observation_key:
             if self.observation_key not in observation:
                 fields = ", ".join(observation)
@@ -158,6 +158,12 @@ class OpenEnv(ChainGenerator):
         else:
             shown = observation
         return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
+
+
+def _as_tag_if_image(value: Any) -> Any:
+    """A server sends a screenshot as a data URI, or as a PNG or JPEG file in base64."""
+    is_image = isinstance(value, str) and value.startswith(("data:image/", "iVBORw0KGgo", "/9j/4"))
+    return str(read_image(value)) if is_image else value
 
 
 def _only_text_field(fields: dict[str, Any], required: list[str] | None) -> str | None:

@@ -18,6 +18,7 @@ from rlplug.toolkit import (
     ToolChat,
     WorkerError,
     check_target,
+    cut_text,
     mask_secrets,
 )
 from rlplug_envs.hosting import EpisodeWorker
@@ -156,8 +157,9 @@ class ToolUse(ChainGenerator):
         for name in ("ok", "malformed", "error", "timeout"):
             runtime.log(f"tools/{name}", outcome == name)
         text = mask_secrets(text)  # What the model reads is recorded as token ids, which cannot be masked.
-        if len(text) > self.max_result_chars:
-            text = f"{text[: self.max_result_chars]} [cut]"
+        kept = cut_text(text, self.max_result_chars)
+        if kept != text:
+            text = f"{kept} [cut]"
         if outcome != "ok":
             text = f"Error: {text}"
         return text.encode(errors="replace").decode()  # JSON can spell a lone surrogate, which no tokenizer takes.

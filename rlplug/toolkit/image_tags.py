@@ -1,0 +1,71 @@
+"""Works with texts that hold images as tags, where they are cut short or leave the process."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from rlplug.interfaces.images import TAG, Image
+
+
+def images_in(value: Any) -> list[Image]:
+    """The distinct images of a text, or of the texts in a prompt, a task or any other plain data, in order."""
+    hashes = TAG.findall(value if isinstance(value, str) else repr(value))
+    return [Image.with_hash(digest) for digest in dict.fromkeys(hashes)]
+
+
+def without_images(text: str, stand_in: str = "") -> str:
+    """The text with `stand_in` in place of each image."""
+    return TAG.sub(lambda _: stand_in, text)
+
+
+def cut_text(text: str, max_chars: int) -> str:
+    """Keeps the first `max_chars` characters, and all the images. An image counts as no character."""
+    kept = ""
+    room = max_chars
+    start = 0
+    for tag in TAG.finditer(text):
+        piece = text[start : tag.start()][:room]
+        room -= len(piece)
+        kept += piece + tag[0]
+        start = tag.end()
+    return kept + text[start:][:room]
+
+
+def openai_content(text: str) -> str | list[dict[str, Any]]:
+    """A message's content for an OpenAI-compatible server: the text itself, or its parts if it has images."""
+    if not TAG.search(text):
+        return text
+    parts: list[dict[str, Any]] = []
+    for index, piece in enumerate(TAG.split(text)):
+        if index % 2:
+            parts.append({"type": "image_url", "image_url": {"url": data_uri(Image.with_hash(piece))}})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def data_uri(image: Image) -> str:
+    """Exactly the pixels that the policy gets, as a PNG. A server might read the file itself in another way."""
+    file = io.BytesIO()
+    image.open().save(file, "PNG", compress_level=1, icc_profile=None)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def with_its_images(value: Any) -> Any:
+    """Wraps an argument or a result of a worker's call. It arrives as `value`, and its images are then known there."""
+    images = images_in(value)
+    return _Parcel(value, images) if images else value
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    value: Any
+    images: list[Image]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self.value, self.images)
+
+
+def _unpack(value: Any, images: list[Image]) -> Any:
+    return value  # Unpickling the images has made them known.
