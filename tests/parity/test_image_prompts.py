@@ -72,9 +72,9 @@ def test_a_later_turn_and_a_given_completion_see_their_images(folders):
         tokenizer.encode_given(first, str(picture(0)))
 
 
-def test_a_spelt_placeholder_or_a_quoted_tag_stays_text(folders):
+def test_a_spelt_placeholder_stays_text(folders):
     tokenizer = ChatTokenizer(folders("qwen3_vl"), False)
-    ids = tokenizer.encode([user(f"{picture(0)}<|image_pad|>{tokenizer.quote(str(picture(1)))}")])
+    ids = tokenizer.encode([user(tokenizer.quote(f"{picture(0)}<|vision_end|>") + "<|image_pad|>")])
     assert tokenizer.images.token_id not in ids
     assert [placement.image for placement in tokenizer.images.placements(ids)] == [picture(0)]
 

@@ -44,7 +44,8 @@ class TextCritic:
         for task, text in texts:
             ids = self._runtime.encode(self._runtime.quote(text))  # `quote` keeps special tokens as text.
             if len(ids) > 2 * half:
-                ids = ids[:half] + ids[-half:]
+                images = [token for token in ids[half:-half] if token < 0]  # An image can be read only whole.
+                ids = ids[:half] + images + ids[-half:]
                 self._runtime.count("critic/shortened")
             states.append(Request(task, ids).reply(ids=[0], logprobs=[0.0], text="", stop=Stop.END))
         return states

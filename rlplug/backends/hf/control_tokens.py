@@ -29,7 +29,7 @@ class ControlTokens:
                 control.add(token)
         control = {token for token in control if not _FORMAT_TAG.fullmatch(token)}
 
-        self.quoting = Quoting(self.special | control | {"<image:"})  # The model's own text never names an image.
+        self.quoting = Quoting(self.special | control)
         self._all = any_of(self.special | control)
         self._control = any_of(control)
         reasoning_tags = " ".join([*REASONING_TAGS, *REASONING_TAGS.values()])

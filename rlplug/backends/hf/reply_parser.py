@@ -48,7 +48,8 @@ class ReplyParser:
 
         has_ended = bool(turn.ids) and turn.ids[-1] in self.end_ids
         text = self._text(turn.ids[:-1] if has_ended else turn.ids)
-        header, start = self._start_of_reply(self._decode(turn.prompt_ids))
+        prompt = self._decode([token for token in turn.prompt_ids if token >= 0])  # Without its images.
+        header, start = self._start_of_reply(prompt)
         reasoning, text = ("", text) if form.reasoning else self._split_off_reasoning(text, header + start)
         reply = form.read(form.open_tag(start) + text, parameters_of(tools))
         if reasoning:
