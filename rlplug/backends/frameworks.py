@@ -110,6 +110,8 @@ class Framework(Backend):
     _ran_out_of_memory: bool = field(default=False, init=False, repr=False, compare=False)
     _idle_caches: WeakSet[Network] = field(default_factory=WeakSet, init=False, repr=False, compare=False)
     """The networks of this process that may hold a KV cache, and are not sampling now."""
+    frozen_towers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The frozen vision towers that have been loaded, which all networks of the same files share."""
     feature_caches: WeakSet[FeatureCache[Any]] = field(default_factory=WeakSet, init=False, repr=False, compare=False)
     """Those of the vision towers in this process. Each step's call of `metrics` trims them."""
     routing: MismatchCounter = field(default_factory=MismatchCounter, init=False, repr=False, compare=False)

@@ -73,6 +73,8 @@ class LanguageNetwork(Network):
     """How many passes reused the sampler's output of the blocks below an adapter. See `mlx/frozen_blocks.py`."""
     expert_table: ExpertTable | None = None
     """Under `model.router_replay`, the experts that the sampler has chosen in this step."""
+    why_no_images: str | None = None
+    """The error for an image, if the network would read it otherwise than its owner means."""
     reads_images = False
     """Whether `prepare_images` has run."""
     _fast_sampler: Any = None
@@ -99,6 +101,8 @@ class LanguageNetwork(Network):
             placements = self.tokenizer.images.placements(prompt)
             if prompt[-1] < 0:  # A prompt's last token is read by a decode step, which takes only text.
                 raise RlplugError(f"A prompt ends with the tokens of {placements[-1].image}. Put some text after it.")
+            if self.why_no_images:
+                raise RlplugError(self.why_no_images)
             if not self.reads_images:
                 self.prepare_images(placements[0].image)
                 self.reads_images = True

@@ -25,6 +25,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 - A *bare* router, which holds its weight without an `nn.Linear`, has the same. Its name ends in `.weight`.
 - A block's experts are one fused weight, such as `model.layers.0.mlp.experts.gate_up_proj`: (inputs, outputs, experts).
 """
+LANGUAGE_MODELS = ("language_model", "text_model")
+"""What transformers calls the language model where it stands beside a tower."""
+_VISION_PART = re.compile(r"(^|\.)(visual|\w*vision\w*|\w*connector|\w*projector)\.")
 DEFAULT_ALPHA = 64.0
 """With a fixed alpha, the best learning rate hardly depends on the rank."""
 FULL_TRAINING_LR = 1e-5
@@ -79,11 +82,11 @@ class Adapter:
         return Adapter(self.scale, layers)
 
     def fitted_to(self, shapes: Shapes) -> "Adapter":
-        """A copy under the model's names, without the layers of a vision or audio tower. Refuses any other misfit."""
+        """A copy under the model's names, without the layers of towers that it lacks. Refuses any other misfit."""
         layers = {_name_in_model(name, shapes): pair for name, pair in self.layers.items()}
-        model_has_tower = any(".language_model." in name and name in shapes for name in layers)
+        model_has_tower = any(is_beside_tower(name) and name in shapes for name in layers)
         if model_has_tower:
-            in_tower = [name for name in layers if name not in shapes and "language_model" not in name]
+            in_tower = [name for name in layers if name not in shapes and not is_beside_tower(name)]
             if in_tower:
                 logger.info("model.adapter also adapts a tower (%s, …), which text never reaches.", in_tower[0])
             for name in in_tower:
@@ -91,7 +94,7 @@ class Adapter:
         for name, (a, b) in layers.items():
             *experts, _, inputs = a.shape
             outputs = b.shape[-2]
-            if shapes.get(name) != (inputs, outputs, *experts) or block_of(name) is None:
+            if shapes.get(name) != (inputs, outputs, *experts) or (block_of(name) is None and not is_in_tower(name)):
                 raise RlplugError(
                     f"model.adapter adapts {name}, and this model's blocks have no such layer of that size. "
                     "Set model.name to the adapter's base model."
@@ -100,10 +103,13 @@ class Adapter:
 
     def summary(self, blocks: int) -> str:
         """One sentence for the log. `blocks` is the number of the model's blocks."""
-        adapted_blocks = len({block_of(name) for name in self.layers})
-        kinds = dict.fromkeys(_kind(name) for name in self.layers)
+        in_blocks = [name for name in self.layers if not is_in_tower(name)]
+        adapted_blocks = len({block_of(name) for name in in_blocks})
+        kinds = dict.fromkeys(_kind(name) for name in in_blocks)
         weights = sum(a.size + b.size for a, b in self.layers.values())
         where = f"all {blocks} blocks" if adapted_blocks >= blocks else f"{adapted_blocks} of {blocks} blocks"
+        if len(in_blocks) < len(self.layers):
+            where = f"the vision tower and {where}"
         return (
             f"LoRA of rank {self.rank} and alpha {self.scale * self.rank:g} trains {weights:,} weights in {where}: "
             f"{', '.join(kinds)}."
@@ -115,9 +121,13 @@ def _name_in_model(name: str, shapes: Shapes) -> str:
 
     They differ if the adapter was saved from a language model without its vision tower, or with mlx-lm's names.
     """
-    beside_tower = re.sub(r"^(language_model\.)?model\.(?=layers\.)", "model.language_model.", name)
+    in_blocks = re.compile(r"^(language_model\.)?model\.(?=layers\.)")
+    beside_tower = [in_blocks.sub(f"model.{part}.", name) for part in LANGUAGE_MODELS]
+    # Earlier versions of transformers had a tower at the top of the model, and SigLIP's layers one module deeper.
+    in_base_model = f"model.{name.removeprefix('model.')}"
+    in_tower = in_base_model, in_base_model.replace(".vision_tower.vision_model.", ".vision_tower.")
     as_loaded = name.replace(".block_sparse_moe.", ".mlp.")  # transformers renames that part of Mixtral's files.
-    for candidate in (name, beside_tower, as_loaded):
+    for candidate in (name, *beside_tower, as_loaded, *in_tower):
         if candidate in shapes:
             return candidate
         as_bare_router = f"{candidate.removesuffix('.layer')}.weight"
@@ -140,6 +150,13 @@ def new_adapter(options: LoRA, shapes: Shapes, seed: int) -> Adapter:
 
 
 def _layers_to_adapt(options: LoRA, shapes: Shapes) -> list[str]:
+    """`shapes` has a vision tower's layers only if it is to train. `targets` and `layers` do not narrow those."""
+    in_tower = [name for name in shapes if is_in_tower(name)]
+    language_shapes = {name: shape for name, shape in shapes.items() if not is_in_tower(name)}
+    return _language_layers(options, language_shapes) + in_tower
+
+
+def _language_layers(options: LoRA, shapes: Shapes) -> list[str]:
     numbers = [block_of(name) for name in shapes]
     blocks = sorted({number for number in numbers if number is not None})
     if options.layers:
@@ -173,6 +190,16 @@ def _kind(name: str) -> str:
     if parent == "experts" or last == "weight":
         return f"{parent}.{last}"
     return last
+
+
+def is_beside_tower(name: str) -> bool:
+    """Whether a weight or layer is in the language model of a checkpoint that also has a tower."""
+    return any(part in LANGUAGE_MODELS for part in name.split("."))
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a weight or layer is in a vision tower or its projector."""
+    return not is_beside_tower(name) and _VISION_PART.search(name) is not None
 
 
 def block_of(name: str) -> int | None:

@@ -63,6 +63,12 @@ class RewardModel(Reward):
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[float | None]:
         ids = {turn: self._tokenizer.encode_exchange(turn.task, turn.text) for turn in turns}
+        with_images = [turn for turn in turns if min(ids[turn], default=0) < 0]
+        if with_images:
+            raise RlplugError(
+                f"The reward '{self.label}' reads only text, and cannot see the images of {name_tasks(with_images)}. "
+                "Use a judge or a reward function for those."
+            )
         # 10**9 stands for no limit, where the model's config gives none.
         limit = min(self._tokenizer.context_length or 10**9, self._tokenizer.inner.model_max_length)
         too_long = [turn for turn in turns if len(ids[turn]) > limit]

@@ -19,7 +19,6 @@ from helpers import (
     turns_of,
     update_with,
 )
-from test_decoding import as_on_cuda  # noqa: F401
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 

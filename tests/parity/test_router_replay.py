@@ -7,7 +7,6 @@ import pytest
 import torch
 from families import WITH_EXPERTS, save_family
 from helpers import TASK, assert_close, assert_resumes_exactly, flat_scores, forest, quick_if, update_with
-from test_decoding import as_on_cuda  # noqa: F401
 from transformers import AutoModelForCausalLM
 
 import rlplug

@@ -1,1 +1,0 @@
-from memory_helpers import load, run  # noqa: F401

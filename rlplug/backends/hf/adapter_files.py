@@ -99,7 +99,7 @@ def write_adapter(adapter: Adapter, folder: Path, base: str, revision: str | Non
     """Writes a PEFT folder. Layers whose B is still zero change nothing, and are left out unless all are so."""
     moved = {name: (a, b) for name, (a, b) in adapter.layers.items() if b.any()}
     adapter = Adapter(adapter.scale, moved or adapter.layers)
-    names = sorted(adapter.layers, key=lambda name: (block_of(name), name))
+    names = sorted(adapter.layers, key=lambda name: (block_of(name) or 0, name))
     # A bare weight is a router's, whose name ends in ".weight", or the experts', whose A has a third axis.
     bare = [name for name in names if name.endswith(".weight") or adapter.layers[name][0].ndim == 3]
     config = {

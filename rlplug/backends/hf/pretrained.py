@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from rlplug.backends.hf.adapter_files import TensorReader, check_base, read_adapter
 from rlplug.backends.hf.hub import DEFAULT_MODEL, fetch, model_folder, revision_to_load
 from rlplug.backends.hf.tokenizer import ChatTokenizer
-from rlplug.backends.lora import Adapter, LoRA, Shapes, new_adapter
+from rlplug.backends.lora import Adapter, LoRA, Shapes, is_in_tower, new_adapter
 from rlplug.interfaces.compute import Model
 from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.base_dtype import read_base_dtype
@@ -44,6 +44,8 @@ class Pretrained(Model):
     """Settings for transformers' processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
     train_vision: bool = False
     """Trains the vision tower and its projector too. Under LoRA, all their linear layers get an adapter."""
+    why_no_images: str | None = field(default=None, init=False, repr=False, compare=False)
+    """Set by `starting_adapter`, if it has left out layers of the vision tower."""
 
     @cached_property
     def folder(self) -> Path:
@@ -112,4 +114,12 @@ class Pretrained(Model):
             check_base(folder, self.name, self.folder)
         if self.lora.rank not in (0, adapter.rank):
             raise RlplugError(f"model.adapter has rank {adapter.rank}. Remove model.lora.rank={self.lora.rank}.")
-        return adapter.fitted_to(shapes)
+        fitted = adapter.fitted_to(shapes)
+        if self.train_vision and not any(map(is_in_tower, fitted.layers)):
+            raise RlplugError(
+                "model.adapter has no layers in the vision tower, so model.train_vision has nothing to train. "
+                "Set it to false, or merge the adapter and give the result as model.name."
+            )
+        if not self.train_vision and any(map(is_in_tower, adapter.layers)):
+            self.why_no_images = "model.adapter also adapts the vision tower. For images, set model.train_vision=true."
+        return fitted

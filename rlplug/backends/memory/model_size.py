@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rlplug.backends.hf.model_files import read_config
-from rlplug.backends.lora import block_of
+from rlplug.backends.lora import block_of, is_beside_tower, is_in_tower
 from rlplug.interfaces.errors import RlplugError, first_line
 
 PACKED_BITS = {"U8": 8, "U32": 32, "I32": 32}
@@ -128,11 +128,11 @@ def _types_and_shapes(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 def _loaded_names(names: list[str], config: Mapping[str, Any], layers: int) -> list[str]:
     """Leaves out towers, layers for multi-token prediction, a tied head, and quantisation's scales."""
-    has_towers = any("language_model" in name for name in names)
+    has_towers = any(map(is_beside_tower, names))
     loaded = []
     for name in names:
         is_head = "lm_head" in name
-        in_tower = has_towers and "language_model" not in name and not is_head
+        in_tower = is_in_tower(name) or (has_towers and not is_beside_tower(name) and not is_head)
         # A block beyond the config's `layers` is for multi-token prediction.
         is_multi_token = "mtp." in name or 0 < layers <= (block_of(name) or 0)
         is_tied = is_head and config.get("tie_word_embeddings")

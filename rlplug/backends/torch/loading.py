@@ -4,8 +4,9 @@
 """
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Co
 from rlplug.backends.frameworks import Framework, require
 from rlplug.backends.hf.model_files import has_experts, read_config
 from rlplug.backends.hf.pretrained import Pretrained
+from rlplug.backends.lora import LANGUAGE_MODELS
 from rlplug.backends.rounding import Rounding
 from rlplug.backends.torch import lora
 from rlplug.backends.torch.experts import Experts, GroupedLinear, fused_experts, routers
 from rlplug.backends.torch.mapped_weights import leaving_matrices_mapped, matrix_holders, upcast
 from rlplug.backends.torch.placement import place_weights
 from rlplug.backends.torch.rounding import rounded
-from rlplug.backends.torch.towers import towers_of
+from rlplug.backends.torch.towers import audio_towers, towers_of
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
 
@@ -52,6 +54,7 @@ def from_folder(
     for name in unused:
         setattr(model.base_model, name, None)
     missing = [key for key in report["missing_keys"] if set(key.split(".")).isdisjoint(unused)]
+    missing += [key for key, *_ in report["mismatched_keys"] if set(key.split(".")).isdisjoint(unused)]
     if missing:
         raise RlplugError(f"{folder} lacks weights such as {min(missing)}. Give a trained {what}.")
     return model.eval()
@@ -91,16 +94,53 @@ def load_model(
 def _read_model(spec: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
     towers = towers_of(spec.folder)
     auto = transformers.AutoModelForImageTextToText if towers else transformers.AutoModelForCausalLM
+    if spec.train_vision and towers == audio_towers(towers):
+        raise RlplugError(f"'{spec.name}' has no vision tower to train. Set model.train_vision=false.")
+    unused = audio_towers(towers) if spec.train_vision else towers
     frozen_experts = bool(spec.has_adapter or spec.quantize or spec.frozen) and has_experts(spec.folder)
     options = _loading_options(spec, device, dtype, frozen_experts)
     # Only an unquantised model stays memory-mapped (`mapped_weights.py`). bitsandbytes moves each weight to the device
     # as it loads, and later dequantises to the dtype in which the weight arrived.
     mapped = not spec.quantize and not published_quantisation(spec.folder)
     with leaving_matrices_mapped() if mapped else nullcontext():
-        model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, towers, **options)
+        model = from_folder(auto, spec.folder, "causal language model", spec.trust_remote_code, unused, **options)
     if frozen_experts:
         _replace_experts(model, quantise_on=device if spec.quantize else None)
     return model
+
+
+def load_tower(folder: Path, device: torch.device, dtype: torch.dtype, rounding: Rounding) -> Any:
+    """The base model with only its vision tower and projector, frozen. They are rounded as in a whole frozen model."""
+    towers = towers_of(folder)
+    if not towers:
+        raise RlplugError(f"rlplug finds no vision tower in {folder}. Use another model, or data without images.")
+    auto = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # Without its blocks, nothing of the language model is read: what remains of it stays mapped, and is dropped.
+    config.get_text_config().num_hidden_layers = 0
+    options: dict[str, Any] = {"config": config, "ignore_mismatched_sizes": True}
+    method = published_quantisation(folder)
+    if method:
+        options["quantization_config"] = DEQUANTISED[method](dequantize=True)
+    unused = [*audio_towers(towers), *LANGUAGE_MODELS]
+    with leaving_matrices_mapped(), _without_load_report():
+        model = from_folder(auto, folder, "vision-language model", False, unused, **options)
+    model.set_output_embeddings(None)
+    model.requires_grad_(False)
+    place_weights(model, device, dtype, rounding, has_embedding=False)
+    return model.base_model
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would list each weight in the files that the model has no place for, and torch each empty one."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _override_defaults(model: Any) -> None:

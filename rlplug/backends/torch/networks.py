@@ -23,6 +23,7 @@ from rlplug.backends.torch.decoding.decoder import Decoder, Mode
 from rlplug.backends.torch.decoding.trial import decoding_mode
 from rlplug.backends.torch.kernels import flex
 from rlplug.backends.torch.kernels.distributions import Unembedding, answer
+from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.kernels.trunks import Trunk
 from rlplug.backends.torch.transformer import Transformer
 from rlplug.interfaces.queries import Query
@@ -52,10 +53,14 @@ class PolicyNetwork(LanguagePolicy, Transformer):
             logprobs, entropy = self.head.score(states.to(self.dtype), rows, targets, temperature, chunk_bytes)
         else:
             with self.autocast():
-                states, slots = plain.forward(self.model, turns, "logits")
+                states, slots = plain.forward(self.model, self.vision, turns, "logits")
             rows = self.tensor(slots)
             logprobs, entropy = plain.score(states[rows], targets, temperature)
         return Scored(logprobs, entropy, states, rows, slots)
+
+    @property
+    def _decoding_head(self) -> Head | None:
+        return self.head if self.shares_prompts else None
 
     @property
     def _blocks(self) -> Sequence[Any]:
@@ -92,12 +97,12 @@ class PolicyNetwork(LanguagePolicy, Transformer):
 
     def _sample_plain(self, requests: Sequence[Request]) -> list[Turn]:
         completions = Completions(requests, self.tokenizer)
-        plain.decode(self.model, requests, completions, self._binder(completions.sampling))
+        plain.decode(self.model, self.vision, requests, completions, self._binder(completions.sampling))
         return completions.turns()
 
     def _new_decoder(self, demand: Demand) -> Decoder:
         assert self.head is not None
-        build = partial(Decoder, self.model, self.head, self.dtype, self._flex)
+        build = partial(Decoder, self.model, self.head, self.dtype, self._flex, vision=self.vision)
         rows = min(demand.batch_size, demand.completions)
         return build(decoding_mode(build, self._wanted_mode, self.dtype, rows))
 

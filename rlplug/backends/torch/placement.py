@@ -16,13 +16,16 @@ from rlplug.backends.torch.mapped_weights import release_pages
 from rlplug.backends.torch.rounding import rounded
 
 
-def place_weights(model: Any, device: torch.device, dtype: torch.dtype, rounding: Rounding) -> None:
+def place_weights(
+    model: Any, device: torch.device, dtype: torch.dtype, rounding: Rounding, has_embedding: bool = True
+) -> None:
     """Moves the model to `device`. Frozen matrices are stored in `dtype`, which autocast uses, and the rest in float32.
 
     Unbiased `rounding` (`backends/rounding.py`) is for frozen weights. They may be a float32 export of a trained model,
     whose small updates are lost in a plain cast.
     """
-    in_dtype = _frozen_matrices(model, dtype, rounding)
+    embedding = model.get_input_embeddings() if has_embedding else None
+    in_dtype = _frozen_matrices(model, embedding, dtype, rounding)
     experts = {layer.weight for layer in model.modules() if isinstance(layer, GroupedLinear)}
     for name, weight in model.named_parameters():
         if not weight.is_floating_point():
@@ -38,8 +41,7 @@ def place_weights(model: Any, device: torch.device, dtype: torch.dtype, rounding
         if buffer.is_floating_point():
             buffer.data = buffer.data.float()
     nn.Module.to(model, device)  # transformers' own method refuses some quantised models.
-    embedding = model.get_input_embeddings()
-    if embedding.weight.dtype != torch.float32:
+    if embedding and embedding.weight.dtype != torch.float32:
         look_up_in_float32(embedding)
 
 
@@ -49,7 +51,7 @@ def look_up_in_float32(embedding: nn.Embedding) -> None:
     embedding.__class__ = _with_float32_rows(original)
 
 
-def _frozen_matrices(model: Any, dtype: torch.dtype, rounding: Rounding) -> set[Tensor]:
+def _frozen_matrices(model: Any, embedding: Any, dtype: torch.dtype, rounding: Rounding) -> set[Tensor]:
     """The frozen weights that can be stored in `dtype` without changing any result."""
     weights: set[Tensor] = set()
     for layer in model.modules():
@@ -57,10 +59,9 @@ def _frozen_matrices(model: Any, dtype: torch.dtype, rounding: Rounding) -> set[
             weights.update(layer.parameters())
         elif isinstance(layer, GroupedLinear):
             weights.add(layer.weight)
-    embedding = model.get_input_embeddings()
     if isinstance(embedding, nn.Embedding) and (rounding == "unbiased" or embedding.weight.dtype == dtype):
         weights.add(embedding.weight)
-    else:  # Autocast does not round a lookup, so a head that is tied to it stays float32 too.
+    elif embedding:  # Autocast does not round a lookup, so a head that is tied to it stays float32 too.
         weights.discard(embedding.weight)
     return {weight for weight in weights if not weight.requires_grad}
 

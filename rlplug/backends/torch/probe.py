@@ -65,11 +65,8 @@ def probe(model: Any, mixers: Sequence[Mixer], dtype: torch.dtype) -> ProbeResul
     if model.base_model is model:
         return ProbeResult(reason="its head cannot be chunked")
     rows = _branching_rows(model.get_input_embeddings().weight.shape[0])
-    dtypes = [torch.float32]
-    if dtype != torch.float32:
-        dtypes.append(dtype)
-    for probe_dtype in dtypes:
-        with torch.no_grad(), _computing_in(model, probe_dtype):
+    for probe_dtype in probe_dtypes(dtype):
+        with torch.no_grad(), computing_in(model, probe_dtype):
             try:
                 output = decoder_of(model)(**plain.padded(rows, "right", model.device), use_cache=False)
                 hidden = output.last_hidden_state
@@ -79,6 +76,15 @@ def probe(model: Any, mixers: Sequence[Mixer], dtype: torch.dtype) -> ProbeResul
             expected = [states[: len(row)] for states, row in zip(hidden, rows, strict=True)]
             return _Probe(model, probe_dtype, rows, expected).run(mixers)
     return ProbeResult(reason=failure)
+
+
+def probe_dtypes(dtype: torch.dtype) -> list[torch.dtype]:
+    return [dtype] if dtype == torch.float32 else [torch.float32, dtype]
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """A rough allowance for rounding. A wrong mask or a wrong position gives a far larger error."""
+    return 1e-3 if dtype == torch.float32 else 0.1
 
 
 def _branching_rows(vocabulary_size: int) -> list[list[int]]:
@@ -115,7 +121,7 @@ class _Probe:
     def _check_is_causal(self) -> None:
         """In a causal model, the states of a shared prefix do not depend on what follows it."""
         first, second = self.expected[:2]
-        if _relative_error(first[:SHORTEST_FORKED_PREFIX], second[:SHORTEST_FORKED_PREFIX]) > self._tolerance:
+        if _relative_error(first[:SHORTEST_FORKED_PREFIX], second[:SHORTEST_FORKED_PREFIX]) > tolerance(self.dtype):
             raise RlplugError(
                 f"In this {self.model.config.model_type} model a token sees those after it, so it cannot be trained "
                 "on what it samples. Choose a causal language model."
@@ -128,14 +134,9 @@ class _Probe:
             error = _relative_error(*check())
         except Exception as failure:  # Whatever the cause, the plain path avoids it. The log reports it.
             return f"{name} cannot run on a prefix tree ({first_line(failure):.200})"
-        if error <= self._tolerance:
+        if error <= tolerance(self.dtype):
             return None
         return f"on a prefix tree, {name} is off by {error:.2g} of its own result"
-
-    @property
-    def _tolerance(self) -> float:
-        """A rough allowance for rounding. A wrong mask or a wrong position gives a far larger error."""
-        return 1e-3 if self.dtype == torch.float32 else 0.1
 
     def _decoding(self, head: Head) -> tuple[Tensor, Tensor]:
         """Takes three decode steps. Returns their hidden states, and the model's own for the same tokens.
@@ -211,12 +212,12 @@ def _check_windows(attention: dict[int, AttentionLayer], config: Any) -> None:
 
 
 @contextmanager
-def _computing_in(model: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Makes the model's matmuls compute in `dtype`, whatever type its weights have."""
+def computing_in(model: Any, dtype: torch.dtype, has_16_bit_copy: bool = False) -> Iterator[None]:
+    """Makes the model's matmuls compute in `dtype`, whatever type its weights or their working copy have."""
     with ExitStack() as stack:
         if dtype != torch.float32:
             stack.enter_context(torch.autocast(model.device.type, dtype))
-        elif any(weight.dtype != torch.float32 for weight in model.parameters()):
+        elif has_16_bit_copy or any(weight.dtype != torch.float32 for weight in model.parameters()):
             stack.enter_context(_Float32Matmuls())
             for layer in model.modules():
                 if hasattr(layer, "compute_dtype"):  # A layer of bitsandbytes.

@@ -8,6 +8,7 @@ trained weights (`working_copy.py`). A token's *route* is a hash of the experts 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,14 @@ from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.hf.unused_weights import add_unused_weights
 from rlplug.backends.language_network import LanguageNetwork
 from rlplug.backends.lora import Adapter
+from rlplug.backends.router_replay import refuse
 from rlplug.backends.torch import lora, plain
 from rlplug.backends.torch.direct_calls import DirectCalls
 from rlplug.backends.torch.distributed.sharding import gets_whole, whole
 from rlplug.backends.torch.experts import fused_experts, recording_choices, routes_of
+from rlplug.backends.torch.image_probe import probe_image
 from rlplug.backends.torch.kernels import attention, recomputation, recurrence
+from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.kernels.trunks import AfterTrunks, Trunk
 from rlplug.backends.torch.loading import load_model, published_quantisation
 from rlplug.backends.torch.mapped_weights import streaming_blocks
@@ -34,10 +38,12 @@ from rlplug.backends.torch.memory import device_memory
 from rlplug.backends.torch.probe import ProbeResult, probe
 from rlplug.backends.torch.rounding import rounded
 from rlplug.backends.torch.router_replay import Routers
-from rlplug.backends.torch.towers import decoder_of, towers_of
+from rlplug.backends.torch.towers import decoder_of, tower_modules, towers_of
 from rlplug.backends.torch.transfers import upload
+from rlplug.backends.torch.vision import Vision
 from rlplug.backends.torch.working_copy import WorkingCopy
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.types import Turn
 
 
@@ -56,6 +62,8 @@ class Transformer(LanguageNetwork):
         model = load_model(spec, options, torch.device("cpu") if to_shard else device, dtype, to_shard)
         self.module = self.model = model
         self.decoder = decoder_of(model)
+        self.vision = Vision(model, spec, options, device, dtype)
+        self.why_no_images = spec.why_no_images
         self._experts = list(fused_experts(model).values())
         self._pending_routes: list[tuple[Sequence[Turn], Tensor]] = []
         """Each micro-batch's turns and routes, until `_compare_routes` reads them."""
@@ -74,7 +82,7 @@ class Transformer(LanguageNetwork):
         copy_dtype = torch.float32 if to_shard else dtype  # Shards are rounded in place, and need no copy.
         self.working_copy = WorkingCopy(model, copy_dtype, options.rounding, self._experts)
         DirectCalls(self.working_copy, device, dtype, to_shard).watch({model, self.decoder})
-        self._layers = recomputation.layers_of(model)
+        self._layers = recomputation.layers_of(self.decoder)
         if options.gradient_checkpointing and not self._layers:
             raise RlplugError(
                 f"{type(model).__name__} has no layers to recompute. Set backend.gradient_checkpointing=false."
@@ -83,6 +91,27 @@ class Transformer(LanguageNetwork):
         self._follow_checkpointing()
         if self.shares_prefixes and not self._recomputes_layers:
             recomputation.recompute_cheap_ops(self.decoder, dtype, self.working_copy.active)
+        # A tower reads several patches for each token that it makes, and the memory plan cannot know how many.
+        if options.gradient_checkpointing is not False:
+            for tower in tower_modules(model):
+                recomputation.recompute_layers(recomputation.layers_of(tower), self.working_copy.active)
+
+    def prepare_images(self, image: Image) -> None:
+        images = self.tokenizer.images
+        with self.rounded_weights():
+            reason = probe_image(
+                self.model, self.vision, images, image, self.dtype, self._decoding_head, self.shares_prefixes
+            )
+        if reason is None:
+            return
+        if self.expert_table is not None:
+            refuse(f"it needs the fast path, and {reason}")
+        self.choose_path(self.options.fast, reason)
+
+    @property
+    def _decoding_head(self) -> Head | None:
+        """The head, if this network samples on the fast path."""
+        return None
 
     def _follow_checkpointing(self) -> None:
         """Turns activation checkpointing on if the back end has, which it may do in mid-run when memory runs out."""
@@ -153,6 +182,7 @@ class Transformer(LanguageNetwork):
         """
         if torch.is_grad_enabled() or not self._has_room_to_score():
             self.options.drop_kv_caches()
+        self.meet_images_of(batches)
         if torch.is_grad_enabled():
             self._follow_checkpointing()
         trunks: list[Trunk] = []
@@ -185,7 +215,7 @@ class Transformer(LanguageNetwork):
                 in_trunks = len(tree.tokens) - len(hidden)
                 nodes = prefix_tree.predictors(turns, tree.paths) - in_trunks
             else:
-                hidden, nodes = plain.forward(self.decoder, turns, "last_hidden_state")
+                hidden, nodes = plain.forward(self.model, self.vision, turns, "last_hidden_state")
         if self._experts and self.shares_prompts:  # Only the fast sampler records routes to compare with.
             self._pending_routes.append((turns, routes_of(choices)[self.tensor(nodes)]))
         distinct, rows = np.unique(nodes, return_inverse=True)
@@ -204,12 +234,13 @@ class Transformer(LanguageNetwork):
 
     def _read(self, tree: prefix_tree.Tree, trunks: Sequence[Trunk], into: Trunk | None = None) -> Tensor:
         """The hidden states of the tree's nodes after the trunks. `into` keeps their keys and values as a new trunk."""
+        tree = replace(tree, bidirectional=self.vision.bidirectional)
         layout = AfterTrunks(tree, trunks, self.model.device, self.dtype, self._flex, into)
-        new = slice(layout.known, None)
-        experts = self.experts_to_replay(tree, np.arange(layout.known, len(tree.tokens)))
+        new_nodes = np.arange(layout.known, len(tree.tokens))
+        experts = self.experts_to_replay(tree, new_nodes)
         imposed = None if experts is None else self.tensor(experts.astype(np.int64))
         with attention.tree_attention(self.model), self._routers.following(imposed):
-            return attention.hidden_states(self.model, tree.tokens[new], tree.positions[new], layout)
+            return attention.tree_states(self.model, tree, new_nodes, layout, self.vision)
 
     def _read_trunk(self, tokens: list[int], before: Sequence[Trunk]) -> Trunk:
         trunk = Trunk(len(tokens))

@@ -36,13 +36,14 @@ from rlplug.backends.torch.decoding.prefill import PrefillLayout
 from rlplug.backends.torch.decoding.step import BagStep, FusedStep, StepLayout
 from rlplug.backends.torch.experts import fused_experts, recording_choices, routes_of, side_by_side
 from rlplug.backends.torch.kernels import paged
-from rlplug.backends.torch.kernels.attention import hidden_states, tree_attention
+from rlplug.backends.torch.kernels.attention import hidden_states, tree_attention, tree_states
 from rlplug.backends.torch.kernels.compiling import failure_reason
 from rlplug.backends.torch.kernels.cpu import PackedWeights
 from rlplug.backends.torch.kernels.head import Head
 from rlplug.backends.torch.sampling import draw, top_tokens
 from rlplug.backends.torch.towers import decoder_of
 from rlplug.backends.torch.transfers import upload
+from rlplug.backends.torch.vision import Vision
 from rlplug.interfaces.types import Floats, Sampling
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,8 @@ class StaticInputs:
     """[rows]."""
     positions: Tensor
     """[rows]."""
+    offsets: Tensor
+    """[rows]: what each row's images add to its rotary position."""
     tables: Tensor
     """[rows, pages]: the page tables."""
 
@@ -86,8 +89,11 @@ class CapturedProcessors:
 
 
 class Decoder:
-    def __init__(self, model: Any, head: Head, dtype: torch.dtype, flex: bool, mode: Mode) -> None:
-        """`flex` is whether prefills may use FlexAttention."""
+    def __init__(
+        self, model: Any, head: Head, dtype: torch.dtype, flex: bool, mode: Mode, vision: Vision | None = None
+    ) -> None:
+        """`flex` is whether prefills may use FlexAttention. Only prompts with images need `vision`."""
+        self._vision = vision
         self._model = model
         self._head = head
         self._dtype = dtype
@@ -166,8 +172,10 @@ class Decoder:
         self.cache.copy(sources, targets)
 
     def prefill(self, prefill: Prefill) -> list[Any]:
+        if self._vision:
+            prefill = replace(prefill, tree=replace(prefill.tree, bidirectional=self._vision.bidirectional))
         layout = PrefillLayout(prefill, self.cache, self._dtype, self._flex)
-        hidden_states(self._model, prefill.tree.tokens[prefill.nodes], prefill.tree.positions[prefill.nodes], layout)
+        tree_states(self._model, prefill.tree, prefill.nodes, layout, self._vision)
         if self.expert_table is not None:
             experts = side_by_side(self._choices).short().numpy(force=True)
             self.expert_table.add_nodes(prefill.tree, prefill.nodes, experts)
@@ -231,16 +239,22 @@ class Decoder:
         Each step moves the rows on by one position. The caller writes the next tokens into the returned tensor.
         """
         size = self._padded_size(len(rows))
-        tokens, positions = np.zeros((2, size), np.int64)
+        tokens, positions, offsets = np.zeros((3, size), np.int64)
         tokens[: len(rows)] = [row.tokens[-1] for row in rows]
         positions[: len(rows)] = [row.position for row in rows]
+        if self._vision and self._vision.has_multimodal_rope:
+            for index, row in enumerate(rows):
+                if row.rotary_offset is None:
+                    row.rotary_offset = self._vision.rotary_offset(row.tokens)
+                offsets[index] = row.rotary_offset
         self.cache.arrange_states(rows)
         inputs = self._inputs
         if inputs is None:
-            return self._start_unfused_steps(rows, tokens, positions)
+            return self._start_unfused_steps(rows, tokens, positions, offsets)
         tables = page_tables(rows, (size, inputs.tables.shape[1]), self.cache.scratch_page)
         inputs.tokens[:size] = upload(tokens, self._device)
         inputs.positions[:size] = upload(positions, self._device)
+        inputs.offsets[:size] = upload(offsets, self._device)
         inputs.tables[:size] = upload(tables, self._device)
         captured = self._captured_processors
         step = captured.graphs if captured else self._graphs or self._fused_step
@@ -261,7 +275,7 @@ class Decoder:
         return captured.progress[:, : len(rows)].copy_(progress)
 
     def _start_unfused_steps(
-        self, rows: Sequence[DecodeRow], tokens: Ints, positions: Ints
+        self, rows: Sequence[DecodeRow], tokens: Ints, positions: Ints, offsets: Ints
     ) -> tuple[Tensor, Callable[[], StepOutputs]]:
         """Without CUDA's kernels, the positions and page tables stay on the host."""
         most_pages = max(len(row.pages) for row in rows)
@@ -272,7 +286,7 @@ class Decoder:
         def step() -> StepOutputs:
             current = positions + next(steps_taken)
             layout = BagStep(self.cache, self._dtype, tables, current)
-            return self._forward(device_tokens, upload(current, self._device), layout)
+            return self._forward(device_tokens, upload(current + offsets, self._device), layout)
 
         return device_tokens, step
 
@@ -282,12 +296,13 @@ class Decoder:
         tokens = self._inputs.tokens[:size]
         positions = self._inputs.positions[:size]
         tables = self._inputs.tables[:size]
-        outputs = self._forward(tokens, positions, FusedStep(self.cache, self._dtype, self._kernels, tables, positions))
+        layout = FusedStep(self.cache, self._dtype, self._kernels, tables, positions)
+        outputs = self._forward(tokens, positions + self._inputs.offsets[:size], layout)
         positions.add_(1)
         return outputs
 
-    def _forward(self, tokens: Tensor, positions: Tensor, layout: StepLayout) -> StepOutputs:
-        hidden = hidden_states(self._model, tokens, positions, layout)
+    def _forward(self, tokens: Tensor, rotary_positions: Tensor, layout: StepLayout) -> StepOutputs:
+        hidden = hidden_states(self._model, tokens, rotary_positions, layout)
         if not self._experts:
             return hidden, None
         routes = routes_of(self._choices)[:, None]
@@ -312,9 +327,9 @@ class Decoder:
         self._graphs = None
         self._processing_graphs = {}
         self._captured_with = []
-        tokens, positions = torch.zeros((2, rows), dtype=torch.int64, device=self._device)
+        tokens, positions, offsets = torch.zeros((3, rows), dtype=torch.int64, device=self._device)
         tables = torch.full((rows, width), self.cache.scratch_page, dtype=torch.int32, device=self._device)
-        self._inputs = StaticInputs(tokens, positions, tables)
+        self._inputs = StaticInputs(tokens, positions, offsets, tables)
         if self.mode.captured:
             torch.cuda.empty_cache()  # The allocator frees nothing during a capture, not even the last graphs' pool.
             self._graphs = Graphs(self._fused_step, self._graph_sizes(), self._device)

@@ -48,6 +48,12 @@ class Layout(Protocol):
         """Runs `mixer`, a recurrent layer such as Mamba's. `hidden` and the result are [tokens, width]."""
 
 
+class Images(Protocol):
+    """`Vision` in `vision.py`."""
+
+    def decoder_inputs(self, tree: Tree, nodes: Ints) -> dict[str, Any]: ...
+
+
 def tree_attention(model: Any) -> AbstractContextManager[None]:
     """Within it, the model attends through layouts. Outside it, the model keeps its own attention."""
     return attending_by(decoder_of(model).config, NAME)
@@ -72,6 +78,16 @@ def hidden_states(model: Any, tokens: Ints | Tensor, positions: Ints | Tensor, l
         positions = upload(positions, model.device)
     decoder = decoder_of(model)
     output = decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, rlplug_layout=layout)
+    hidden: Tensor = output.last_hidden_state[0]
+    return hidden
+
+
+def tree_states(model: Any, tree: Tree, nodes: Ints, layout: Layout, images: Images | None) -> Tensor:
+    """`hidden_states` for some nodes of a tree, which may hold images."""
+    if tree.tokens.min() >= 0:
+        return hidden_states(model, tree.tokens[nodes], tree.positions[nodes], layout)
+    assert images is not None
+    output = decoder_of(model)(**images.decoder_inputs(tree, nodes), use_cache=False, rlplug_layout=layout)
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 

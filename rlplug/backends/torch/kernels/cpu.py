@@ -20,8 +20,11 @@ from rlplug.backends.torch.kernels import native
 from rlplug.backends.torch.kernels.recomputation import without_recomputation
 from rlplug.backends.torch.kernels.scoring import Scoring
 from rlplug.backends.torch.kernels.substitution import Substitute, substituted
+from rlplug.backends.torch.towers import tower_modules
 
 LLAMA_LIKE = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+TOWER_ROWS = 1024
+"""The patches of a typical image, which a tower's weights are packed for."""
 
 
 class PackedWeights:
@@ -41,8 +44,11 @@ class PackedWeights:
 
         is_native = any(isinstance(forward, native.NativeBlock) for forward in self._forwards.values())
         already_packed = {module for block in self._forwards for module in block.modules()}
+        in_towers = {module for tower in tower_modules(model) for module in tower.modules()}  # They do not decode.
         for layer in model.modules():
-            if type(layer) is not nn.Linear or _has_custom_forward(layer) or layer in already_packed:
+            if type(layer) is not nn.Linear or _has_custom_forward(layer):
+                continue
+            if layer in already_packed or layer in in_towers:
                 continue
             # The C code computes `PANEL` outputs at a time.
             if is_native and layer is model.get_output_embeddings() and layer.out_features % native.PANEL == 0:
@@ -53,6 +59,15 @@ class PackedWeights:
     def active(self) -> AbstractContextManager[dict[nn.Module, Substitute]]:
         """Within it, the model computes with the packed weights. It yields each replaced module's substitute."""
         return substituted(self._model, self._forwards)
+
+
+def pack_frozen_linears(model: nn.Module, dtype: torch.dtype) -> None:
+    """For a frozen vision tower: its linear layers take oneDNN from now on."""
+    if not _has_onednn(dtype):
+        return
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            vars(layer)["forward"] = _PackedLinear([layer], TOWER_ROWS, dtype)
 
 
 class _PackedLinear:

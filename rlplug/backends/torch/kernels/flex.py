@@ -138,11 +138,12 @@ def block_mask(tree: Tree, nodes: Ints, window: int | None, device: torch.device
     ends = np.pad(tree.ends, (0, key_count - len(tree.tokens)))
     positions = np.pad(tree.positions, (0, key_count - len(tree.tokens)))
     window_starts = positions[nodes] - (window - 1) if window else np.zeros_like(nodes)
+    reach = tree.reach(nodes, window)  # Within Gemma's images, a query sees what the image's last node does.
 
-    query_blocks = nodes.reshape(-1, BLOCK)
+    query_blocks = reach.reshape(-1, BLOCK)
     # Each of these arrays of booleans is [query blocks, key blocks].
     any_seen = np.zeros((len(query_blocks), key_count // BLOCK), bool)
-    for index, queries in enumerate(query_blocks):
+    for index, queries in enumerate(nodes.reshape(-1, BLOCK)):
         any_seen[index, tree.keys(queries, window) // BLOCK] = True
     # A block is full if all its keys precede all its queries, have them as descendants, and lie in their windows.
     all_precede = np.arange(BLOCK - 1, key_count, BLOCK) <= query_blocks[:, :1]
@@ -151,7 +152,7 @@ def block_mask(tree: Tree, nodes: Ints, window: int | None, device: torch.device
     full = all_precede & all_reach & all_in_window
     partial = any_seen & ~full
 
-    node_of = upload(nodes, device)
+    node_of = upload(reach, device)
     window_start_of = upload(window_starts, device)
     end_of = upload(ends, device)
     position_of = upload(positions, device)
