@@ -84,6 +84,12 @@ class Sampler(Component, ABC):
     """Whether its log-probs include the temperature. Raw ones are accepted only at temperature 1."""
     own_weights: ClassVar[bool] = False
     """Whether it samples from a copy of the weights, which an update leaves alone. `trainer.overlap` needs that."""
+    concurrent: ClassVar[bool] = False
+    """Whether several threads may be in `sample` at once, and `refresh` may run meanwhile, as under `trainer.max_lag`.
+
+    Completions under way then go on with the new weights, and `sample` sets each turn's `versions`. A subclass that
+    overrides `sample` must set this again.
+    """
     runs_processors: ClassVar[bool] = False
     """Whether it follows `Sampling.processors`, and sets `Turn.processor_states`."""
 
@@ -97,7 +103,10 @@ class Sampler(Component, ABC):
         """A completion to each request, or None where it failed. All requests share a policy and a `Sampling`."""
 
     def refresh(self, runtime: Runtime) -> None:
-        """With `own_weights`, copies each policy's weights. Called whenever a policy's `version` may have changed."""
+        """With `own_weights`, copies each policy's weights. Called whenever a policy's `version` may have changed.
+
+        It runs on the trainer's thread, between updates. Once it returns, new requests get the new weights.
+        """
 
 
 @dataclass(kw_only=True)

@@ -221,6 +221,8 @@ class Turn(Request):
     `runtime.sample` stamps it. A turn that a generator builds itself has None until `runtime.rollout` stamps it.
     One that a selector builds outside any rollout gets 0, so it counts as old once the policy has been updated.
     """
+    versions: NDArray[np.int64] | None = None
+    """The version that sampled each token, if the weights changed in mid-completion. `version` is then the oldest."""
     episode: int | None = None
     """For an episode with several roots or branches: the number that all its turns share. See `Group.episodes`."""
     info: dict[str, Any] = field(default_factory=dict)
@@ -267,7 +269,7 @@ class Turn(Request):
     entropy: Floats | None = None
     """The policy's entropy before the step's first update, if a component needs it."""
     lag: int = 0
-    """Under `trainer.overlap`, the number of updates between sampling the turn and first training on it."""
+    """In asynchronous training, the updates between the turn's oldest token and the first step that trains on it."""
     advantages: Floats | None = None
     """One for each token."""
     weight: float = 1.0
@@ -277,6 +279,12 @@ class Turn(Request):
     def truncated(self) -> bool:
         """Whether the completion was cut off at `max_new_tokens`."""
         return self.stop is Stop.LENGTH
+
+    def token_versions(self) -> NDArray[np.int64]:
+        """For each token, how many updates the policy had taken when it was sampled."""
+        if self.versions is not None:
+            return self.versions
+        return np.full(len(self.ids), self.version or 0, np.int64)
 
     def path(self) -> list[Turn]:
         """This turn's ancestors, starting at the root, and then the turn itself."""

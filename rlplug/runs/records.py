@@ -128,6 +128,8 @@ def _turn_record(turn: Turn, parent: int | None, task_key: str) -> dict[str, Any
         record["sampled"] = False
     if turn.episode is not None:
         record["episode"] = turn.episode
+    if turn.versions is not None:
+        record["versions"] = turn.versions
     if turn.stem_length:
         record["stem_length"] = turn.stem_length
     if turn.processor_states is not None:

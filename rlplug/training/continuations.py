@@ -53,7 +53,12 @@ def joined(request: Continuation, rest: Turn, tokenizer: Tokenizer) -> Turn:
         elif name in of_source:  # A replayed stem has no top k.
             setattr(turn, name, np.concatenate([of_source[name][: request.stem_length], values])[: len(ids)])
     # A stem may come from earlier weights. The turn is then as stale as its oldest token.
-    turn.version = source.version if request.stem_length and source.version is not None else rest.version
+    stem_versions = source.token_versions()[: request.stem_length]
+    if source.version is None:
+        stem_versions[:] = rest.version
+    versions = np.concatenate([stem_versions, rest.token_versions()])[: len(ids)]
+    turn.version = int(versions.min())
+    turn.versions = versions if versions.max() > turn.version else None
     return turn
 
 

@@ -382,7 +382,7 @@ class LiveRuntime:
             turns |= self._sample_batch(batch)
 
         for turn in turns.values():
-            turn.version = self.policy(turn.policy).version
+            self._stamp_version(turn)
             self.count("tokens/generated", len(turn.ids))
             if not self.evaluating:
                 self._state.tokens += len(turn.ids)
@@ -390,6 +390,17 @@ class LiveRuntime:
             if isinstance(request, Continuation):
                 turns[request] = joined(request, turn, self._required_tokenizer())
         return [turns[request] for request in requests]
+
+    def _stamp_version(self, turn: Turn) -> None:
+        """Sets `version`, and keeps the sampler's `versions` only if they differ."""
+        if turn.versions is None:
+            turn.version = self.policy(turn.policy).version
+            return
+        versions = np.asarray(turn.versions, np.int64)
+        if versions.shape != (len(turn.ids),):
+            raise RlplugError(f"The {title(self.config.sampler)} must give Turn.versions one entry for each token.")
+        turn.version = int(versions.min())
+        turn.versions = versions if versions.max() > turn.version else None
 
     @cached_property
     def _sampler_top_k(self) -> int:
