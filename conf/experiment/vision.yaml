@@ -5,7 +5,7 @@ model:
     do_image_splitting: false
 task: colors
 trainer:
-  steps: 16
+  steps: 8
   prompts_per_step: 8
   lr: 2.0e-5
-  eval_every: 16
+  eval_every: 8

@@ -18,9 +18,9 @@ class Colors(TaskSource):
     # The defaults that this choice gives to other parts of the config.
     suggests = {"generator": {"max_new_tokens": 4}, "reward": {"exact": {"ignore_case": True}}}
 
-    pictures: int = option(48, at_least=1)
+    pictures: int = option(24, at_least=1)
     """How many pictures train. Each has four questions, which list the colours in different orders."""
-    held_out: int = option(64, at_least=0)
+    held_out: int = option(48, at_least=0)
     """How many other pictures are held out, each with one question."""
     shuffle_pictures: bool = False
     """A control: shuffles the pictures among the questions. A model that looks at them then falls to chance."""
