@@ -17,45 +17,52 @@ nav:
       - docs/tutorials/method.md
       - docs/tutorials/agent.md
       - docs/tutorials/paper.md
-  - How to:
+  - Train:
+      - docs/coming-from.md
       - docs/data.md
-      - docs/files.md
       - docs/conversations.md
+      # - docs/images.md
       - docs/rewards.md
+      - docs/code.md
+      - docs/backends.md
+      - docs/device-memory.md
+      - docs/teachers.md
+      - docs/environments.md
+      - docs/agents.md
+      - docs/resuming.md
+      - docs/failing-runs.md
+  - Scale up:
+      - docs/scaling.md
+      # - docs/vllm.md
+      # - docs/async.md
+  - Use the results:
+      - docs/export.md
+      - docs/viewer.md
+      - docs/trackers.md
       - docs/evaluation.md
       - docs/benchmarks.md
-      - docs/viewer.md
-      - docs/failing-runs.md
-      - docs/plugins.md
-      - docs/proving-ground.md
+  - Research:
       - docs/sweeps.md
-      - docs/forks.md
-      - docs/trackers.md
       - docs/figures.md
-      - docs/teachers.md
-      - docs/agents.md
-      - docs/code.md
-      - docs/environments.md
-      - docs/device-memory.md
-      - docs/scaling.md
-      - docs/export.md
-      - docs/coming-from.md
+      - docs/proving-ground.md
+      - docs/plugins.md
+      - docs/plugin-recipes.md
   - Reference:
-      - docs/glossary.md
       - docs/configuration.md
-      - docs/api.md
       - docs/methods.md
-      - docs/maxent.md
-      - docs/multiagent.md
-      - docs/memory.md
-      - docs/backends.md
       - docs/run-folder.md
+      - docs/glossary.md
       - docs/reference/components.md
       - docs/reference/api.md
       - docs/reference/commands.md
   - The project:
       - docs/performance.md
       - experiments/replications/README.md
-      - docs/architecture.md
       - CONTRIBUTING.md
+      - docs/architecture.md
+      - docs/internals/backends.md
+      - docs/internals/input.md
+      - docs/internals/stored-runs.md
+      - docs/internals/sandbox.md
+      - docs/internals/verification.md
       - CHANGELOG.md

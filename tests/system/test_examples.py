@@ -43,7 +43,7 @@ def test_it_is_short_public_and_in_the_manual(name):
     source = (ROOT / "docs/examples" / f"{name}.py").read_text()
     assert len(source.splitlines()) < 60
     assert not re.search(r"\._|(from|import) (rlplug\.(?!toolkit )|torch|mlx)", source)
-    assert f"(examples/{name}.py)" in (ROOT / "docs/plugins.md").read_text()
+    assert f"(examples/{name}.py)" in (ROOT / "docs/plugin-recipes.md").read_text()
 
 
 @pytest.mark.parametrize("name", [quick_if(name != "evolution", name) for name in NAMES])

@@ -1,4 +1,4 @@
-"""Rows, tokenizers and episodes. "Bug N" is the list in docs/memory.md."""
+"""Rows, tokenizers and episodes. "Bug N" is the list in docs/internals/verification.md."""
 
 import csv
 import json

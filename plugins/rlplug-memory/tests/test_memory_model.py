@@ -1,4 +1,4 @@
-"""The network: sampling, scoring and gradients. "Bug N" is the list in docs/memory.md."""
+"""The network: sampling, scoring and gradients. "Bug N" is the list in docs/internals/verification.md."""
 
 from dataclasses import replace
 

@@ -69,7 +69,7 @@ def test_the_right_program_passes_and_the_wrong_one_fails(reward, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENCES)
 def test_known_differences_in_which_the_right_program_fails_too(reward, name):
-    """`docs/code.md` lists each. Once one is mended, it belongs in `sandbox_pairs.txt`."""
+    """`docs/internals/sandbox.md` lists each. Once one is mended, it belongs in `sandbox_pairs.txt`."""
     right, wrong, tests = DIFFERENCES[name]
     cases = read_cases(Task("t", "p", data={"test": tests}), None)
     assert reward.grade(right, cases).score == reward.grade(wrong, cases).score == 0

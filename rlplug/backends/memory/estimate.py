@@ -1,7 +1,7 @@
 """Estimates the device memory that a job needs in one process, in bytes, for `plan.py`.
 
 `lower_bound` decides whether a job is refused. All the other estimates err on the high side. A figure that is called
-an *allowance* is a rough one, and counts no particular arrays. docs/device-memory.md compares the totals with measured
+an *allowance* is a rough one, and counts no particular arrays. docs/performance.md compares the totals with measured
 peaks.
 
 `ModelSize.count` is a model's number of parameters, and `in_blocks` the number in its transformer blocks' matrices.
