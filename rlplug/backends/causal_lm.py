@@ -30,7 +30,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class CausalLM(Pretrained):
-    """A causal language model from the Hugging Face hub or a folder."""
+    """A causal language model from the Hugging Face hub or a folder.
+
+    Dropout is always off, so that the policy which trains is the one that sampled.
+    """
 
     check_prompts: bool = True
     """False lets the chat template drop or rewrite the text of messages, for a template that is meant to."""

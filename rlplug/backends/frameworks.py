@@ -82,6 +82,7 @@ class Framework(Backend):
     )
 
     device: str = "auto"
+    """`auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The matmuls' type. auto is bf16 where the hardware has it, and fp16 on a V100 or T4. Trained weights are fp32."""
     rounding: Rounding = "unbiased"
@@ -89,7 +90,11 @@ class Framework(Backend):
     fast: bool = True
     """False takes the plain path: padded rows through the model's own forward pass."""
     memory_gb: float | None = option(None, above=0, finite=True)
-    """The device memory that the run plans with, for each process. By default, what is free."""
+    """The device memory that the run plans with, for each process. By default, what is free.
+
+    That is the recommended working set on a Mac, and the available RAM on a CPU. The plan uses 95% of it on CUDA, 85%
+    on a Mac and 75% on a CPU.
+    """
     gradient_checkpointing: bool | None = None
     """Computes each layer again in the backward pass. By default, only where the update would not fit otherwise."""
     head_chunk_mb: float | None = option(None, above=0, finite=True)

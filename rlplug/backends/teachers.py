@@ -32,6 +32,7 @@ class LocalTeacher(Teacher):
     model_options = ("name",)  # It may be a run or a checkpoint, which is first exported to a model's folder.
 
     name: str
+    """A hub name, a folder, or a run or checkpoint."""
     revision: str | None = None
     quantize: int = 0
     """Bits for the teacher's weights; 0 leaves them as they are."""
@@ -105,7 +106,10 @@ class SelfTeacher(Teacher):
     hint: str | None = "{privileged_context}"
     """Text that only the teacher reads, after the question. By default, the task's column `privileged_context`."""
     weights: Literal["start", "live", "ema"] = "start"
-    """Whether the teacher has the policy's starting weights, its current ones, or their exponential moving average."""
+    """Whether the teacher has the policy's starting weights, its current ones, or their exponential moving average.
+
+    The moving average is a further copy of the trained weights, in memory and in each checkpoint.
+    """
     rate: float = option(0.05, above=0, at_most=1)
     """Under "ema", the share of the way to the policy that the teacher moves after each optimiser step."""
 

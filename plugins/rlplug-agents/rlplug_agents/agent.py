@@ -35,7 +35,27 @@ PROVIDERS_KEYS = {
 
 @dataclass(kw_only=True)
 class Agent(EpisodeGenerator):
-    """Your own agent: `function(task, base_url)` points its client at that URL, and returns a reward or None."""
+    """Your own agent: `function(task, base_url)` points its client at that URL, and returns a reward or None.
+
+    Requests may use function tools, streaming and a token limit. Chat completions also serves `n`, `stop` and
+    `logprobs`. Responses serves `instructions`, `previous_response_id`, item references and `input_tokens`. Messages
+    serves `stop_sequences`, `thinking` blocks and `count_tokens`.
+
+    - A malformed tool call comes back as text. So do all of a completion's calls if it has more than
+      `tool_choice="none"` or `parallel_tool_calls=False` allow. `strict` is not enforced.
+    - If the last message is the assistant's, the completion continues it, unless the model itself has ended it.
+    - Reasoning comes back as `reasoning_content`, a reasoning item or a thinking block. It stays in the text if a
+      system or user message names a tag such as `<think>`.
+    - A stream comes all at once. Until then the connection is kept alive, so that a client's timeout does not expire.
+    - A request that exceeds the context or `max_turns`, or that the chat template cannot write, gets the status 400.
+      That fails only its episode.
+
+    An outage is a failed connection, an unknown host, or the status 401, 402, 407, 429, 502, 503, 521 to 523 or 529.
+    The episode is then played again, and a second outage stops the run. The run also stops if the function returns
+    without calling the model, or raises before its first call on 32 tasks in a row or on an evaluation task.
+
+    The tracing of `openai-agents` is off, unless you set `OPENAI_AGENTS_DISABLE_TRACING` yourself.
+    """
 
     gives_rewards = True  # It scores turns itself, so the tasks need no gold answers.
     locations = ("function",)  # A run stores this path as absolute, and notices when the file changes.

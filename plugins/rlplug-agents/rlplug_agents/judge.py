@@ -56,13 +56,26 @@ class Judgement:
 
 @dataclass(kw_only=True)
 class Judge(Reward):
-    """A model grades by a rubric, from 0 to 1: on any OpenAI-compatible server, or without `url` in this process."""
+    """A model grades by a rubric, from 0 to 1: on any OpenAI-compatible server, or without `url` in this process.
+
+    The judge sees the task's prompt, tools and answer, and the whole conversation without its reasoning, quoted as
+    JSON. It decodes greedily. Only a JSON object or a line such as `Score: 7` at the very end of its answer counts. Its
+    whole answer is stored as `info["judge/reasons"]`.
+
+    A generator of your own tells the judge what the policy saw through `Turn.info`: `prompt` and `tools` in the first
+    turn, if they are not the task's, and `response` for the messages that followed a turn.
+
+    A completion that the judge cannot grade, while it grades others, ranks last and counts in `reward/judge/failed`. If
+    that happens to every completion of a task and to a harmless one too, the task is unscored. A ranking that fails is
+    replaced by single scores, and counts in `reward/judge/unranked`. If the judge grades nothing, the run stops.
+    """
 
     free_text = ("rubric",)  # `${...}` in this option is plain text, and is not interpolated.
     may_change = ("url", "key_variable", "concurrency", "timeout", "retries", "wait")  # A resumed run may change these.
     model_options = ("model",)  # If `model` names a run or a checkpoint, rlplug exports it to a model's folder.
 
     model: str
+    """The judge's name on the server. Without `url`, a model of any family to load on the run's back end."""
     rubric: str | list[str]
     """Text, for a score up to `scale`. Or a list of criteria, each of which gets one of `choices`."""
     url: str | None = None
@@ -70,6 +83,7 @@ class Judge(Reward):
     mode: Literal["single", "rank"] = "single"
     """With rank, the judge orders a group's completions, shuffled and then reversed."""
     scale: int = option(10, at_least=1)
+    """The highest score for a rubric that is text. The reward is the score divided by this."""
     choices: list[str] = field(default_factory=lambda: ["no", "yes"])
     """The answers to a criterion, from worst to best."""
     weights: list[float] = field(default_factory=list, metadata={"finite": True})
@@ -83,10 +97,16 @@ class Judge(Reward):
     request_kwargs: dict[str, object] = field(default_factory=dict)
     """Override the request's fields. None removes one."""
     key_variable: str | None = None
-    """The environment variable that holds the API key. Without it, only OpenAI's server gets `OPENAI_API_KEY`."""
+    """The environment variable that holds the API key. Without it, only OpenAI's server gets `OPENAI_API_KEY`.
+
+    If `OPENAI_BASE_URL` is set, that server gets it instead.
+    """
     concurrency: int = option(16, at_least=1)
+    """Requests at a time."""
     timeout: float = option(600.0, above=0)
+    """Seconds for one request."""
     retries: int = option(3, at_least=0)
+    """Further attempts at a request that fails."""
     wait: float = option(1.0, at_least=0, finite=True)
     """Seconds before the first retry."""
 

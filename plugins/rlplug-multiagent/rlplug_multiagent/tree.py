@@ -19,7 +19,12 @@ STAND_IN = "\a"
 
 @dataclass
 class Tree(Generator):
-    """Roles that speak in turn. Each samples its fan-out of completions for every completion of the one before."""
+    """Roles that speak in turn. Each samples its fan-out of completions for every completion of the one before.
+
+    Each role's user message is `Problem:` with the task's question, and then `Context:` with the earlier outputs. A
+    task's own system message follows the role's. A task is dropped before the run if the earlier outputs, at their
+    longest, could make a role's prompt too long. A turn's reward is the mean return of the scored episodes through it.
+    """
 
     free_text = ("roles",)  # `${...}` in this option is plain text, and is not interpolated.
 

@@ -24,22 +24,36 @@ class Pretrained(Model):
     """Whether no weight trains, as in a teacher or a reference."""
 
     name: str = DEFAULT_MODEL
+    """A hub name, a folder with safetensors weights, or a run or checkpoint to start from."""
     revision: str | None = None
+    """A branch, tag or commit of a model on the hub."""
     lora: LoRA = field(default_factory=LoRA)
     quantize: int = 0
-    """Bits for the frozen weights under an adapter; 0 leaves them as they are."""
+    """Bits for the frozen weights under an adapter; 0 leaves them as they are.
+
+    torch takes 4 (NF4, with the extra `quantize`), and MLX takes 2 to 6 or 8.
+    """
     adapter: str | None = None
-    """A PEFT adapter to train on. It brings its own rank, scale and layers."""
+    """A PEFT adapter to train on. It brings its own rank, scale and layers.
+
+    DoRA, per-layer ranks and extra trained modules are refused. The KL reference is the starting adapter.
+    """
     reference: str | None = None
     """A model with the same vocabulary to measure KL from, in place of the starting policy."""
     trust_remote_code: bool = False
+    """Allows the model's own Python code to run."""
     adapter_revision: str | None = None
+    """A branch, tag or commit of an adapter on the hub."""
     adapter_fits: bool = False
     """Declares that `name` is the adapter's base model, although the adapter's config calls that something else."""
     router: Literal["auto", "frozen", "trained"] = "auto"
     """Whether a mixture of experts' routers train. With auto they do in full training, and not under an adapter."""
     router_replay: bool = False
-    """In a mixture of experts, the trainer sends each token to the experts that the sampler chose for it."""
+    """In a mixture of experts, the trainer sends each token to the experts that the sampler chose for it.
+
+    In 16 bits, rounding can make the sampler and the trainer choose different experts, which `routing/mismatch` counts.
+    Replay needs `sampler=local`, the fast path and one process. The router keeps its gradient.
+    """
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     """Settings for transformers' processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
     train_vision: bool = False

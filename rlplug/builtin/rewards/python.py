@@ -17,14 +17,32 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class Python(SlowReward):
-    """Your own function, FILE.py:NAME or module:NAME, as written for TRL, verl or OpenRLHF."""
+    """Your own function, FILE.py:NAME or module:NAME, as written for TRL, verl or OpenRLHF.
+
+    The function may be `async`, and may return lists, arrays or tensors. It gets only the keywords that it names,
+    unless it takes `**kwargs`. Its file may use relative imports and process pools. Its metrics are logged under
+    `reward/NAME/`, or under `reward/NAME/extra/` if rlplug has one of that name.
+
+    It runs in worker processes, and one that times out is killed. The batch is then scored again in smaller parts, so a
+    hang costs only its own score. More than 16 timeouts in a row stop the run. A function object that is passed to
+    `rlplug.train` runs in the trainer's process, where a timeout can interrupt it only on the main thread. If it then
+    swallows every exception for 10 seconds, the trainer's process ends.
+    """
 
     locations = ("function",)  # A run stores the file's absolute path, and notices when its content changes.
 
     timeout: float = option(120.0, at_least=0)
     """Seconds for one call. With 0 there is no limit, and no worker process."""
     function: str | Callable[..., Any]
+    """FILE.py:NAME or module:NAME of the function, or of a factory or class that makes it."""
     style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
+    """Whose signature it has. `trl` is called once a batch with `prompts`, `completions`, `completion_ids`,
+    `trainer_state`, `log_metric`, `log_extra` and a list for each column. `verl` is called once a sample with
+    `data_source`, `solution_str`, `ground_truth` and `extra_info`, and returns a number or a dictionary with `score`.
+    `verl_batch` has those names in the plural. `openrlhf` gets lists of one query, prompt and label, and returns
+    `rewards`, `scores` and `extra_logs`. `mlx_lm_lora` gets `prompts`, `completions`, `answer` and `types`. `answer`,
+    `ground_truth` and the label are the row's own cells of those names, or else the task's answer.
+    """
     kwargs: dict[str, object] = field(default_factory=dict)
     """Further keyword arguments, like verl's `reward_kwargs`, or the arguments of a factory.
 

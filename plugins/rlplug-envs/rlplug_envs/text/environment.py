@@ -20,7 +20,15 @@ COLUMN = "environment"
 
 @dataclass(kw_only=True)
 class Environment(ToolUse):
-    """A class written for TRL's `environment_factory`: `reset`, perhaps `get_reward`, and other methods as tools."""
+    """A class written for TRL's `environment_factory`: `reset`, perhaps `get_reward`, and other methods as tools.
+
+    `reset(**row)` gets the task's columns, and any text that it returns is appended to the last message. An instance
+    serves later episodes too. If its process is lost, it is rebuilt by repeating its episode's calls with the same
+    seeds.
+
+    Unlike in TRL, a reward function's `environments` are copies of the instances' attributes and properties, as plain
+    data and without methods. A tool's result that is not text is shown as JSON, and its exception as `Error: ...`.
+    """
 
     gives_rewards = True  # It scores turns itself, so the tasks need no gold answers.
     locations = ("env",)  # A run stores these paths as absolute, and notices when a file changes.

@@ -19,7 +19,11 @@ SECONDS_BETWEEN_TRIES = 0.1
 
 @dataclass(kw_only=True)
 class OpenEnv(ChainGenerator):
-    """Conversations with an OpenEnv server: each completion is an action, and each observation a user's message."""
+    """Conversations with an OpenEnv server: each completion is an action, and each observation a user's message.
+
+    Each episode has a WebSocket of its own. If the server holds fewer sessions than there are episodes, they take
+    turns. An invalid action goes back to the model as an error, and any other failure of the server ends the run.
+    """
 
     gives_rewards = True  # It scores turns itself, so the tasks need no gold answers.
     # The checks that `rlplug check` skips for this class, and why.
@@ -27,6 +31,7 @@ class OpenEnv(ChainGenerator):
     may_change = ("url",)  # A resumed run may change this.
 
     url: str = "http://127.0.0.1:8000"
+    """The server's address."""
     action_key: str | None = None
     """The action's field that takes the text. By default its only one, and else the completion must be JSON."""
     observation_key: str | None = None

@@ -37,6 +37,7 @@ class ToolUse(ChainGenerator):
     max_calls: int = option(4, at_least=1)
     """The calls that are run in one turn."""
     max_result_chars: int = option(1000, at_least=1)
+    """A longer result is cut, and marked so."""
     timeout: float = option(10.0, above=0)
     max_timeouts: int = option(3, at_least=0)
     """So many timeouts of one tool in a row go back to the model as errors. One more ends the run."""
@@ -197,7 +198,20 @@ class ToolUse(ChainGenerator):
 
 @dataclass(kw_only=True)
 class Tools(ToolUse):
-    """The model calls your Python functions and reads their results, until it answers without a call."""
+    """The model calls your Python functions and reads their results, until it answers without a call.
+
+    A tool's type hints may be `str`, `int`, `float`, `bool`, `list`, `dict`, `Literal` and unions. All episodes share
+    one process, so a tool should keep no state. A row with a `tools` column gets only those tools.
+
+    Calls within reasoning or in the last allowed turn are not run. An episode that ends on a call has given no answer,
+    so rewards see an empty text, and `info["unanswered"]` keeps its words.
+
+    A plain tool that overruns `timeout` is ended with its process, and the other calls are made again in a new one. An
+    `async` tool is cancelled. One in a thread runs on until the process is replaced after the rollout.
+
+    It logs `tools/calls`, and the shares `tools/ok`, `tools/malformed`, `tools/error` and `tools/timeout`. A turn's
+    `info` has the `response` to it and its `tool_outcomes`.
+    """
 
     locations = ("functions",)  # A run stores these paths as absolute, and notices when a file changes.
 
