@@ -27,6 +27,18 @@ class Processor(Component, ABC):
 
     `advance` and `process` may run in a CUDA graph. They must be pure, treat each row alone, and use only operators,
     `xp`, and arrays from `bind`. Rows that pad a batch begin in state 0, and may advance by any token.
+
+    A processor is part of the policy. The trainer, the reference, a local teacher and every `Query` apply it at the
+    recorded states, so a forced token has the log-prob 0 and no gradient. It still counts in lengths and in the loss's
+    denominator. Given text is not processed. Each turn of a dialogue starts anew, and a continuation goes on from its
+    stem.
+
+    If `process` reads the logits, as min-p does, each of those models applies it to its own logits, and keeps the
+    sampled token even where it would be ruled out. A KL between distributions of different supports is huge, so GKD
+    then needs a `loss.beta` strictly between 0 and 1. The logits may already hold -inf from an earlier processor.
+
+    A processor that reads a value on the host runs after the CUDA graph instead, with a warning. To process only some
+    requests, give a generator an option that is a `Processor`, and put its `signature` in their `Sampling.processors`.
     """
 
     kind = "processor"

@@ -49,7 +49,11 @@ class Query:
     states: bool = False
     """Gives the "states" that make up `Distributions`."""
     functions: Mapping[str, LogitsFunction] = field(default_factory=dict)
-    """Gives each function's result under its name: [tokens] or [tokens, k]."""
+    """Gives each function's result under its name: [tokens] or [tokens, k].
+
+    A function gets float32 `logits` and `logprobs`, [tokens, vocabulary], and `xp`. A token that a processor has ruled
+    out has the logit -10,000. Leave such tokens out of any sum that is not weighted by probabilities.
+    """
     layers: Sequence[int] = ()
     """Gives "layer_N", [tokens, hidden size]: the output of block N at the position that predicts each token.
 

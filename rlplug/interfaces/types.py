@@ -496,6 +496,10 @@ class Needs:
     critics: int = 0
     """How many critics it will get from `runtime.critic`, so that `Model.plan_memory` leaves room for them."""
     sampler_top_k: int = 0
-    """At least so many columns in `Turn.sampler_top_ids` and `Turn.sampler_top_logprobs`, for turns that train."""
+    """At least so many columns in `Turn.sampler_top_ids` and `Turn.sampler_top_logprobs`, for turns that train.
+
+    Rollout files do not hold them, so `generator=replay` is refused. A vLLM server needs `--max-logprobs` of at least
+    this.
+    """
     frozen_copies: int = 0
     """How many copies it will get from `runtime.frozen_copy`, which the memory plan counts too."""

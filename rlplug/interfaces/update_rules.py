@@ -14,6 +14,9 @@ class UpdateRule(Component):
 
     Whatever the rule, `settings` has the type `AdamW`. That class is no optimiser: it only holds hyperparameters, such
     as `lr`, `betas` and `weight_decay`.
+
+    The optimiser is stepped without a closure. Checkpoints save its `state_dict()` in torch and its `state` in MLX,
+    which may hold arrays, numbers and strings. Keep no changing state on the rule itself.
     """
 
     kind = "optimizer"

@@ -23,7 +23,10 @@ from rlplug.builtin.generators.sample import sampling_like
 
 @dataclass(kw_only=True)
 class Given(Generator):
-    """For SFT: the data set's own completion, or else its answer. Each assistant message becomes a turn."""
+    """For SFT: the data set's own completion, or else its answer. Each assistant message becomes a turn.
+
+    While `on_policy` is 0, a teacher is compared with the policy at temperature 1.
+    """
 
     # The defaults that this choice gives to other parts of the config.
     suggests = {"task": {"row_type": "completion"}}

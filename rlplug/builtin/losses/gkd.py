@@ -8,7 +8,10 @@ from rlplug.toolkit import log_teacher_kl, top_k_jsd
 
 @dataclass
 class GKD(Loss):
-    """The divergence from a teacher's next-token distribution at each token (Agarwal et al. 2024, arXiv:2306.13649)."""
+    """The divergence from a teacher's next-token distribution at each token (Agarwal et al. 2024, arXiv:2306.13649).
+
+    On the fast path, memory does not grow with tokens * vocabulary, since logits are made in chunks from hidden states.
+    """
 
     # The checks that `rlplug check` skips for this class, and why.
     exempt = {"direction": "it reads no advantages"}

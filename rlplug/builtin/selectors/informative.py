@@ -14,6 +14,8 @@ class Informative(Filter):
     """DAPO's dynamic sampling: drops tied groups, and samples more to fill the batch (arXiv:2503.14476).
 
     A group is tied if all its episodes have the same score, so that their advantages are 0.
+
+    It drops no given text, and nothing under a method that learns from tied groups, such as distillation.
     """
 
     score: str | None = None
