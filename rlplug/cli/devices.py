@@ -1,9 +1,6 @@
 """Gives GPUs to a sweep's jobs, which neither joblib nor Slurm does by default."""
 
 import fcntl
-import os
-import shutil
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -11,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.interfaces.keys import flatten
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from rlplug.toolkit.gpus import VISIBLE, visible_gpus
 
 
 def wants_a_gpu(job: Mapping[str, Any]) -> bool:
@@ -33,7 +29,7 @@ def own_gpu(job: Mapping[str, Any], sweep: Path) -> Iterator[dict[str, str]]:
     A job whose config names a GPU by its number sees them all.
     """
     names_a_gpu = any(str(value).startswith("cuda:") for value in flatten(job).values())
-    gpus = _visible_gpus() if wants_a_gpu(job) and not names_a_gpu else []
+    gpus = visible_gpus() if wants_a_gpu(job) and not names_a_gpu else []
     if len(gpus) < 2:
         yield {}
         return
@@ -48,13 +44,3 @@ def own_gpu(job: Mapping[str, Any], sweep: Path) -> Iterator[dict[str, str]]:
                 continue
             yield {VISIBLE: gpus[slot % len(gpus)]}
             return
-
-
-def _visible_gpus() -> list[str]:
-    """The GPUs' ids for CUDA_VISIBLE_DEVICES. It avoids torch, which takes seconds to import and holds GPU memory."""
-    if VISIBLE in os.environ:
-        return [name.strip() for name in os.environ[VISIBLE].split(",") if name.strip()]
-    if not shutil.which("nvidia-smi"):
-        return []
-    done = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return done.stdout.split() if done.returncode == 0 else []  # It fails where there is no driver, and so no GPU.

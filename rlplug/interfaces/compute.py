@@ -108,6 +108,10 @@ class Sampler(Component, ABC):
         It runs on the trainer's thread, between updates. Once it returns, new requests get the new weights.
         """
 
+    def device_share(self, config: Any, free_bytes: float) -> float:
+        """The share of the trainer's device that another process will take for it. The memory plan leaves that free."""
+        return 0.0
+
 
 @dataclass(kw_only=True)
 class Backend(Component, ABC):

@@ -149,6 +149,13 @@ def iter_in_threads(
         stop.set()
 
 
+def result_of(future: Future[T]) -> T:
+    """`future.result()`, but a signal that stops the run need not wait for it."""
+    if threading.current_thread() is threading.main_thread():
+        _wait_for([future])
+    return future.result()
+
+
 def _wait_for(futures: list[Future[T]]) -> None:
     while wait(futures, timeout=0.1).not_done:
         poll()

@@ -1,7 +1,7 @@
 """Helpers for plugins, as public as the names in `rlplug`."""
 
 from rlplug.interfaces.errors import unknown
-from rlplug.interfaces.interrupts import in_threads
+from rlplug.interfaces.interrupts import in_threads, result_of
 from rlplug.interfaces.replies import MalformedCall, ParsedReply, ToolCall
 from rlplug.interfaces.secrets import mask_secrets
 from rlplug.interfaces.teachers import hinted_prompt
@@ -16,6 +16,7 @@ from rlplug.toolkit.divergences import generalised_jsd, log_teacher_kl, top_k_js
 from rlplug.toolkit.episode_generator import EpisodeGenerator
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.global_random import seed_globals, with_own_random_state
+from rlplug.toolkit.gpus import visible_gpus
 from rlplug.toolkit.http import HttpError, request_json
 from rlplug.toolkit.image_tags import cut_text, data_uri, images_in, openai_content, with_its_images, without_images
 from rlplug.toolkit.image_values import is_image_part, read_image
@@ -91,12 +92,14 @@ __all__ = [
     "read_rollouts",
     "read_tools",
     "request_json",
+    "result_of",
     "seed_globals",
     "tagged_answer",
     "template_obstacle",
     "tool_calls_of",
     "top_k_jsd",
     "unknown",
+    "visible_gpus",
     "with_its_images",
     "with_own_random_state",
     "with_retries",

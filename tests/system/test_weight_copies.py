@@ -138,11 +138,11 @@ def test_an_edit_is_exported_for_vllm(start, tmp_path):
     from rlplug_vllm.weights import WeightExports
 
     runtime = start()
-    exports = WeightExports(tmp_path / "exports")
-    exports.update("default", runtime)
+    exports = WeightExports(tmp_path / "exports", runtime.config)
+    exports.update(runtime)
     with runtime.policy("default").edit_weights() as module:
         module.model.norm.weight.fill_(7)
-    exports.update("default", runtime)
+    exports.update(runtime)
     assert (load_file(exports.latest["default"].folder / "model.safetensors")["model.norm.weight"] == 7).all()
 
 

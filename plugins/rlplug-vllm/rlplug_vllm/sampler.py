@@ -1,34 +1,28 @@
-"""`sampler=vllm`: spreads a rollout's requests over vLLM servers, and keeps their weights up to date."""
+"""`sampler=vllm`: samples from vLLM servers, which it can start, and keeps their weights up to date."""
 
 import logging
+import os
 import re
+import shutil
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from rlplug import (
-    Config,
-    Request,
-    RlplugError,
-    Runtime,
-    Sampler,
-    Sampling,
-    Stop,
-    Task,
-    Tokenizer,
-    Turn,
-    hookimpl,
-    option,
-)
-from rlplug.toolkit import Unavailable, in_threads, with_retries
-from rlplug_vllm.server import Server
-from rlplug_vllm.weights import WeightExports
+from rlplug import Config, Request, RlplugError, Runtime, Sampler, Sampling, Task, Turn, hookimpl, option
+from rlplug.toolkit import result_of
+from rlplug_vllm import launch
+from rlplug_vllm.pool import Pool
+from rlplug_vllm.process import ServerProcess
+from rlplug_vllm.server import Limits, Server
+from rlplug_vllm.weights import ExportedWeights, WeightExports
 
 logger = logging.getLogger("rlplug.vllm")
+DEFAULT_URL = "http://127.0.0.1:8000"
+START_OPTIONS = ("python", "servers", "gpus_per_server", "gpu_memory", "flags", "start_timeout")
 
 
 @dataclass
@@ -38,27 +32,46 @@ class VLLM(Sampler):
     # Its log-probs include the temperature. `_check_logprobs_mode` refuses a server on which they do not.
     logprobs_mode = "processed"
     own_weights = True  # The servers hold a copy of the weights, so sampling may overlap an update.
+    concurrent = True
     # A default for the loss: importance weights correct for the gap between vLLM's log-probs and the trainer's.
     suggests = {"loss": {"mismatch": {"mode": "token_truncate"}}}
     # The checks that `rlplug check` skips for this class, and why.
     exempt = dict.fromkeys(("logprobs", "state"), "it needs a running server")
 
-    may_change = ("url", "weights_dir", "max_requests", "timeout", "wait", "max_gap")  # A resumed run may change these.
+    # A resumed run may change these.
+    may_change = ("url", "weights_dir", "max_requests", "timeout", "wait", "max_gap", "start", *START_OPTIONS)
 
-    url: list[str] = field(default_factory=lambda: ["http://127.0.0.1:8000"])
-    """The address of each server."""
+    url: list[str] = field(default_factory=lambda: [DEFAULT_URL])
+    """The address of each server that you have started. Their key is read from VLLM_API_KEY."""
     weights_dir: Path | None = None
-    """A folder that the servers see under the same path. By default, the run's."""
+    """A folder that the servers see under the same path. By default, the run's. /dev/shm is fastest."""
     max_requests: int = option(256, at_least=1)
     """The most requests in flight at each server."""
     timeout: float = option(600.0, above=0)
-    """Seconds to wait for one request."""
+    """Seconds for which a server may finish none of its requests. Time in its queue does not count."""
     wait: float = option(1.0, at_least=0, finite=True)
     """Seconds before the first retry. It doubles for each further one."""
     max_gap: float = option(0.5, above=0)
     """The run stops if a server's log-probs differ from the trainer's by more than this on average."""
-    _closed: bool = field(default=False, init=False, repr=False)
-    _servers: list[Server] = field(default_factory=list, init=False, repr=False)
+    start: bool = False
+    """Starts the servers on the GPUs that the trainer leaves, replaces any that dies, and ends them with the run."""
+    python: str | None = None
+    """With `start`, the environment that has vLLM, or its Python. By default, the run's own."""
+    servers: int | None = option(None, at_least=1)
+    """With `start`, how many. By default, as many as the GPUs allow, or one on a CPU."""
+    gpus_per_server: int = option(1, at_least=1)
+    """With `start`, the size of each server's tensor parallelism."""
+    gpu_memory: float | None = option(None, above=0, at_most=1)
+    """With `start`, a server's share of its GPU. By default 0.85, or on the trainer's GPU, its weights and 0.2."""
+    flags: list[str] = field(default_factory=list)
+    """With `start`, further arguments for vLLM, such as `[--enforce-eager]`. They override the run's."""
+    start_timeout: float = option(1800.0, above=0)
+    """With `start`, seconds to wait for a server to load and compile its model."""
+
+    _exports: WeightExports | None = field(default=None, init=False, repr=False)
+    _pool: Pool | None = field(default=None, init=False, repr=False)
+    _processes: list[ServerProcess] = field(default_factory=list, init=False, repr=False)
+    _planned_share: float | None = field(default=None, init=False, repr=False)
 
     def check(self, config: Config) -> None:
         if not self.url or not all(re.fullmatch(r"https?://[^@?]+(?<!/v1)(?<!/v1/)", url) for url in self.url):
@@ -67,38 +80,72 @@ class VLLM(Sampler):
             )
         if len(config.generator.policies()) > 1 and not config.model.has_adapter:
             raise RlplugError("A vLLM server holds one model. For several policies, set model.lora.rank.")
+        if not self.start:
+            return
+        if self.url != [DEFAULT_URL]:
+            raise RlplugError("With sampler.start=true, the run chooses its servers' addresses. Remove sampler.url.")
+        for flag in self.flags:
+            name = flag.partition("=")[0].replace("_", "-")
+            if name in launch.OWN_FLAGS:
+                raise RlplugError(f"The run sets vLLM's {name} itself. Remove it from sampler.flags.")
+        launch.logprobs_mode(config)
+
+    def device_share(self, config: Config, free_bytes: float) -> float:
+        if not self.start:
+            return 0.0
+        launch.interpreter(self.python)  # So that a missing vLLM is refused before the weights load.
+        if not launch.place(config, self.servers, self.gpus_per_server).shared:
+            return 0.0
+        self._planned_share = self.gpu_memory or launch.shared_gpu_share(config, self.gpus_per_server, free_bytes)
+        return self._planned_share
 
     def setup(self, runtime: Runtime) -> None:
         if runtime.tokenizer is None:
             raise RlplugError("sampler=vllm serves only language models. Use sampler=local.")
-        self._tokenizer: Tokenizer = runtime.tokenizer
-        self._closed = False
         parent = (self.weights_dir or runtime.run_dir).expanduser().resolve()
         run_hash = zlib.crc32(bytes(runtime.run_dir.resolve()))  # Several runs may share `weights_dir`.
-        self._exports = WeightExports(parent / f".weights-{run_hash:08x}")
-        self._servers = [Server(url, self.timeout) for url in self.url]
+        self._exports = WeightExports(parent / f".weights-{run_hash:08x}", runtime.config)
+        self._pool = None
+        self._processes = []
+        self._sending: Future[list[None]] | None = None
+        self._outdated: list[ExportedWeights] = []
 
     def close(self) -> None:
-        self._closed = True  # After a signal or under trainer.overlap, requests may still be queued.
-        for server in self._servers:
-            try:
-                for policy in list(server.loaded):
-                    server.unload(policy)
-            except Unavailable as error:  # Only a warning, so as not to hide why the run is ending.
-                logger.warning("An adapter is left on a vLLM server (%s).", error)
-        if self._servers:
-            self._exports.clear()
+        exports, self._exports = self._exports, None
+        if exports is None:
+            return
+        try:
+            if self._pool:
+                self._pool.close()
+        finally:
+            for process in self._processes:
+                process.terminate()
+            for process in self._processes:
+                process.wait()
+            exports.clear()
 
     def refresh(self, runtime: Runtime) -> None:
-        """Sends each policy's weights to every server. The first time, it also checks the servers' log-probs."""
-        for policy in runtime.config.generator.policies():
-            is_first = policy not in self._exports.latest
-            self._exports.update(policy, runtime)
-            if is_first:  # The check runs the trainer's model, which must stay on this thread.
-                compare = partial(self._compare_with_trainer, policy, runtime)
-                self._on_each_server(compare, policy, runtime, parallel=False)
-            else:
-                self._on_each_server(work=None, policy=policy, runtime=runtime)
+        """Exports the policies that have changed. The servers load them in the background, before any new request.
+
+        The first time, it starts the servers and checks them.
+        """
+        assert self._exports is not None
+        if not self._exports.changed(runtime):
+            return
+        if self._sending:
+            result_of(self._sending)
+        for weights in self._outdated:
+            shutil.rmtree(weights.folder)
+        self._outdated = self._exports.update(runtime)
+        if self._pool:
+            self._sending = self._pool.update()
+            return
+        self._pool = self._new_pool(runtime, self._exports)
+        result_of(self._pool.update())
+        for server in self._pool.servers:
+            self._check_length(server, runtime)
+            for policy in self._exports.latest:
+                self._compare_with_trainer(self._pool, server, policy, runtime)
 
     @hookimpl
     def rlplug_step_end(self, metrics: Mapping[str, float]) -> None:
@@ -115,86 +162,69 @@ class VLLM(Sampler):
             )
 
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
-        if 0 < requests[0].sampling.temperature < 0.01:
+        assert self._pool is not None, "the core calls `refresh` first"
+        sampling = requests[0].sampling
+        if 0 < sampling.temperature < 0.01:
             raise RlplugError("vLLM raises temperatures below 0.01 to that. Use 0, or at least 0.01.")
-        shares = self._assign(requests)
-        turns: dict[Request, Turn] = {}  # Filled as replies arrive, so that a retry asks only for what is missing.
+        # Evaluation trains on no log-prob, so it may combine a temperature with top-p on any server.
+        if not runtime.evaluating:
+            for server in self._pool.servers:
+                self._check_logprobs_mode(server, sampling)
+        turns = self._pool.sample(requests)
+        for name, count in self._pool.take_counts().items():
+            if count:
+                runtime.count(name, count)
+        return turns
 
-        def ask(server: Server, request: Request) -> None:
-            if self._closed:
-                raise RlplugError("The run has ended.")
-            turns[request] = self._reply(server, request)
+    def _new_pool(self, runtime: Runtime, exports: WeightExports) -> Pool:
+        assert runtime.tokenizer is not None
+        if self.start:
+            self._processes = self._new_processes(runtime, exports)
+        sources = self._processes or self.url
+        limits = Limits(len(sources), self.max_requests, self.timeout, self.start_timeout, self.retries, self.wait)
+        return Pool([Server(source, exports, limits) for source in sources], runtime.tokenizer)
 
-        def sample_share(server: Server) -> None:
-            # Evaluation trains on no log-prob, so it may combine a temperature with top-p on any server.
-            if not runtime.evaluating:
-                self._check_logprobs_mode(server, requests[0].sampling)
-            unanswered = [request for request in shares[server] if request not in turns]
-            in_threads(partial(ask, server), unanswered, threads=self.max_requests)
+    def _new_processes(self, runtime: Runtime, exports: WeightExports) -> list[ServerProcess]:
+        config = runtime.config
+        python = launch.interpreter(self.python)
+        placement = launch.place(config, self.servers, self.gpus_per_server)
+        # Whole weights start from the export, which may be laid out or quantised otherwise than the base model.
+        model = config.model.folder.absolute() if config.model.has_adapter else exports.current_model
+        command = [python, "-m", launch.ENTRY_POINT, *launch.flags(config, model, list(exports.latest.values()))]
+        command += ["--tensor-parallel-size", str(self.gpus_per_server)]
+        where = "the CPU"
+        if placement.gpus[0]:
+            share = self.gpu_memory or (self._planned_share if placement.shared else launch.OWN_GPU_SHARE)
+            if share is None:
+                raise RlplugError("vLLM must share the trainer's GPU. Set sampler.gpu_memory to its share of it.")
+            command += ["--gpu-memory-utilization", str(share)]
+            whose = "the trainer's" if placement.shared else "its own"
+            where = f"{share:.0%} of {whose} GPU" + ("s" if self.gpus_per_server > 1 else "")
+        logs = runtime.run_dir.absolute() / "vllm"
+        count = len(placement.gpus)
+        servers = "a vLLM server" if count == 1 else f"{count} vLLM servers, each"
+        logger.info("Starting %s on %s. The logs are in %s.", servers, where, logs)
+        processes = []
+        for index, gpus in enumerate(placement.gpus):
+            environment = launch.environment(os.environ, python, gpus)
+            processes.append(ServerProcess([*command, *self.flags], environment, logs / f"server-{index}.log"))
+        return processes
 
-        self._on_each_server(sample_share, requests[0].policy, runtime)
-        return [turns[request] for request in requests]
-
-    def _assign(self, requests: Sequence[Request]) -> dict[Server, list[Request]]:
-        """Assigns prompts round-robin. All of a prompt's completions go to one server, to hit its prefix cache."""
-        shares: dict[Server, list[Request]] = {server: [] for server in self._servers}
-        server_of: dict[tuple[int, ...], Server] = {}
-        for request in requests:
-            prompt = tuple(request.prompt_ids)
-            if prompt not in server_of:
-                server_of[prompt] = self._servers[len(server_of) % len(self._servers)]
-            shares[server_of[prompt]].append(request)
-        return shares
-
-    def _on_each_server(
-        self, work: Callable[[Server], None] | None, policy: str, runtime: Runtime, parallel: bool = True
-    ) -> None:
-        """Gives each server the policy's weights if it may lack them, and then calls `work`. Both are retried."""
-
-        def attempt(server: Server, failures: int) -> None:
-            if failures:  # It may have restarted, and lost the weights.
-                server.loaded.clear()
-                server.check_alive()
-            server.load(policy, self._exports.latest[policy], partial(self._exports.base, runtime))
-            if work:
-                work(server)
-
-        def count_retries(server: Server) -> int:
-            try:
-                _, retries = with_retries(partial(attempt, server), self.retries, self.wait)
-            except Unavailable as error:
-                server.loaded.clear()
-                raise RlplugError(
-                    f"vLLM failed {1 + self.retries} times in a row ({error}). Start the server as the manual says, "
-                    "and continue with resume=true."
-                ) from error
-            return retries
-
-        if parallel:
-            retries = in_threads(count_retries, self._servers)
-        else:
-            retries = [count_retries(server) for server in self._servers]
-        if any(retries):
-            runtime.count("sampler/retries", sum(retries))
-
-    def _reply(self, server: Server, request: Request) -> Turn:
-        end_ids = sorted(self._tokenizer.end_ids)
-        model = server.model_name(request.policy)
-        sampling = request.sampling_after_stem
-        completion = server.complete(model, request.prompt_ids, sampling, request.seed, end_ids)
-        # The server looks for stop strings asynchronously, so it may have sampled past one.
-        ids = []
-        stop = None
-        for token in completion.ids:
-            ids.append(token)
-            stop = self._tokenizer.stop_reason(ids, sampling)
-            if stop:
-                break
-        turn = self._tokenizer.reply(request, ids, completion.logprobs[: len(ids)], stop or Stop.STRING)
-        if completion.top_k:
-            turn.sampler_top_ids = completion.top_k.ids[: len(ids)]
-            turn.sampler_top_logprobs = completion.top_k.logprobs[: len(ids)]
-        return turn
+    def _check_length(self, server: Server, runtime: Runtime) -> None:
+        """Refuses at once a server that would refuse a long prompt, or an evaluation, later."""
+        config = runtime.config
+        new_tokens = [config.generator.max_new_tokens]
+        if config.trainer.eval_every:
+            new_tokens += [config.eval.of(name).max_new_tokens or 0 for name in config.evaluation_sets()]
+        needed = (config.task.max_prompt_tokens or 1) + max(new_tokens)
+        assert runtime.tokenizer is not None
+        needed = min(needed, runtime.tokenizer.context_length or needed)
+        if server.max_model_len and server.max_model_len < needed:
+            fix = "sampler.gpu_memory" if self.start else "its --max-model-len"
+            raise RlplugError(
+                f"{server.url} holds {server.max_model_len} tokens of a sequence, and the run needs {needed}. "
+                f"Raise {fix}, or lower max_new_tokens or task.max_prompt_tokens."
+            )
 
     def _check_logprobs_mode(self, server: Server, sampling: Sampling) -> None:
         """rlplug's log-probs include the temperature, and not top-p or top-k. vLLM's include all three, or none."""
@@ -210,13 +240,12 @@ class VLLM(Sampler):
                 "or start vLLM with --logprobs-mode processed_logprobs."
             )
 
-    def _compare_with_trainer(self, policy: str, runtime: Runtime, server: Server) -> None:
+    def _compare_with_trainer(self, pool: Pool, server: Server, policy: str, runtime: Runtime) -> None:
         """Refuses a server whose log-probs for two short completions are far from the trainer's."""
         prompt = runtime.encode([{"role": "user", "content": "say something."}])
-        turns = []
-        for seed in (0, 1):
-            request = Request(Task("probe", ""), prompt, Sampling(max_new_tokens=8), policy=policy, seed=seed)
-            turns.append(self._reply(server, request))
+        sampling = Sampling(max_new_tokens=8)
+        requests = [Request(Task("probe", ""), prompt, sampling, policy=policy, seed=seed) for seed in (0, 1)]
+        turns = pool.sample(requests, server)
         logprobs = runtime.score(turns)["logprobs"]
         gap = np.abs(np.concatenate([logprobs[turn] - turn.sampler_logprobs for turn in turns])).mean()
         if not gap <= self.max_gap:  # Also if it is NaN.

@@ -5,10 +5,14 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlplug import Runtime
+from rlplug import Config, Runtime
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-"""The export's dtype for each `backend.precision`, so that the servers get the weights that the trainer uses."""
+
+
+def dtype_of(config: Config) -> str:
+    """The servers get the weights that the trainer computes with."""
+    return DTYPES.get(str(config.backend.hardware().get("precision")), "float32")
 
 
 @dataclass(frozen=True)
@@ -23,33 +27,46 @@ class ExportedWeights:
 class WeightExports:
     """The latest export of each policy, in a folder that holds nothing else."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Config) -> None:
         self.latest: dict[str, ExportedWeights] = {}
+        """It is replaced and never changed, since another thread reads it."""
+        self.current_model = folder / "current"
+        """A link to the latest export of a whole model. A server starts from it, and may read its files at any time."""
         self._folder = folder
+        self._config = config
         self._copy_lock = threading.Lock()
         self.clear()  # A killed run may have left its exports.
 
-    def update(self, name: str, runtime: Runtime) -> None:
-        """Exports the policy `name` if it has changed, and deletes its previous export."""
-        config = runtime.config
-        policy = runtime.policy(name)
-        previous = self.latest.get(name)
-        if previous and previous.version == policy.version:
-            return
-        weights = ExportedWeights(self._folder / f"{name}-{policy.version}", policy.version, config.model.has_adapter)
-        weights.folder.mkdir(parents=True)
-        dtype = DTYPES.get(str(config.backend.hardware().get("precision")), "float32")
-        config.model.export(policy.network, weights.folder, weights.adapter, dtype)
-        self.latest[name] = weights
-        if previous:
-            shutil.rmtree(previous.folder)
+    def changed(self, runtime: Runtime) -> list[str]:
+        """The policies whose latest export is out of date."""
+        exported = {name: weights.version for name, weights in self.latest.items()}
+        names = self._config.generator.policies()
+        return [name for name in names if exported.get(name) != runtime.policy(name).version]
 
-    def base(self, runtime: Runtime, served: str) -> str:
+    def update(self, runtime: Runtime) -> list[ExportedWeights]:
+        """Exports the policies that have changed. Returns their previous exports, which servers may still read."""
+        model = self._config.model
+        exported = {}
+        for name in self.changed(runtime):
+            policy = runtime.policy(name)
+            folder = self._folder / f"{name}-{policy.version}"
+            folder.mkdir(parents=True)
+            model.export(policy.network, folder, model.has_adapter, dtype_of(self._config))
+            exported[name] = ExportedWeights(folder, policy.version, model.has_adapter)
+            if not model.has_adapter:
+                link = self._folder / "next"
+                link.symlink_to(folder.name)
+                link.replace(self.current_model)
+        previous = [self.latest[name] for name in exported if name in self.latest]
+        self.latest = self.latest | exported
+        return previous
+
+    def base(self, served: str) -> str:
         """The path from which a server reloads its base model, which it knows by the name `served`.
 
         For a hub name this is a copy of the trainer's files, since vLLM reloads `main` whatever its --revision.
         """
-        model = runtime.config.model
+        model = self._config.model
         if served != model.name or Path(served).exists():
             return served
         copy = self._folder / "base"

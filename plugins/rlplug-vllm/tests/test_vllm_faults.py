@@ -4,6 +4,7 @@ test_vllm_server.py has the real one.
 """
 
 import json
+import re
 import socket
 import threading
 import time
@@ -49,7 +50,9 @@ def serve(complete):
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
                 server.asked.append((self.path, body, self.headers["Authorization"]))
-                reply = fault(self.path, body) or (complete(body) if "prompt" in body else ANSWERS.get(self.path, {}))
+                server.label = body.get("new_version", server.label)
+                answers = ANSWERS | {"/weight_info": {"weight_version": server.label}}
+                reply = fault(self.path, body) or (complete(body) if "prompt" in body else answers.get(self.path, {}))
                 with suppress(ConnectionError):  # The client has given up.
                     self.send_response(reply if isinstance(reply, int) else 200)
                     self.send_header("Content-Type", "application/json")
@@ -63,6 +66,7 @@ def serve(complete):
 
         servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.label = "default"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return server
 
@@ -81,8 +85,12 @@ def training(body):
     return body.get("max_tokens") == 6
 
 
-def test_a_busy_slow_or_forgetful_server_gets_the_weights_and_the_request_again(train, serve):
-    faults = [lambda: 503, lambda: time.sleep(1), lambda: 404]
+def test_a_failed_request_is_sent_again_and_only_a_restarted_server_gets_the_weights_again(train, serve):
+    def restart():
+        server.label = "default"
+        return 502
+
+    faults = [lambda: 503, lambda: time.sleep(1), restart]
 
     def fault(path, body):
         if faults and training(body) and body["seed"] == wanted.setdefault("seed", body["seed"]):
@@ -91,7 +99,18 @@ def test_a_busy_slow_or_forgetful_server_gets_the_weights_and_the_request_again(
     wanted, server = {}, serve(fault)
     result = train(*vllm(server.url), "sampler.timeout=0.5")
     assert result.series("sampler/retries") == [3] and result.series("tokens/generated") == [16]
-    assert [path for path, *_ in server.asked].count("/collective_rpc") == 4
+    sent = [path.partition("?")[0] for path, body, _ in server.asked if re.search("pause|rpc|reset|resume", path)]
+    assert sent == ["/pause", "/collective_rpc", "/reset_prefix_cache", "/resume"] * 2
+
+
+def test_a_server_that_cannot_pause_serves_adapters_and_gets_one_again_that_it_has_lost(train, serve):
+    def fault(path, body):
+        is_lost = training(body) and body["model"] == first.setdefault("name", body["model"])
+        return 404 if is_lost or not path.startswith(("/v1", "/health")) else None
+
+    first, server = {}, serve(fault)
+    assert train(*vllm(server.url), "model.lora.rank=2").series("tokens/generated") == [16]
+    assert [path for path, *_ in server.asked].count("/v1/load_lora_adapter") == 2
 
 
 def test_a_server_with_another_model_is_refused_before_it_samples(train, serve, complete):

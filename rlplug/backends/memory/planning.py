@@ -43,6 +43,10 @@ def plan_run(backend: Framework, config: Config, training: bool, earlier: Mappin
     make_room_for(model.folder)
     job = job_of(config, training, backend)
     memory = backend.memory()
+    with blame(config.sampler):
+        left = 1 - config.sampler.device_share(config, memory.free)
+    if backend.memory_gb is None:  # That option says what the trainer itself may use.
+        memory = replace(memory, free=left * memory.free, limit=left * memory.limit)
     # A job is refused only if it surely cannot fit. The lower bound may be too high if a subclass of the model loads
     # only some weights, or if a plugin freezes some, so such a job is not refused.
     fits_if_frozen = estimate.lower_bound(replace(job, trains=False)) <= memory.limit

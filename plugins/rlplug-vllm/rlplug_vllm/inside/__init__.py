@@ -1,0 +1,1 @@
+"""Programs that run beside vLLM or inside it. They import only the standard library."""
