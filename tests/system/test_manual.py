@@ -4,6 +4,7 @@ Outside the README, `make test` only checks the config of a training run whose f
 `make test-slow` trains those too.
 """
 
+import itertools
 import json
 import re
 import shlex
@@ -98,7 +99,8 @@ def run_in_this_process(job, **_):
     run(rebuild(job))
 
 
-def run_line(words, trains_all):
+def run_line(words, trains_all, last_steps):
+    """A run that resumes or forks must go further than before, so it ends at the next of `last_steps`."""
     while re.fullmatch(r"[A-Z_]+=.*", words[0]):
         words = words[1:]
     match words:
@@ -123,7 +125,7 @@ def run_line(words, trains_all):
         case ["rlplug", "train", *options]:
             options = [re.sub(r"step-\d+", "step-000001", option) for option in options]
             goes_on = any(option.startswith(("resume=true", "fork=")) for option in options)
-            smaller = [*SMALL, "trainer.steps=2"] if goes_on else [*SMALL]
+            smaller = [*SMALL, f"trainer.steps={next(last_steps)}"] if goes_on else [*SMALL]
             if not trains_all:
                 smaller += ["tracker=none"]
             if "experiment=memory" in options:
@@ -169,6 +171,7 @@ def test_its_commands_and_code_run(name, trains_all, belongings, tmp_path, monke
     for code in (code for each in PAGES for language in ("python", "yaml") for code in blocks(each, language)):
         if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             (folder / named[1]).write_text(code)
+    last_steps = itertools.count(2)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
             run_python(code, monkeypatch)
@@ -177,7 +180,7 @@ def test_its_commands_and_code_run(name, trains_all, belongings, tmp_path, monke
             rlplug.configure("experiment=preset.yaml")
         elif language == "sh" and not code.startswith("rlplug new"):  # test_workflow.py and test_proving_ground.py do.
             for line in code.replace("\\\n", "").splitlines():
-                run_line(shlex.split(line, comments=True), trains_all)
+                run_line(shlex.split(line, comments=True), trains_all, last_steps)
 
 
 @pytest.mark.parametrize("name", NAMES)
