@@ -80,7 +80,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	rm -rf build/manual && mkdir -p build/manual
-	tar cf - README.md CONTRIBUTING.md CHANGELOG.md docs experiments plugins/*/README.md tests/example_plugin | tar xf - -C build/manual
+	tar cf - README.md CONTRIBUTING.md CHANGELOG.md docs experiments plugins/*/README.md rlplug/interfaces/*.py tests/example_plugin | tar xf - -C build/manual
 	$(BIN)/python docs/site/reference.py build/manual/docs/reference
 	$(BIN)/python -m mkdocs build
 
@@ -92,6 +92,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt $(wildcard plugins/*/pyproject.toml) | $(BIN)/python
-	$(INSTALL) --editable '.[torch,mlx,quantize,tensorboard,mlflow,dev]' $(PLUGINS)
+	$(INSTALL) --editable '.[torch,mlx,mlx-vlm,quantize,tensorboard,mlflow,dev]' $(PLUGINS)
 	$(BIN)/python -m compileall -q rlplug plugins  # The tests start many processes, and some environments cache no bytecode.
 	touch $@ .venv/installed

@@ -11,6 +11,7 @@ settings unchanged. The *gap* is the distance between the sampler's log-prob of 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -29,6 +30,7 @@ from rlplug.doctor.lab import (
     SHAPE,
     TRUSTED,
     Lab,
+    Measured,
     forest,
     gradients_of,
     logprob_gaps,
@@ -38,6 +40,7 @@ from rlplug.doctor.lab import (
     requests_for,
 )
 from rlplug.interfaces.arrays import ArrayNamespace
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.queries import Query, with_query
 from rlplug.interfaces.types import DEFAULT_POLICY, Array, Floats, Sampling, Turn
@@ -420,6 +423,40 @@ def _compare_with_trusted(lab: Lab, model: Path) -> list[Figure]:
     ]
 
 
+def images(lab: Lab) -> list[Figure]:
+    """Tests a vision tower, and the rotary positions that images shift. On MLX it needs mlx-vlm."""
+    if lab.backend["type"] == "mlx" and find_spec("mlx_vlm") is None:
+        return []
+    model = {"model.name": str(variants.with_tower(lab.model, lab.new_folder()))}
+    trained = model | {"model.train_vision": True}
+    with lab.loaded(trained | TRUSTED) as runtime:
+        prompts = _prompts_with_images(network_of(runtime))
+        turns = [make_turn(prompt, ids) for prompt in prompts for ids in ([5, 6, 7], [8, 9])]
+        expected = Measured(logprobs_of(runtime, turns), gradients_of(runtime, turns))
+    with lab.loaded(model) as runtime:
+        network = network_of(runtime)
+        logprob_error = _largest(logprobs_of(runtime, turns) - expected.logprobs)
+        gap = _largest(logprob_gaps(runtime, network.sample(requests_for(prompts, Sampling(4)))))
+    with lab.loaded(trained) as runtime:
+        gradient_error = _overall_error(gradients_of(runtime, turns), expected.gradients)
+    return [
+        Figure("on the fast path", network.shares_prefixes, lab.backend["fast"], at_least=True),
+        Figure("largest error of log-probs", logprob_error, LOGPROB_LIMIT[lab.precision]),
+        Figure("largest gap of the sampler", gap, LOGPROB_LIMIT[lab.precision]),
+        Figure("the gradient's relative error", gradient_error, GRADIENT_LIMIT[lab.precision]),
+    ]
+
+
+def _prompts_with_images(network: LanguageNetwork) -> list[list[int]]:
+    """Two prompts differ only in an image's pixels, one has two images, and one none."""
+    import PIL.Image
+
+    rng = np.random.default_rng(0)
+    noise = [rng.integers(0, 256, (*size, 3), np.uint8) for size in [(16, 32), (16, 32), (24, 16)]]
+    wide, twin, tall = (network.tokenizer.images.ids(Image.of(PIL.Image.fromarray(pixels))) for pixels in noise)
+    return [[3, *wide, 4], [3, *twin, 4], [3, *wide, 4, *tall, 5], [3, 4]]
+
+
 def teacher(lab: Lab) -> list[Figure]:
     """Tests the divergence from a frozen model's whole distributions, which is computed in chunks of tokens."""
     model = save_model(lab.folder / "teacher", shape=replace(SHAPE, width=64, heads=1))
@@ -501,6 +538,7 @@ CHECKS: dict[str, Callable[[Lab], list[Figure]]] = {
     "experts": experts,
     "router_replay": router_replay,
     "hybrid": hybrid,
+    "images": images,
     "deep_tree": deep_tree,
     "teacher": teacher,
     "queries": queries,

@@ -1,4 +1,4 @@
-"""Rebuilds the doctor's tiny Llama as a mixture of experts, and as a hybrid with linear attention."""
+"""Rebuilds the doctor's tiny Llama as a mixture of experts, as a hybrid with linear attention, and with a tower."""
 
 import json
 import shutil
@@ -15,6 +15,13 @@ from rlplug.interfaces.types import Floats
 EXPERTS = 4
 HEAD_SIZE = 64
 """In the Llama's attention, and in linear attention."""
+VISION_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+PATCH_SIZE = 4
 
 
 def mixture(llama: Path, folder: Path, chosen: int = EXPERTS) -> Path:
@@ -89,6 +96,71 @@ def hybrid(llama: Path, folder: Path) -> Path:
         },
     }
     return _write(llama, folder, config, weights)
+
+
+def with_tower(llama: Path, folder: Path) -> Path:
+    """Writes a Qwen3-VL into `folder`, with its processor. An image has a token for each 8x8 pixels."""
+    from tokenizers import Tokenizer
+
+    text, llama_weights = _read(llama)
+    width = text["hidden_size"]
+    weights = _tower_weights(width)
+    for name, weight in llama_weights.items():
+        if name in ("model.embed_tokens.weight", "lm_head.weight"):
+            weight = np.concatenate([weight, weight[-len(VISION_TOKENS) :]])
+        weights[name.replace("model.", "model.language_model.", 1)] = weight
+    for layer in range(text["num_hidden_layers"]):
+        weights[f"model.language_model.layers.{layer}.self_attn.q_norm.weight"] = np.ones(HEAD_SIZE)
+        weights[f"model.language_model.layers.{layer}.self_attn.k_norm.weight"] = np.ones(HEAD_SIZE)
+    tokenizer = Tokenizer.from_file(str(llama / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(VISION_TOKENS.values()))
+    text |= {
+        "model_type": "qwen3_vl_text",
+        "vocab_size": tokenizer.get_vocab_size(),
+        "head_dim": HEAD_SIZE,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]},
+    }
+    patches = {"patch_size": PATCH_SIZE, "temporal_patch_size": 2}
+    vision = patches | {"depth": 1, "num_heads": 1, "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE}
+    vision |= {"out_hidden_size": width, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    config: dict[str, Any] = {key: tokenizer.token_to_id(token) for key, token in VISION_TOKENS.items()}
+    config |= {
+        "model_type": "qwen3_vl",
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "text_config": text,
+        "vision_config": vision,
+        "tie_word_embeddings": False,
+    }
+    _write(llama, folder, config, weights)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    processor = patches | {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 64, "max_pixels": 4096}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor), encoding="utf-8")
+    return folder
+
+
+def _tower_weights(width: int) -> dict[str, Floats]:
+    """A tower of one block, whose features have this width."""
+    size = HEAD_SIZE
+    merged = 4 * size  # A token is made of 2x2 patches.
+    shapes = {
+        "patch_embed.proj": (size, 3, 2, PATCH_SIZE, PATCH_SIZE),
+        "blocks.0.norm1": (size,),
+        "blocks.0.norm2": (size,),
+        "blocks.0.attn.qkv": (3 * size, size),
+        "blocks.0.attn.proj": (size, size),
+        "blocks.0.mlp.linear_fc1": (size, size),
+        "blocks.0.mlp.linear_fc2": (size, size),
+        "merger.norm": (size,),
+        "deepstack_merger_list.0.norm": (merged,),
+    }
+    for merger in ("merger", "deepstack_merger_list.0"):
+        shapes |= {f"{merger}.linear_fc1": (merged, merged), f"{merger}.linear_fc2": (width, merged)}
+    rng = np.random.default_rng(3)
+    weights = {"model.visual.pos_embed.weight": rng.normal(0, 0.5, (16, size))}
+    for name, shape in shapes.items():
+        weights[f"model.visual.{name}.weight"] = np.ones(shape) if "norm" in name else rng.normal(0, 0.1, shape)
+        weights[f"model.visual.{name}.bias"] = np.zeros(shape[0])
+    return weights
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Floats]]:

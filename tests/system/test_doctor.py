@@ -10,6 +10,7 @@ import tiny
 import torch
 
 from rlplug.backends.mlx.frozen_blocks import FrozenBlocks
+from rlplug.backends.mlx.images import Vision
 from rlplug.backends.pages import PagePool
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.processors import Chain
@@ -112,6 +113,7 @@ FAULTS = {
         ExpertTable, "of_nodes", lambda real, self, tree, nodes: real(self, tree, nodes * 0)
     ),
     "hybrid": lambda: wrapped(recurrence.Forks, "mix", reversed_beyond_the_probe),
+    "images": lambda: wrapped(Vision, "rotary_offset", lambda real, self, ids: real(self, ids) * (len(ids) > 17)),
     "teacher": lambda: wrapped(_InChunks, "backward", of_the_first_chunk),
     "queries": lambda: wrapped(_InChunks, "backward", of_the_first_chunk),
     "projection": lambda: wrapped(TorchOptimizer, "project_gradient", lambda real, *given: real(*given)[::-1]),
@@ -128,7 +130,7 @@ def test_a_planted_fault_fails_its_check(check, device, monkeypatch, capsys):
     monkeypatch.setattr(*FAULTS[check]())
     precision = "bf16" if check in ("rounding", "export", "experts") else "fp32"
     options = f"backend.device={device}", f"backend.precision={precision}", f"backend.compile={check == 'graphs'}"
-    assert main(["doctor", f"backend={'mlx' if check == 'frozen_blocks' else 'torch'}", *options]) == 1
+    assert main(["doctor", f"backend={'mlx' if check in ('frozen_blocks', 'images') else 'torch'}", *options]) == 1
     shown = capsys.readouterr()
     assert f"{check:15}FAILED" in shown.out and "Error" not in shown.out, "by its figure, and not by raising"
     assert f"Failed: {check}." in shown.err

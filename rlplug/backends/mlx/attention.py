@@ -30,16 +30,28 @@ def device_kind() -> str:
 
 
 class TokenRope(nn.Module):
-    """A mixin for a rotary embedding, which lets `offset` be a position for each token, [rows, tokens]."""
+    """A mixin for a rotary embedding, which lets `offset` be a position for each token, [rows, tokens].
+
+    With Qwen's images it is three positions, [3, rows, tokens], and the attribute `axes` says which turns each pair.
+    """
 
     def __call__(self, x: mx.array, offset: Any = 0, **options: Any) -> Any:
         if not isinstance(offset, mx.array) or offset.ndim < 2:
             return super().__call__(x, offset=offset, **options)
+        if offset.ndim == 3:
+            by_time, by_height, by_width = (self(x, offset=positions, **options) for positions in offset)
+            # A pair is a dimension of each half of the rotated part. All three agree on the rest of the head.
+            axes = mx.array(np.pad(np.tile(self.axes, 2), (0, x.shape[-1] - 2 * len(self.axes))))
+            return mx.where(axes == 0, by_time, mx.where(axes == 1, by_height, by_width))
         # MLX takes one offset for each row, so each token becomes a row.
         rows, heads, length, size = x.shape
         tokens = x.transpose(0, 2, 1, 3).reshape(rows * length, heads, 1, size)
         rotated = super().__call__(tokens, offset=offset.flatten(), **options)
         return rotated.reshape(rows, length, heads, size).transpose(0, 2, 1, 3)
+
+
+def ropes_of(model: Any) -> list[Any]:
+    return [module for name, module in model.named_modules() if name.endswith((".rope", ".rotary_emb"))]
 
 
 class Layout:
@@ -48,8 +60,8 @@ class Layout:
     If it has all the nodes, it is itself every attention layer's cache. Otherwise each layer needs a `ContinuedCache`.
     """
 
-    def __init__(self, tree: Tree, runs: list[Ints]) -> None:
-        """Each run becomes a row."""
+    def __init__(self, tree: Tree, runs: list[Ints], rotary: Ints | None = None) -> None:
+        """Each run becomes a row. `rotary`, [3, nodes], has the rotary positions if images make them no depths."""
         self.tree = tree
         self.nodes = stacked(runs)
         """[rows, tokens]: the node in each slot."""
@@ -60,7 +72,7 @@ class Layout:
         self.slots = np.zeros(len(tree.tokens), np.int64)
         """The slot of each node of the tree. It is meaningless for a node that is in no run."""
         self.slots[np.concatenate(runs)] = real_slots
-        self.offset = mx.array(tree.positions[self.nodes], mx.int32)
+        self.offset: Any = mx.array((tree.positions if rotary is None else rotary)[..., self.nodes], mx.int32)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> Any:
         raise NotImplementedError
@@ -80,9 +92,9 @@ class Layout:
 class Blocks(Layout):
     """Each run is a row, for which the keys of its ancestors and itself are gathered. It suits a shallow tree."""
 
-    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None) -> None:
+    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None, rotary: Ints | None = None) -> None:
         blocks = tree.blocks(size, nodes)
-        super().__init__(tree, [run for run, _ in blocks])
+        super().__init__(tree, [run for run, _ in blocks], rotary)
         self._keys = stacked([keys for _, keys in blocks])
         """[rows, keys]: the nodes that each row attends to."""
         key_counts = np.array([len(keys) for _, keys in blocks])

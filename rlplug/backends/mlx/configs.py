@@ -19,8 +19,11 @@ def config_for_mlx_lm(folder: Path) -> dict[str, Any]:
         model_type = config.get("model_type")
         return _translated(config) | {"model_type": MODEL_TYPES.get(model_type, model_type)}
     text = _translated(config["text_config"])
+    # transformers takes `tie_word_embeddings` from the outer config, and mlx-lm from the inner.
     if not any("lm_head." in name for name in stored_tensors(folder.glob("model*.safetensors"))):
-        text["tie_word_embeddings"] = True  # transformers takes this from the outer config, and mlx-lm from the inner.
+        text["tie_word_embeddings"] = True
+    elif config.get("tie_word_embeddings") is False:
+        text["tie_word_embeddings"] = False
     config["text_config"] = text
     if "vocab_size" in text:  # For Gemma, mlx-lm takes this from the outer config alone.
         config["vocab_size"] = text["vocab_size"]
@@ -53,6 +56,8 @@ def _translated(config: dict[str, Any]) -> dict[str, Any]:
         of_global_layers: dict[str, Any] = next(iter(config["per_layer_config"].values()), {})
         config["global_head_dim"] = of_global_layers.get("head_dim", config["head_dim"])
         config["num_global_key_value_heads"] = of_global_layers.get("num_key_value_heads")
+    if model_type == "qwen3_vl_moe_text":
+        config["norm_topk_prob"] = True  # transformers always normalises, and no longer saves the key.
     if model_type == "lfm2":
         config.setdefault("block_dim", config["hidden_size"])
     if model_type == "granitemoehybrid":

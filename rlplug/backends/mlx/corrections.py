@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import cache as caches
-from mlx_lm.models import gemma, gemma2, gemma3_text, ministral3, rope_utils
+from mlx_lm.models import gemma, gemma2, gemma3_text, gemma4_text, ministral3, rope_utils
 from mlx_lm.models.base import create_attention_mask
 from transformers import CONFIG_MAPPING
 
@@ -41,6 +41,13 @@ def correct(model: Any, config: dict[str, Any]) -> None:
                 period=rope["original_max_position_embeddings"],
             )
     _correct_sliding_window(model, config)
+
+
+def embedding_scale(body: Any) -> float:
+    """The factor by which the body multiplies any embeddings that it is given, in the families that take images."""
+    if isinstance(body, gemma3_text.Gemma3Model):
+        return mx.array(math.sqrt(body.args.hidden_size), mx.bfloat16).item()
+    return body.embed_scale if isinstance(body, gemma4_text.Gemma4TextModel) else 1.0
 
 
 def _correct_sliding_window(model: Any, config: dict[str, Any]) -> None:

@@ -30,9 +30,9 @@ PAIRS = {"cpu": 2**21, "gpu": 2**23}
 class OneRow(Layout):
     """All the nodes in one row, to be attended in runs of at most `size`."""
 
-    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None) -> None:
+    def __init__(self, tree: Tree, size: int, nodes: Ints | None = None, rotary: Ints | None = None) -> None:
         self.runs = tree.runs(size, nodes)
-        super().__init__(tree, [np.concatenate(self.runs)])
+        super().__init__(tree, [np.concatenate(self.runs)], rotary)
         self.node_table = mx.array(np.stack([np.arange(len(tree.tokens)), tree.ends, tree.positions]), mx.int32)
         """[3, nodes]: each node's index, end and position, from which the device makes the masks."""
 
@@ -116,6 +116,7 @@ class _RunCache:
     def __init__(self, mask: DeferredMask, run: Ints, keys: mx.array, values: mx.array) -> None:
         """`keys` and `values` are the whole tree's, [1, heads, nodes, size]."""
         layout = mask.layout
+        self._reach = partial(layout.tree.reach, run)
         self.query_slots = _as_slice(layout.slots[run])
         # Ancestors mostly follow each other, so the keys are a few slices.
         key_nodes = layout.tree.keys(run, mask.window)
@@ -125,14 +126,14 @@ class _RunCache:
         (table,) = mx.depends([layout.node_table], [mx.stop_gradient(keys)])
         self._query_table = table[:, mx.array(run)][..., None]  # [3, queries, 1]
         self._key_table = mx.concatenate([table[:, nodes] for nodes in self._key_slices], 1)  # [3, keys]
-        self.offset = self._query_table[2:, :, 0]  # The queries' positions, [1, queries].
+        self.offset = layout.offset[..., self.query_slots]
         self.stores = self._of_run(keys), self._of_run(values)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
         """`Tree.mask`, computed on the device."""
         queries, _, query_positions = self._query_table
         keys, key_ends, key_positions = self._key_table
-        seen = (keys <= queries) & (key_ends > queries)
+        seen = (keys <= mx.array(self._reach(window_size), mx.int32)[:, None]) & (key_ends > queries)
         if window_size is None:
             return seen
         return seen & (key_positions > query_positions - window_size)

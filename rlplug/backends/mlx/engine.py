@@ -50,7 +50,9 @@ class MLXEngine:
         make_room_for(model.folder)  # Frees the networks of earlier runs in this process.
         loaded, source = load_model(model, self.options, self.dtype)
         network_class = CriticNetwork if critic else PolicyNetwork
-        return network_class(loaded, source, model.text, self.options, self.dtype)
+        network = network_class(loaded, source, model.text, self.options, self.dtype)
+        network.why_no_images = model.why_no_images
+        return network
 
     def score_each(self, network: Network, batches: Sequence[Sequence[Turn]]) -> list[dict[str, Floats]]:
         scores = []

@@ -1,5 +1,6 @@
 """Loads an mlx-lm model: quantises it, freezes what must not train, corrects it and attaches the adapter."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from mlx import nn
 from mlx.utils import tree_unflatten
 from mlx_lm import utils
 
+from rlplug.backends.feature_cache import FeatureCache
 from rlplug.backends.frameworks import Framework
+from rlplug.backends.hf.image_processor import ImageProcessor
 from rlplug.backends.hf.model_files import text_config
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import block_of
@@ -19,10 +22,12 @@ from rlplug.backends.mlx.arrays import Arrays, flat, is_float, read
 from rlplug.backends.mlx.configs import config_for_mlx_lm
 from rlplug.backends.mlx.experts import compute_experts_in_float32, router_parts, routers
 from rlplug.backends.mlx.gradients import use_float32_scores_in_training
+from rlplug.backends.mlx.images import FrozenTower
 from rlplug.backends.mlx.modules import mixed, set_training
-from rlplug.backends.mlx.names import Names
+from rlplug.backends.mlx.names import WITH_TEXT_MODEL, Names, in_tower
 from rlplug.backends.mlx.rounding import rounded
 from rlplug.backends.mlx.source import Source
+from rlplug.backends.mlx.towers import load_tower
 from rlplug.backends.rounding import Rounding
 from rlplug.interfaces.errors import RlplugError, first_line
 from rlplug.interfaces.types import Floats
@@ -39,6 +44,8 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> tuple[A
     """
     config = config_for_mlx_lm(spec.folder)
     model = _read_model(spec, config)
+    if spec.train_vision and not spec.frozen:
+        model.tower = load_tower(spec.folder)
     names = Names.of(config)
     source = Source(spec.folder, text_config(config), names, _exempt_from_casts(model), _sanitizer(model))
     use_float32_scores_in_training(model)
@@ -61,7 +68,7 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> tuple[A
         if not spec.trains_router:
             for router in routers(model).values():
                 router.freeze()
-    _cast_weights(model, source, dtype, backend.rounding)
+    _cast_weights(model, source.names, source.exempt, dtype, backend.rounding)
     corrections.correct(model, source.config)
     if adapter:
         lora.attach(model, adapter, targets)
@@ -72,8 +79,26 @@ def load_model(spec: Pretrained, backend: Framework, dtype: mx.Dtype) -> tuple[A
     return model, source
 
 
+def frozen_tower(source: Source, processor: ImageProcessor, backend: Framework, dtype: mx.Dtype) -> FrozenTower:
+    """The tower of a model that does not train it. A policy, its reference and its critic get the same one."""
+    loaded = backend.frozen_towers
+    key = source.folder.resolve(), processor
+    if key not in loaded:
+        holder = nn.Module()  # So that the weights have the names of a tower that trains.
+        holder.tower = load_tower(source.folder)
+        holder.model_type = ""
+        holder.freeze()
+        _cast_weights(holder, source.names, set(), dtype, backend.rounding)
+        mx.eval(holder.parameters())
+        loaded[key] = FrozenTower(holder.tower, FeatureCache())
+        backend.feature_caches.add(loaded[key].cache)
+    return loaded[key]
+
+
 def _read_model(spec: Pretrained, config: dict[str, Any]) -> Any:
     def classes(config: dict[str, Any]) -> tuple[type, type]:
+        if config["model_type"] in WITH_TEXT_MODEL:  # mlx-lm lacks these. Its Mistral 3 wraps a Llama as they do.
+            config = config | {"model_type": "mistral3"}
         model_class, args_class = utils._get_classes(config)
         return mixed(_TransformersWeights, model_class), args_class
 
@@ -96,6 +121,11 @@ class _TransformersWeights(nn.Module):
         model_type = getattr(self.built_from, "model_type", None)
         prepared = {}
         for name, weight in weights.items():
+            if model_type in WITH_TEXT_MODEL:
+                if name.removeprefix("model.").startswith(("vision_model.", "connector.")):
+                    continue
+                # mlx-vlm's converted files have the body's weights directly under `language_model`.
+                name = re.sub(r"^(model\.text_model|language_model)\.(?!lm_head)", "model.language_model.", name)
             if model_type == "gpt2":
                 name = name.removeprefix("transformer.")
             elif model_type == "gpt_oss" and name.endswith((".gate_up_proj", ".down_proj")):
@@ -125,12 +155,14 @@ def _sanitizer(model: Any) -> Callable[[Arrays], Arrays]:
     """The model's `sanitize` as a pure function: mlx-lm's conversion from the files' weights to the model's."""
     model_class = type(model)
     args = getattr(model, "built_from", None) or getattr(model, "args", None)  # Remote code has no `built_from`.
+    tower = type(model.tower)(model.tower.config) if "tower" in model else None  # Its weights are never evaluated.
 
     def sanitize(tensors: Arrays) -> Arrays:
         if not hasattr(model_class, "sanitize"):
             return tensors
+        of_tower = flat({"tower": tower.sanitize(tensors)}) if tower else {}
         # `sanitize` may change its model, so each call gets a new one, whose own weights are never evaluated.
-        return model_class(args).sanitize(tensors)
+        return model_class(args).sanitize(tensors) | of_tower
 
     return sanitize
 
@@ -153,17 +185,17 @@ def _targets(model: Any, spec: Pretrained, names: Names) -> dict[str, lora.Targe
     return lora.known_to_transformers(model, targets, stored_tensors(spec.folder.glob("model*.safetensors")))
 
 
-def _cast_weights(model: Any, source: Source, dtype: mx.Dtype, rounding: Rounding) -> None:
+def _cast_weights(model: Any, names: Names, exempt: set[str], dtype: mx.Dtype, rounding: Rounding) -> None:
     """Casts trained weights to float32, and frozen ones to `dtype`.
 
     Frozen weights are rounded by `rounding`. They may come from a float32 export, whose small updates a cast loses.
     """
-    in_float32 = flat(model.trainable_parameters()).keys() | source.exempt
+    in_float32 = flat(model.trainable_parameters()).keys() | exempt
     cast = []
     for name, weight in flat(model.parameters()).items():
         if is_float(weight):
             weight_dtype = mx.float32 if name in in_float32 else dtype
-            cast.append((name, rounded(source.names(name), weight, weight_dtype, rounding, model.model_type)))
+            cast.append((name, rounded(names(name), weight, weight_dtype, rounding, model.model_type)))
     model.update(tree_unflatten(cast))
 
 
@@ -173,7 +205,7 @@ def _quantise(model: Any, bits: int) -> None:
     layers = []
     for name, layer in model.named_modules():
         is_linear = hasattr(layer, "to_quantized") and not isinstance(layer, nn.Embedding)
-        if not is_linear or block_of(name) is None or name in in_routers:
+        if not is_linear or block_of(name) is None or name in in_routers or in_tower(name):
             continue
         inputs = layer.weight.shape[-1]
         if inputs % 32:  # MLX quantises in groups of at least 32 inputs.

@@ -48,6 +48,11 @@ class Adapted(LowRank):
         super().__init__()
         self.base = base
 
+    @property
+    def weight(self) -> mx.array:
+        """Gemma 4's tower reads its dtype."""
+        return self.base.weight
+
     def __call__(self, x: mx.array) -> Any:
         return self.base(x) + ((x @ self.lora_A.T) * self.lora_scale) @ self.lora_B.T
 

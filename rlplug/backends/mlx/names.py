@@ -8,6 +8,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+WITH_TEXT_MODEL = ("idefics3", "smolvlm")
+"""The families in which transformers calls the language model `text_model`."""
+
 
 @dataclass(frozen=True)
 class Names:
@@ -21,9 +24,11 @@ class Names:
         model_type = config.get("model_type", "")
         if model_type == "gpt2":
             return Names(((r"^model\.", "transformer."),))
-        # A multimodal model has a `text_config`, and transformers nests its text model one level deeper.
-        body = "model.language_model." if config.get("text_config") else "model."
+        body = "model."
+        if config.get("text_config") or config.get("vision_config"):  # The text model is nested one level deeper.
+            body = "model.text_model." if model_type in WITH_TEXT_MODEL else "model.language_model."
         rules = [
+            (r"^tower\.", "model."),  # A vision tower that trains.
             (r"^language_model\.model\.", body),  # The blocks and embeddings of a wrapped text model.
             (r"^language_model\.", ""),  # Its `lm_head`.
             (r"\.(switch_mlp|experts\.switch_glu)\b", ".experts"),  # A block's experts. Gemma 4 has the second name.
@@ -37,6 +42,11 @@ class Names:
         for pattern, replacement in self.rules:
             name = re.sub(pattern, replacement, name)
         return name
+
+
+def in_tower(name: str) -> bool:
+    """Whether a weight or a module belongs to a vision tower that trains, which the model holds as `tower`."""
+    return name.startswith("tower.")
 
 
 def within_block(name: str) -> str:

@@ -39,7 +39,9 @@ from rlplug.backends.mlx.distributions import Unembedding, answer
 from rlplug.backends.mlx.experts import Choices, RouteLog, SampledRoutes, routes_of
 from rlplug.backends.mlx.frozen_blocks import FrozenBlocks, count_frozen_blocks
 from rlplug.backends.mlx.head import Head
-from rlplug.backends.mlx.modules import body_of, embedding_of, extended, holding, set_training
+from rlplug.backends.mlx.images import Vision
+from rlplug.backends.mlx.loading import frozen_tower
+from rlplug.backends.mlx.modules import body_of, embedding_of, extend, extended, holding, set_training
 from rlplug.backends.mlx.rounding import WorkingCopy
 from rlplug.backends.mlx.router_replay import Routers
 from rlplug.backends.mlx.source import Source
@@ -47,7 +49,9 @@ from rlplug.backends.mlx.trees import Stores, TreeReader
 from rlplug.backends.mlx.trunks import NO_TRUNKS, Trunks, frozen_caches
 from rlplug.backends.pages import Demand
 from rlplug.backends.processors import Rescoring
+from rlplug.backends.router_replay import refuse
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.queries import Query
 from rlplug.interfaces.types import Request, Turn
 
@@ -60,6 +64,8 @@ class Transformer(LanguageNetwork):
     """The base of a policy and a critic. `model` is mlx-lm's. `module` is what trains: a critic has its own."""
 
     reader: TreeReader
+    vision: Vision | None = None
+    """It is made for the first image."""
     _fast_sampler: Decoder | None
 
     def __init__(
@@ -73,6 +79,10 @@ class Transformer(LanguageNetwork):
         self.working_copy = WorkingCopy(dtype, options.rounding, lora.trained_names(model, source.names), source.exempt)
         if tree_flatten(model.trainable_parameters()):
             probe.check_trainable(model)
+        # A tower reads several patches for each token that it makes, and the memory plan cannot know how many.
+        if "tower" in model and options.gradient_checkpointing is not False:
+            for block in model.tower.blocks:
+                extend(block, _Checkpointed)
         self.head = Head.of(model) if options.fast else None
         if options.fast:
             reason, only_in_training = self._run_probe()
@@ -88,20 +98,41 @@ class Transformer(LanguageNetwork):
         if config_failure:
             return config_failure, False
         self.reader = TreeReader(self.model)
-        checks = probe.Probe(self.model, self.reader, self.head)
+        return self._failure_of(probe.Probe(self.model, self.reader, self.head))
+
+    def _failure_of(self, checks: probe.Probe) -> tuple[str | None, bool]:
         training_failure = checks.training_failure()
         decoding_failure = checks.decoding_failure()
         if decoding_failure:
             return training_failure or decoding_failure, False
-        deep_tree_failure = checks.deep_tree_failure()
+        deep_tree_failure = self.reader.attends_in_runs and checks.deep_tree_failure()
         if deep_tree_failure:
             self.reader.attends_in_runs = False
             logger.warning("Memory will grow with the square of a long sequence's length: %s.", deep_tree_failure)
         return training_failure, True
 
+    def prepare_images(self, image: Image) -> None:
+        processor = self.tokenizer.images
+        tower = self.model.get("tower") or frozen_tower(self.source, processor, self.options, self.dtype)
+        self.vision = Vision(self.model, processor, tower)
+        if not self.shares_prompts:
+            return
+        assert self.head is not None
+        self.reader.vision = thumbnail = self.vision.thumbnail(image)
+        try:
+            image_tokens = [image.token] * thumbnail.features.shape[1]
+            reason, only_in_training = self._failure_of(probe.Probe(self.model, self.reader, self.head, image_tokens))
+        finally:
+            self.reader.vision = self.vision
+        if reason and self.expert_table is not None:
+            refuse(f"it needs the fast path, and with an image, {reason}")
+        if reason:
+            self.choose_path(fast=True, reason=f"with an image, {reason}", only_in_training=only_in_training)
+
     def constants(self) -> list[Any]:
         """What a clone shares with this network."""
-        return [self.dtype]  # Frozen weights need not be listed, since a copy of an MLX array shares its memory.
+        # Frozen weights need not be listed, since a copy of an MLX array shares its memory.
+        return [self.dtype, self.tokenizer.images] if self.vision else [self.dtype]
 
     def adapter(self) -> Adapter | None:
         return lora.adapter_of(self.model)
@@ -133,10 +164,12 @@ class Transformer(LanguageNetwork):
         """`forward`, for turns that all begin with `trunks`."""
 
     def forward(self, turns: Sequence[Turn]) -> dict[str, mx.array]:
+        self.meet_images_of([turns])
         return self.outputs(turns, NO_TRUNKS)
 
     def forward_each(self, batches: Sequence[Sequence[Turn]]) -> Iterator[dict[str, mx.array]]:
         """Scores each micro-batch, and computes each trunk once. Training goes through `MLXOptimizer` instead."""
+        self.meet_images_of(batches)
         trunks = NO_TRUNKS
         for turns, walk in zip(batches, self.walks(batches), strict=True):
             for end in walk.new:
@@ -162,7 +195,7 @@ class Transformer(LanguageNetwork):
     def states(self, turns: Sequence[Turn], trunks: Trunks) -> tuple[mx.array, prefix_tree.Ints]:
         """The hidden state of every token of a pass, and which of them predicts each sampled token."""
         if not self.shares_prefixes:
-            return plain.forward(body_of(self.model), turns)
+            return plain.forward(self.model, body_of(self.model), turns, self.vision)
         tree = prefix_tree.Tree.of([prefix_tree.inputs(turn) for turn in turns])
         layout = self.reader.layout(tree, np.arange(trunks.end, len(tree.tokens)))
         caches = self.reader.caches(layout, trunks.stores) if trunks.end else None
@@ -224,6 +257,10 @@ class PolicyNetwork(LanguagePolicy, Transformer):
                 if self._routers:
                     self._routers.impose(None)
 
+    def prepare_images(self, image: Image) -> None:
+        super().prepare_images(image)
+        self._route_log.take()  # Discards the experts' choices in the probe.
+
     def _make_routers_follow(self) -> None:
         self._routers = Routers(self.model, self._route_log)
         width = embedding_of(body_of(self.model))(mx.array([0])).shape[-1]
@@ -245,7 +282,7 @@ class PolicyNetwork(LanguagePolicy, Transformer):
             distinct, rows = _distinct(states, slots)
             logprobs, entropy = self.head.score(distinct, rows, targets, temperature, chunk_bytes)
         else:
-            states, slots = plain.forward(self.model, turns)
+            states, slots = plain.forward(self.model, self.model, turns, self.vision)
             logprobs, entropy = plain.score(states[mx.array(slots)], targets, temperature)
         choices = self._route_log.take()
         if choices:
@@ -295,7 +332,8 @@ class PolicyNetwork(LanguagePolicy, Transformer):
 
     def _sample_plain(self, requests: Sequence[Request]) -> list[Turn]:
         sampled = SampledRoutes(self._route_log, len(requests))
-        turns = plain.sample(self.model, requests, self.tokenizer, sampled, self._binder(requests[0].sampling))
+        bind = self._binder(requests[0].sampling)
+        turns = plain.sample(self.model, requests, self.tokenizer, sampled, bind, self.vision)
         if self._route_log:
             self.routes.sampled(turns, sampled.routes)
         return turns
@@ -349,6 +387,8 @@ class CriticNetwork(Transformer):
             raise RlplugError(f"MLX cannot put a value head on a {model.model_type} model. Use backend=torch.")
         self.module = nn.Module()
         self.module.model = body
+        if "tower" in model:
+            self.module.tower = model.tower
         width = body(mx.array([[0]]), cache=None).shape[-1]
         self.module.value_head = nn.Linear(width, 1).apply(mx.zeros_like)
 

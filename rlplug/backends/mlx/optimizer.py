@@ -59,6 +59,8 @@ class MLXOptimizer(Optimizer):
         self._rule_optimizer = RuleOptimizer(self._rule, settings) if self._rule else None
 
     def accumulate(self, turns: Sequence[Turn], objective: Objective) -> dict[str, float]:
+        if isinstance(self._network, Transformer):
+            self._network.meet_images_of([turns])  # Here, since its probe must not run within the gradient's trace.
         scalars, _ = self._differentiate(
             lambda _: objective(self._network.forward(turns)), self.loss_scale.factor, inputs=[]
         )
@@ -71,6 +73,7 @@ class MLXOptimizer(Optimizer):
         network = self._network
         if not isinstance(network, Transformer):  # A plugin's own network has no trunks.
             return super().accumulate_all(batches, objective)
+        network.meet_images_of(batches)
         network.options.drop_kv_caches()
         sums: Counter[str] = Counter()
         stack = TrainedTrunks(network.model, self._differentiate)

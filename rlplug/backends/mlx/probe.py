@@ -18,7 +18,8 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
-from rlplug.backends.mlx.attention import Blocks, Layout, stacked
+from rlplug.backends.mlx import plain
+from rlplug.backends.mlx.attention import Blocks, Layout
 from rlplug.backends.mlx.corrections import ScaledByPosition
 from rlplug.backends.mlx.decoding.decoder import Decoder
 from rlplug.backends.mlx.deep_attention import OneRow
@@ -56,7 +57,8 @@ def unsupported_config(model: Any, config: dict[str, Any]) -> str | None:
 class Probe:
     """The checks at load, on a small prefix tree that branches. They compute in float32 in every precision."""
 
-    def __init__(self, model: Any, reader: TreeReader, head: Head) -> None:
+    def __init__(self, model: Any, reader: TreeReader, head: Head, image_tokens: Sequence[int] = ()) -> None:
+        """`image_tokens` go into the middle of the shared prefix."""
         self._model = model
         self._reader = reader
         self._head = head
@@ -65,18 +67,20 @@ class Probe:
         prefix = [3 + 5 * position % 13 for position in range(SHORTEST_FORKED_PREFIX)]
         sequences = [[*prefix, 4, 5, 6], [*prefix, 7, 8, 9, 10], [11, 12, 13]]
         self._sequences = [_in_vocabulary(sequence, reader) for sequence in sequences]
-        self._tree = Tree.of(self._sequences)
+        middle = len(prefix) // 2
+        for sequence in self._sequences[:2]:
+            sequence[middle:middle] = image_tokens
+        self._tree, self._rotary = reader.placed(Tree.of(self._sequences))
 
     @cached_property
     def _expected(self) -> list[mx.array]:
         """The model's own hidden states for each sequence."""
-        padded = stacked([np.array(sequence) for sequence in self._sequences])
-        hidden = self._reader.body(mx.array(padded), cache=None)
+        hidden = plain.read(self._model, self._reader.body, self._sequences, self._reader.vision)
         return [hidden[row, : len(sequence)] for row, sequence in enumerate(self._sequences)]
 
     def training_failure(self) -> str | None:
         """Checks the training pass. `size` is so few query tokens that the tree takes several rows of the layout."""
-        layout = Blocks(self._tree, size=9)
+        layout = Blocks(self._tree, size=9, rotary=self._rotary)
         failure = self._compare("a prefix tree", lambda: self._read(layout))
         if failure:
             return failure
@@ -90,7 +94,7 @@ class Probe:
 
     def deep_tree_failure(self) -> str | None:
         """Checks the attention that long sequences take (`deep_attention.py`), with 13 query tokens at a time."""
-        return self._compare("a deep tree", lambda: self._read(OneRow(self._tree, size=13)))
+        return self._compare("a deep tree", lambda: self._read(OneRow(self._tree, size=13, rotary=self._rotary)))
 
     def decoding_failure(self) -> str | None:
         set_training(self._model, False)

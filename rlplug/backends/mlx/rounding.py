@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_unflatten
 
 from rlplug.backends.mlx.arrays import Arrays, flat
@@ -23,6 +24,9 @@ def rounded(name: str, weight: mx.array, dtype: mx.Dtype, rounding: Rounding, mo
     weight = weight.astype(mx.float32)
     if model_type == "gpt2" and ".c_" in name and name.endswith(".weight"):  # transformers holds these transposed.
         terms = [term.T for term in noise_terms(name, weight.shape[::-1])]
+    elif weight.ndim >= 4:  # A tower's convolution, whose input channels come second in transformers.
+        outputs, *kernel, inputs = weight.shape
+        terms = [np.moveaxis(term, 1, -1) for term in noise_terms(name, [outputs, inputs, *kernel])]
     else:
         terms = noise_terms(name, weight.shape)
     noise = sum(mx.array(term) for term in terms) & dropped_bits

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from rlplug.backends.mlx.arrays import Arrays
-from rlplug.backends.mlx.names import Names, within_block
+from rlplug.backends.mlx.names import Names, in_tower, within_block
 from rlplug.runs.safetensors_bytes import stored_tensors
 
 QUANTISATION = re.compile(r"(\.(scales|biases|qzeros|g_idx|weight_shape|(weight|input)_scale\w*)|_proj_scales)$")
@@ -120,7 +120,7 @@ class Rearrangement:
 
 def _dequantised_shapes(folder: Path, weights: Arrays) -> dict[str, tuple[int, ...]]:
     """The names and shapes that the files' tensors would have if they were not quantised."""
-    unpacked = {within_block(name): weight.shape for name, weight in weights.items()}
+    unpacked = {within_block(name): weight.shape for name, weight in weights.items() if not in_tower(name)}
     shapes: dict[str, tuple[int, ...]] = {}
     for name, tensor in stored_tensors(folder.glob("model*.safetensors")).items():
         if name.endswith("_proj_blocks"):  # MXFP4, which has two weights in a byte.

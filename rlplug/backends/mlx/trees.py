@@ -18,8 +18,9 @@ from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 from rlplug.backends.mlx import attention
 from rlplug.backends.mlx.arrays import concatenated
-from rlplug.backends.mlx.attention import Blocks, ContinuedCache, Layout, TokenRope, device_kind
+from rlplug.backends.mlx.attention import Blocks, ContinuedCache, Layout, TokenRope, device_kind, ropes_of
 from rlplug.backends.mlx.deep_attention import PAIRS, InRuns, OneRow
+from rlplug.backends.mlx.images import Vision
 from rlplug.backends.mlx.modules import body_of, children, extend
 from rlplug.backends.mlx.recurrence import Forking, RecurrentPasses, TreeState
 from rlplug.backends.prefix_tree import Ints, Tree, passes
@@ -41,9 +42,10 @@ class TreeReader:
         """For each of the model's caches, how many arrays a recurrent layer keeps there. It is 0 for attention."""
         self.attends_in_runs = True
         """Whether deep trees may take `OneRow`. The probe at load turns it off for a model on which that fails."""
-        for name, module in model.named_modules():
-            if name.endswith((".rope", ".rotary_emb")):
-                extend(module, TokenRope)
+        self.vision: Vision | None = None
+        """It is set when the network meets its first image."""
+        for rope in ropes_of(model):
+            extend(rope, TokenRope)
         for layer in model.layers:
             for module in children(layer):
                 if callable(module):
@@ -51,13 +53,18 @@ class TreeReader:
 
     def layout(self, tree: Tree, nodes: Ints | None = None) -> Layout:
         """The layout that suits the tree's depth, for `nodes` or else for all."""
+        tree, rotary = self.placed(tree)
         device = device_kind()
         block = attention.BLOCK[device]
         is_deep = tree.is_deep or (device == "cpu" and tree.positions.mean() > DEEP_ON_A_CPU)
         if not (is_deep and self.attends_in_runs):
-            return Blocks(tree, block, nodes)
+            return Blocks(tree, block, nodes, rotary)
         fitting_queries = PAIRS[device] // int(tree.positions.max() + 1)
-        return OneRow(tree, max(block, min(fitting_queries, LONGEST_RUN[device])), nodes)
+        return OneRow(tree, max(block, min(fitting_queries, LONGEST_RUN[device])), nodes, rotary)
+
+    def placed(self, tree: Tree) -> tuple[Tree, Ints | None]:
+        """`Vision.placed`, once there are images."""
+        return self.vision.placed(tree) if self.vision else (tree, None)
 
     def hidden_states(self, layout: Layout, caches: list[Any] | None = None) -> mx.array:
         """The forward pass up to the head. Returns [slots, width]. Without `caches`, the layout must have all nodes."""
@@ -66,6 +73,8 @@ class TreeReader:
             for index, state_size in enumerate(self.state_sizes):
                 if state_size == 0:  # An attention layer. Nothing needs its keys later, so the layout is its cache.
                     caches[index] = layout
+        if self.vision:
+            return self.vision.read(self.body, layout, caches).flatten(0, 1)
         return self.body(mx.array(layout.tree.tokens[layout.nodes]), cache=caches).flatten(0, 1)
 
     def caches(self, layout: Layout, trunks: Sequence[Stores]) -> list[Any]:

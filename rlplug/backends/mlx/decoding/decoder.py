@@ -71,6 +71,8 @@ class TiledBatch:
     row_of_cell: Ints
     cell_of_row: Ints
     """Each row's first cell. Any other cell of the row is a spare one, which computes the same."""
+    rotary_offsets: list[mx.array]
+    """What each cell's images add to its rotary position, [tiles, width]. The list is empty if that is always 0."""
 
 
 class Decoder:
@@ -180,7 +182,7 @@ class Decoder:
         experts = []
         frozen_outputs = []
         for step_uniforms in mx.array(uniforms):
-            outputs = self._advance(batch.tiles, tokens, positions)
+            outputs = self._advance(batch, tokens, positions)
             logits = self._head.logits(outputs.hidden)[cell_of_completion]
             step_details = {}
             if self._bind:
@@ -217,7 +219,7 @@ class Decoder:
         make_writable(self, rows, steps=1)
         batch = self._arrange(rows, [width])
         tokens, positions = _step_inputs(rows, batch)
-        return self._advance(batch.tiles, tokens, positions).hidden[mx.array(batch.cell_of_row)]
+        return self._advance(batch, tokens, positions).hidden[mx.array(batch.cell_of_row)]
 
     def _reset_cache(self, capacity: Capacity, kept_bytes: float = 0) -> None:
         self.pool = PagePool(self.footprint, capacity, kept_bytes)
@@ -233,7 +235,20 @@ class Decoder:
             self._arrange_states(rows, row_of_cell)
         _, cell_of_row = np.unique(row_of_cell, return_index=True)
         self._last_cell_of_row = cell_of_row
-        return TiledBatch(tiles, row_of_cell, cell_of_row)
+        offsets = self._rotary_offsets(rows)
+        if not any(offsets):
+            return TiledBatch(tiles, row_of_cell, cell_of_row, [])
+        of_cells = mx.array(np.array(offsets, np.int32)[row_of_cell].reshape(-1, tiling.width))
+        return TiledBatch(tiles, row_of_cell, cell_of_row, [of_cells])
+
+    def _rotary_offsets(self, rows: Sequence[DecodeRow]) -> list[int | None]:
+        vision = self._reader.vision
+        if not vision:
+            return []
+        for row in rows:
+            if row.rotary_offset is None:
+                row.rotary_offset = vision.rotary_offset(row.tokens)
+        return [row.rotary_offset for row in rows]
 
     def _arrange_states(self, rows: Sequence[DecodeRow], row_of_cell: Ints) -> None:
         # The states are gathered from those of the new rows, followed by those of the last batch's cells.
@@ -258,12 +273,12 @@ class Decoder:
                 arrays = concatenated([self.cache.joined_states(new_states, layer), old])
             self._states[layer] = [array[source_of_cell] for array in arrays]
 
-    def _advance(self, tiles: Tiles, tokens: mx.array, positions: mx.array) -> StepOutputs:
+    def _advance(self, batch: TiledBatch, tokens: mx.array, positions: mx.array) -> StepOutputs:
         """Builds one step's graph, and takes over its updated pages and states."""
         # Each layer has either pages or a recurrent state.
         stores = [pages or states for pages, states in zip(self.cache.pages, self._states, strict=True)]
-        step = self._compiled_for(tiles, stores) if self.compiled else self._step
-        stores, outputs = step(stores, tuple(tiles), tokens, positions)
+        step = self._compiled_for(batch.tiles, stores) if self.compiled else self._step
+        stores, outputs = step(stores, tuple(batch.tiles), tokens, positions, batch.rotary_offsets)
         for layer, arrays in enumerate(stores):
             if self.cache.is_recurrent[layer]:
                 self._states[layer] = arrays
@@ -291,9 +306,11 @@ class Decoder:
         finally:
             self._model.update(self._weights)
 
-    def _step(self, stores: Stores, tiles: Sequence[mx.array], tokens: mx.array, positions: mx.array) -> Any:
+    def _step(
+        self, stores: Stores, tiles: Sequence[mx.array], tokens: mx.array, positions: mx.array, offsets: list[mx.array]
+    ) -> Any:
         """Returns the updated stores, and the fields of `StepOutputs`. It takes and returns only plain containers."""
-        layout = StepLayout(Tiles(*tiles), positions)
+        layout = StepLayout(Tiles(*tiles), positions, *offsets)
         caches: list[Any] = []
         for arrays, is_recurrent in zip(stores, self.cache.is_recurrent, strict=True):
             caches.append(CellStates(arrays) if is_recurrent else TileCache(layout, arrays))

@@ -142,10 +142,11 @@ def arrays_of(tiling: Tiling, tables: Sequence[list[int]], multiple: int) -> tup
 class StepLayout:
     """Where each cell writes in one decode step, and what it sees. All attention layers share it."""
 
-    def __init__(self, tiles: Tiles, positions: mx.array) -> None:
-        """`positions` is [tiles, width]."""
+    def __init__(self, tiles: Tiles, positions: mx.array, rotary_offsets: mx.array | None = None) -> None:
+        """`positions` is [tiles, width]. So are `rotary_offsets`, which images add to the rotary positions."""
         self.tiles = tiles
         self.positions = positions
+        self.rotary_positions = positions if rotary_offsets is None else positions + rotary_offsets
         pages = mx.take_along_axis(tiles.tables, positions[..., None] // PAGE_SIZE, 2)[..., 0]
         self.new_slots = pages, positions % PAGE_SIZE
         """The page and the offset in it, each [tiles, width], at which each cell caches its token."""
@@ -170,7 +171,7 @@ class TileCache:
         """`stores` has the layer's pages of keys and of values."""
         self._layout = layout
         self.stores = stores
-        self.offset = layout.positions
+        self.offset = layout.rotary_positions
         self.make_mask = layout.make_mask
 
     def update_and_fetch(self, *new: mx.array) -> list[mx.array]:
