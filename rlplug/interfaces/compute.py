@@ -115,7 +115,11 @@ class Sampler(Component, ABC):
 
 @dataclass(kw_only=True)
 class Backend(Component, ABC):
-    """A framework: arrays, gradients and the optimiser. It should import the framework only when it is used."""
+    """A framework: arrays, gradients and the optimiser. It should import the framework only when it is used.
+
+    For `rlplug export`, its networks define `save_merged`. If it has the options `device`, `precision` or `fast`, an
+    export sets them to `cpu`, `fp32` and false.
+    """
 
     kind = "backend"
     framework: ClassVar[str]
