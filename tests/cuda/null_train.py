@@ -15,11 +15,14 @@ import numpy as np
 import tiny
 import torch
 from readings import readings
+from torch.utils._pytree import tree_map
 
 import rlplug
 from rlplug import cli
 from rlplug.backends.scheduler import Drawn
+from rlplug.backends.torch import image_probe
 from rlplug.backends.torch.decoding import decoder
+from rlplug.backends.torch.vision import Vision
 from rlplug.training.saving import Saver
 
 
@@ -111,8 +114,39 @@ def true_on_the_device(compare):
     return answer
 
 
+def stand_in_for_images():
+    """Qwen3-VL reads an image's grid and its tokens' places from the device. Here the grid stays on the host."""
+    from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
+
+    processed = Vision.processed
+
+    def with_grid_on_host(self, image, function):
+        inputs = processed(self, image, function)
+        return inputs | {"image_grid_thw": torch.from_numpy(self.tower.grids[image.width, image.height])}
+
+    def uploading(function, *arguments, **options):
+        return tree_map(torch.Tensor.cuda, function(*arguments, **options))
+
+    def at_the_start(self, hidden, is_image, features):
+        hidden = hidden.clone()
+        hidden[0, : len(features)] += features
+        return hidden
+
+    def as_text(model, vision, placeholder, image, features, row):
+        ids = torch.tensor([row], device="cuda").clamp(min=0)
+        return model.base_model.language_model(input_ids=ids, use_cache=False).last_hidden_state[0]
+
+    Vision.processed = with_grid_on_host
+    for name in ("get_vision_interpolation_indices_and_weights", "get_vision_position_ids"):
+        setattr(qwen, name, partial(uploading, getattr(qwen, name)))
+    qwen.Qwen3VLTextModel._deepstack_process = at_the_start
+    image_probe._own_states = as_text
+
+
 def main(report, mean_length, *overrides):
     decoder._read = partial(invented_tokens, decoder._read, np.random.default_rng(0), float(mean_length))
+    if any("vision_model" in override for override in overrides):
+        stand_in_for_images()
     torch.equal = true_on_the_device(torch.equal)
     torch.allclose = true_on_the_device(torch.allclose)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN needs a real driver.

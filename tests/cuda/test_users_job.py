@@ -5,10 +5,13 @@ longest completion: a micro-batch costs the host 0.2 to 2 seconds. With TRAINED_
 is left out.
 """
 
+import json
 import os
 
+import PIL.Image
 import pytest
-from jobs import train
+from hollow import save_hollow_vision_model
+from jobs import PROMPT_LETTERS, train
 from null_gpu import H100, RTX_4090, T4
 
 pytestmark = pytest.mark.cuda
@@ -44,6 +47,22 @@ def test_later_steps_leak_capture_and_compile_nothing(hollow, tmp_path, size, me
     run = train(tmp_path, H100, hollow(size), *METHODS[method], *FEW_GROUPS, steps=steps, mean=1500)
     run.check(steps)
     run.check_steady()
+
+
+@full
+@pytest.mark.parametrize("options", [[], ["model.train_vision=true"]], ids=["frozen_tower", "trained_tower"])
+def test_qwen3_vl_4b_trains_with_lora_on_a_photo_in_each_prompt(tmp_path, options):
+    """Each has a million pixels, which are about a thousand tokens."""
+    with (tmp_path / "photos.jsonl").open("w") as rows:
+        for index in range(64):
+            PIL.Image.new("RGB", (1152, 864), (index, 0, 0)).save(tmp_path / f"{index}.png")
+            prompt = [{"role": "user", "content": "a" * PROMPT_LETTERS}]
+            print(json.dumps({"prompt": prompt, "images": [f"{index}.png"], "answer": "a"}), file=rows)
+    model = save_hollow_vision_model(tmp_path / "vision_model")
+    data = f"task.path={tmp_path / 'photos.jsonl'}"
+    run = train(tmp_path, H100, model, *METHODS["LoRA"], *FEW_GROUPS, data, *options, steps=2, mean=1500)
+    run.check(steps=2)
+    assert run.steps[-1]["out_of_memory"] == 0
 
 
 def test_4b_with_lora_loads_in_under_4_gb_of_the_host(hollow, tmp_path):

@@ -4,19 +4,23 @@ import zlib
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
+from typing import ClassVar
 
 import pytest
 import tiny
 import trl
+import vision_families
 from datasets import Dataset
 from helpers import assert_close, quick_if
 from safetensors.numpy import save_file
-from transformers import TrainerCallback
+from transformers import AutoModelForImageTextToText, TrainerCallback
 from trl.experimental.gmpo import GMPOConfig, GMPOTrainer
 from trl.rewards import get_soft_overlong_punishment
+from vision_families import picture
 
 import rlplug
 from rlplug import Group, Request, Stop, Task
+from rlplug.api.assembly import assemble
 from rlplug.training import loop
 from rlplug.training.metrics import Metrics
 
@@ -103,10 +107,15 @@ def run_trl(folder, method, kl):
 
 @dataclass
 class Given(rlplug.Generator):
+    prompts: ClassVar[dict] = {}
+    """The prompt that a sample's key stands for, where the key is not the prompt itself."""
+
     def generate(self, tasks, runtime):
         groups = {}
         for prompt, ids in self.samples:
-            request = Request(task := Task(prompt, prompt), runtime.encode(prompt), self.sampling)
+            request = Request(
+                task := Task(prompt, prompt), runtime.encode(self.prompts.get(prompt, prompt)), self.sampling
+            )
             stop = Stop.END if ids[-1] in (tiny.EOS, tiny.EOT) else Stop.LENGTH
             groups.setdefault(prompt, Group(task, [])).turns.append(request.reply(ids, [0.0] * len(ids), "", stop))
         for turn, logprobs in runtime.score([x for group in groups.values() for x in group.turns])["logprobs"].items():
@@ -133,8 +142,6 @@ QUICK = [
     ],
 )
 def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
-    from rlplug.api.assembly import assemble
-
     record, generator = run_trl(model(), method, kl), Given(max_new_tokens=LIMIT, temperature=TEMPERATURE)
     generator.samples = record.samples
     assert {len(ids) == LIMIT for _, ids in record.samples} == {True, False}
@@ -158,3 +165,51 @@ def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
     measured = metrics.take()
     assert method in ("sapo", "vespo") or measured["clip_fraction"] > 0.01
     assert method != "off_policy_mask" or 0 < measured["off_policy/masked"] < 0.5
+
+
+def test_gradients_agree_on_rows_with_images(toy, tmp_path):
+    """On TRL's own samples, from rows with one image and with two."""
+    folder, record = vision_families.build("idefics3", tmp_path / "model"), Record()
+    rows = {"a": [picture(0, 40, 16), picture(1, 16, 24)], "b": [picture(2, 40, 16)]}
+
+    def chat(text):
+        return [{"role": "user", "content": text}]
+
+    def reward(prompts, completion_ids, key, **_):
+        record.samples += zip(key, completion_ids, strict=True)
+        return noise(completion_ids)
+
+    processor = vision_families.reference_processor(folder)
+    config = trl.GRPOConfig(
+        output_dir=str(tmp_path / "trl"),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        loss_type="grpo",
+        num_generations=4,
+        per_device_train_batch_size=8,
+        max_steps=1,
+        max_completion_length=6,
+        max_grad_norm=0,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        # TRL fails on a sampled placeholder, and gives the pad token's embedding no gradient.
+        generation_kwargs={"suppress_tokens": [processor.image_token_id, vision_families.TEXT["pad_token_id"]]},
+    )
+    columns = {"key": list(rows), "prompt": [chat(key) for key in rows]}
+    columns["images"] = [[image.open() for image in images] for images in rows.values()]
+    dataset = Dataset.from_dict(columns)
+    stock = AutoModelForImageTextToText.from_pretrained(folder)
+    trl.GRPOTrainer(stock, reward, config, dataset, processing_class=processor, callbacks=[record]).train()
+
+    generator = Given(max_new_tokens=6)
+    generator.samples = record.samples
+    generator.prompts = {key: chat("".join(map(str, images)) + key) for key, images in rows.items()}
+    usual = [override for override in toy if not override.startswith("generator.")]
+    options = f"model.name={folder}", "model.train_vision=true", "algorithm=grpo", "selector=all"
+    with assemble(rlplug.configure(*usual, *options, generator=generator, reward=noise), tmp_path) as parts:
+        optimizer, gradients = parts.runtime.policy("default").optimizer, []
+        optimizer.step = lambda *_: gradients.append(optimizer.gradients())
+        loop.step(parts.runtime, Metrics(), parts.overlap)
+    assert_close(gradients[0], record.gradients[0])

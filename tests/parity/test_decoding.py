@@ -15,8 +15,7 @@ from watching import HostReads, Replayed, tokens_read
 from rlplug import AdamW, Request, RlplugError, Sampling, Stop
 from rlplug.backends import scheduler
 from rlplug.backends.torch.decoding import decoder, graphs, memory
-from rlplug.backends.torch.kernels import cpu, paged
-from rlplug.backends.torch.networks import PolicyNetwork
+from rlplug.backends.torch.kernels import cpu
 
 AS_ON_A_GPU = "backend.sync_every=16"
 
@@ -28,28 +27,6 @@ def folder(tmp_path_factory, model):
         return model(name) if name in ("llama", "gpt2", "gemma2") else save_family(tmp_path_factory.mktemp(name), name)
 
     return lambda name: f"model.name={build(name)}"
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The graphs that `torch.compile` makes. They run as they are, since generating their code takes minutes."""
-    made = []
-    monkeypatch.setattr(graphs, "COMPILER", lambda graph, _: (made.append(graph), graph.forward)[1])
-    torch._dynamo.reset()
-    return made
-
-
-@pytest.fixture
-def as_on_cuda(monkeypatch):
-    """CUDA's pages, tables and graphs on a CPU. Like its allocator, this gives a block of one size the same address."""
-    blocks = cache(lambda _, size: torch.zeros(size, dtype=torch.uint8))
-    monkeypatch.setattr(
-        memory.CacheMemory, "_zeros", lambda self: blocks(self, self._shape.block_bytes(self._capacity))
-    )
-    monkeypatch.setattr(paged, "kernel_for", lambda *_: paged.dense)
-    monkeypatch.setattr(paged, "PAGE_SIZE", 16)
-    monkeypatch.setattr(decoder, "Graphs", Replayed)
-    monkeypatch.setattr(PolicyNetwork, "_wanted_mode", decoder.Mode(fused=True, captured=True))
 
 
 def requests(new_tokens=20, **sampling):

@@ -7,14 +7,12 @@ from families import save_family
 from helpers import TASK, assert_close, flat_scores, forest, turns_of, update_with
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention import flex_attention
 
 from rlplug import Request, Sampling
 from rlplug.backends.prefix_tree import Tree
 from rlplug.backends.torch.kernels import flex
 from rlplug.backends.torch.kernels.attention import TreeLayout
 from rlplug.backends.torch.kernels.scoring import Scoring
-from rlplug.backends.torch.transformer import Transformer
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -53,18 +51,6 @@ def test_a_long_prompt_is_whole_blocks_and_other_branches_are_skipped():
     tree = Tree.of([[0] * 1024 + [branch] * 512 for branch in range(1, 9)])
     mask = flex.block_mask(tree, np.arange(len(tree.tokens)), None, CPU)
     assert mask.kv_num_blocks.flatten().tolist() == [1] * 40 and mask.full_kv_num_blocks.flatten()[-1] == 8 + 3
-
-
-@pytest.fixture
-def tracing(monkeypatch):
-    """torch's reference implementation, which also has a backward pass on a CPU. Gives the calls of it."""
-    calls = []
-    monkeypatch.setattr(flex, "_kernel", lambda: lambda *given: (calls.append(1), flex._attend(*given))[1])
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
-    monkeypatch.setattr(flex, "_works", flex.cache(flex._works.__wrapped__))
-    monkeypatch.setattr(Transformer, "_flex", property(lambda network: network.options.sync_every == 2))
-    return calls
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])

@@ -1,6 +1,8 @@
 """Images on the torch back end, against transformers' own processor and forward pass."""
 
 import json
+import shutil
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
@@ -9,13 +11,26 @@ import peft
 import pytest
 import torch
 import vision_families
-from helpers import TASK, assert_close, flat_scores, make_turn, quick_if, update_with
-from transformers import AutoModelForImageTextToText
+from helpers import (
+    TASK,
+    assert_close,
+    assert_resumes_exactly,
+    final_weights,
+    flat_scores,
+    make_turn,
+    quick_if,
+    update_with,
+)
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 from vision_families import FAMILIES, picture
 
-from rlplug import Group, Request, RlplugError, Sampling
+from rlplug import AdamW, Group, Request, RlplugError, Sampling
+from rlplug.backends import prefix_tree
+from rlplug.backends.feature_cache import FeatureCache
 from rlplug.backends.lora import is_in_tower
+from rlplug.backends.prefix_tree import Tree, trunks
 from rlplug.backends.torch import vision
+from rlplug.backends.torch.kernels import attention, flex
 
 WIDE, TWIN, TALL = picture(0, 40, 16), picture(1, 40, 16), picture(2, 16, 24)
 """`TWIN` has the size of `WIDE`, and so the same ids in transformers."""
@@ -46,10 +61,7 @@ def tower_runs(monkeypatch):
 @pytest.fixture
 def rows_file(tmp_path):
     """Tasks with no, one and two images."""
-    for name, image in {"wide": WIDE, "twin": TWIN, "tall": TALL}.items():
-        (tmp_path / f"{name}.png").write_bytes(image.read())
-    lists = [["wide.png"], ["twin.png", "tall.png"], [], ["tall.png"]]
-    rows = [{"prompt": chat("say a"), "images": images, "answer": "a"} for images in lists]
+    rows = [{"prompt": chat(f"{images}say a"), "answer": "a"} for images in (WIDE, f"{TWIN}{TALL}", "", TALL)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return tmp_path / "rows.jsonl"
 
@@ -117,8 +129,9 @@ def exported(runtime, folder, adapter=False):
     return folder
 
 
+QUICK = [("idefics3", "frozen"), ("gemma4", "frozen"), ("qwen3_vl", "trained"), ("gemma3", "plain")]
 CASES = [
-    quick_if(how == "frozen" or (family, how) in [("qwen3_vl", "trained"), ("gemma3", "plain")], family, how)
+    quick_if((family, how) in QUICK, family, how)
     for family in FAMILIES
     for how in ("frozen", "trained", "plain", "plain_trained")
 ]
@@ -183,3 +196,228 @@ def test_peft_reads_the_adapter_and_agrees_on_its_gradient(load, folders, family
     else:
         with pytest.raises(RlplugError, match="no layers in the vision tower"):
             load(family, f"model.adapter={adapter}", *TRAINED)
+
+
+def test_the_tower_runs_once_for_each_image_and_never_for_text(train, folders, rows_file, tower_runs, monkeypatch):
+    """For sampling, old and reference log-probs, a critic and two epochs together."""
+    monkeypatch.setattr(FeatureCache, "end_step", FeatureCache.clear)
+    model = f"model.name={folders('qwen3_vl')}"
+    options = "loss.kl.coef=0.1", "advantage=gae", "trainer.epochs=2", "trainer.max_tokens=48", "generator.group_size=2"
+    result = train(model, f"task.path={rows_file}", *options)
+    assert set(Counter(tower_runs).values()) == {2} and TALL in tower_runs  # Once in each of the two steps.
+
+    monkeypatch.setattr(vision, "load_tower", lambda *_: pytest.fail("a run on text has loaded the tower"))
+    assert final_weights(train(model, "trainer.steps=1")).keys() == final_weights(result).keys()
+
+
+def test_two_images_with_the_same_ids_never_share_a_prefix(load):
+    runtime = load("idefics3")
+    prompts = [runtime.tokenizer.encode(chat(text)) for text in PROMPTS[:2]]
+    network = network_of(runtime)
+    requests = [Request(TASK, prompt, Sampling(4)) for prompt in prompts]
+    alone = [network.sample([request])[0] for request in requests]
+    together = network.sample(requests)
+    from_cached_pages = [network.sample_queue([request], 1)[0] for request in requests]
+
+    assert [max(token, -1) for token in prompts[0]] == [max(token, -1) for token in prompts[1]]
+    assert np.abs(alone[0].sampler_logprobs[0] - alone[1].sampler_logprobs[0]) > 1e-3
+    for turn, expected in zip(together + from_cached_pages, alone * 2, strict=True):
+        np.testing.assert_allclose(turn.sampler_logprobs, expected.sampler_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [quick_if(family == "qwen3_vl" and not options, family, options) for family in FAMILIES for options in [(), PLAIN]],
+)
+def test_a_placeholder_that_the_policy_samples_is_an_ordinary_token(load, family, options):
+    placeholder = load(family).tokenizer.images.token_id
+    bias = f"generator.processors.bias.ids=[{placeholder}]", "generator.processors.bias.amount=5"
+    runtime = load(family, *options, "generator.processors=[bias]", *bias)
+    sampling = runtime.config.generator.sampling
+    turns = runtime.sample([Request(TASK, runtime.tokenizer.encode(chat(text)), sampling) for text in PROMPTS * 2])
+    assert sum(placeholder in turn.ids[:-1] for turn in turns) > 3
+    assert gap(runtime, turns) < 1e-4
+    for turn in turns:
+        turn.advantages = np.ones(len(turn.ids))
+    assert update_with(runtime, [Group(TASK, turns)])[1]["grad_norm"] > 0
+
+
+def episodes(runtime):
+    """Two turns. The second brings another image, after a prefix whose pages are cached."""
+    runtime.tokenizer.end_ids = frozenset()
+    prompts, turns = [runtime.tokenizer.encode(chat(text)) for text in PROMPTS[1:] + PROMPTS[2:3]], []
+    for _ in range(2):
+        requests = [Request(TASK, ids, Sampling(24), seed=n) for n, ids in enumerate(prompts)]
+        turns += (replies := network_of(runtime).sample_queue(requests, 6))
+        more = [runtime.tokenizer.encode(chat(f"{image}?")) for image in (TALL, WIDE)]
+        prompts = [turn.prompt_ids + turn.ids + more[n % 2] for n, turn in enumerate(replies)]
+    return turns
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("qwen2_5_vl", "as_on_cuda"),
+        *(quick_if(False, family, "eager") for family in ("qwen3_vl", "qwen3_5", "gemma3", "gemma4")),
+        *(quick_if(False, family, "as_on_cuda") for family in ("qwen3_5", "gemma4")),
+        quick_if(False, "qwen3_vl", "traced"),
+    ],
+)
+def test_no_rotary_offset_or_page_goes_stale_over_turns_and_preemption(load, family, mode, request):
+    if mode != "eager":
+        request.getfixturevalue(mode)
+    options = f"backend.compile={mode == 'traced'}", f"backend.sync_every={1 if mode == 'eager' else 8}"
+    runtime = load(family, *options, "backend.kv_cache_mb=4")
+    network, backend = network_of(runtime), runtime.config.backend
+    expected = episodes(runtime)
+    assert gap(runtime, expected) < 1e-4
+    assert network._fast_sampler.mode.captured == (mode == "as_on_cuda")
+    assert network._fast_sampler.mode.compiled == (mode == "traced")
+
+    # So few pages also evict some from within an image.
+    footprint, longest = network.cache_footprint(), max(len(turn.prompt_ids + turn.ids) for turn in expected)
+    backend.kv_cache_mb = (footprint.pages_for(longest) * footprint.page_bytes + 9 * footprint.state_bytes) / 2**20
+    turns = episodes(runtime)
+    assert backend.metrics()["sampler/preempted"] > 0
+    assert [turn.ids for turn in turns] == [turn.ids for turn in expected] and gap(runtime, turns) < 1e-4
+    continued = runtime.sample([turn.continuation(3) for turn in turns[-3:]])
+    assert gap(runtime, continued) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", quick_if(False, "qwen3_5")])
+def test_generating_from_images_leaves_no_offset_for_later_text(load, folders, family):
+    runtime = load(family, *PLAIN)
+    sampled(runtime)
+    assert gap(runtime, sampled(runtime, [[1, 9, 8, 7], [1, 5]])) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gemma3", quick_if(False, "gemma4")])
+@pytest.mark.parametrize("kernel", ["flex", quick_if(False, "recomputed")])
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_gemmas_mask_holds_under_each_kernel(load, folders, family, kernel, request, monkeypatch):
+    """Runs and blocks are shorter than an image, so that their edges fall within it."""
+    flex_calls = request.getfixturevalue("tracing")
+    monkeypatch.setattr(flex, "BLOCK", 2 if family == "gemma3" else 16)
+    monkeypatch.setattr(flex, "_works", lambda *_: True)
+    monkeypatch.setitem(attention.QUERIES, "cpu", 3)
+    monkeypatch.setattr(Tree, "is_deep", kernel == "recomputed")
+    runtime = load(family, f"backend.sync_every={2 if kernel == 'flex' else 1}")
+    turns = group(runtime).turns[:3]
+    assert_scores_as(runtime, stock_model(folders(family)), folders(family), turns)
+    assert gap(runtime, sampled(runtime, [turns[0].prompt_ids], tokens=2)) < 1e-4
+    assert bool(flex_calls) == (kernel == "flex") and network_of(runtime).shares_prefixes
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", quick_if(False, "gemma4"), quick_if(False, "qwen3_vl")])
+def test_trunks_and_checkpointing_change_no_gradient_of_a_tower(load, family, monkeypatch, tower_runs):
+    whole = load(family, *TRAINED, "backend.gradient_checkpointing=false")
+    expected, _ = update_with(whole, [group(whole)])
+    monkeypatch.setattr(trunks, "SHORTEST_SHARED", 4)
+    runtime = load(family, *TRAINED, "trainer.max_tokens=1", "backend.gradient_checkpointing=true")
+    network_of(runtime).meet_images([group(runtime).turns[0].prompt_ids])
+    tower_runs.clear()
+    assert_close(update_with(runtime, [group(runtime)])[0], expected)
+    assert network_of(runtime).why_plain is None
+    assert Counter(tower_runs) == {WIDE: 2, TWIN: 1, TALL: 2}  # Once for each trunk, and not for each micro-batch.
+
+
+def lose_token_types(monkeypatch):
+    monkeypatch.setattr(prefix_tree, "rotary_positions", lambda tree, _: np.tile(tree.positions, (3, 1)))
+
+
+def lose_offset(monkeypatch):
+    monkeypatch.setattr(prefix_tree, "rotary_offset", lambda *_: 0)
+
+
+def lose_mask(monkeypatch):
+    monkeypatch.setattr(Tree, "reach", lambda tree, queries, window=None: queries)
+
+
+@pytest.mark.parametrize(("family", "fault"), [("qwen3_vl", lose_offset), quick_if(False, "gemma3", lose_mask)])
+def test_the_probe_sends_a_wrong_fast_path_to_the_plain_one(load, folders, family, fault, monkeypatch, caplog):
+    fault(monkeypatch)
+    runtime = load(family)
+    assert gap(runtime, sampled(runtime)) < 1e-4
+    assert f"takes the plain path, without prefix sharing: with an image, {family} is off by" in caplog.text
+    assert_scores_as(runtime, stock_model(folders(family)), folders(family), group(runtime).turns[:1])
+
+
+def test_positions_that_ignore_which_tokens_are_an_images_are_refused(load, monkeypatch):
+    """That is what transformers computes if `mm_token_type_ids` are lost."""
+    lose_token_types(monkeypatch)
+    with pytest.raises(RlplugError, match="cannot be given images: rlplug's pass is off by"):
+        sampled(load("qwen2_5_vl"))
+
+
+def test_what_cannot_be_read_rightly_is_refused(load, start):
+    runtime = load("idefics3")
+    prompt = runtime.tokenizer.encode(chat(PROMPTS[0]))
+    last = max(index for index, token in enumerate(prompt) if token < 0)
+    with pytest.raises(RlplugError, match="Keep or drop an image whole"):
+        flat_scores(runtime, [make_turn([5], [*prompt[:last], 5])])
+    with pytest.raises(RlplugError, match="Put some text after it"):
+        sampled(runtime, [prompt[: last + 1]])
+    with pytest.raises(RlplugError, match="holds an image, which a language model cannot learn"):
+        flat_scores(runtime, [make_turn(prompt, [1])])
+    with pytest.raises(RlplugError, match="has no vision tower"):
+        flat_scores(start(), [make_turn([5], [1, WIDE.token, 5])])
+    with pytest.raises(RlplugError, match="has no vision tower to train"):
+        start(*TRAINED)
+
+
+@pytest.mark.parametrize("options", [quick_if(not each, each) for each in [(), TRAINED, PLAIN]])
+def test_a_critic_sees_the_images(load, folders, options):
+    runtime, folder = load("qwen3_vl", *options), folders("qwen3_vl")
+    critic, turn = runtime.critic("critic", AdamW()), group(runtime).turns[0]
+    with critic.edit_weights() as module:
+        module.value_head.weight.fill_(1.0)
+    inputs = vision_families.reference_inputs(folder, turn.task.prompt)
+    with torch.no_grad():
+        expected = stock_model(folder).model(**inputs).last_hidden_state[0, -1].sum()
+        assert critic.network.forward([turn])["values"][0].item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        quick_if(family == "idefics3" and options == TRAINED, family, options)
+        for family in FAMILIES
+        for options in [(), TRAINED, LORA + TRAINED]
+    ],
+)
+def test_in_bfloat16_the_reference_starts_as_the_policy_and_stays(load, family, options, caplog):
+    runtime = load(family, *options, "backend.precision=bf16", "loss.kl.coef=0.1")
+    turns = group(runtime).turns
+    before = flat_scores(runtime, turns)
+    np.testing.assert_allclose(flat_scores(runtime, turns, reference=True), before, atol=1e-6)
+    update_with(runtime, [group(runtime)], apply=True)
+    assert np.abs(flat_scores(runtime, turns) - before).max() > 0.01
+    np.testing.assert_allclose(flat_scores(runtime, turns, reference=True), before, atol=1e-6)
+    assert gap(runtime, sampled(runtime)) < 0.1 and "plain path" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        (),
+        TRAINED,
+        (*LORA, *TRAINED, "backend.precision=bf16"),
+        (*TRAINED, "sampler=coarse", "sampler.every=1"),
+        (*LORA, *TRAINED, "model.quantize=4"),
+    ],
+)
+def test_a_run_resumes_exactly(train, folders, rows_file, options):
+    model = f"model.name={folders('qwen3_vl')}"
+    result = assert_resumes_exactly(train, model, f"task.path={rows_file}", "loss.kl.coef=0.1", *options)
+    assert any(map(is_in_tower, final_weights(result))) == bool(options)
+
+
+@pytest.mark.slow
+def test_a_reward_model_refuses_what_it_cannot_see(train, folders, rows_file, tmp_path):
+    folder = shutil.copytree(folders("gemma3"), tmp_path / "classifier")
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    with pytest.raises(RlplugError, match="reads only text, and cannot see the images"):
+        train(
+            f"model.name={folders('gemma3')}", f"task.path={rows_file}", "reward=model", f"reward.model.name={folder}"
+        )

@@ -18,7 +18,7 @@ from rlplug.backends.torch import plain
 from rlplug.backends.torch.decoding.decoder import Decoder, Mode
 from rlplug.backends.torch.kernels.attention import TreeLayout, tree_attention, tree_states
 from rlplug.backends.torch.kernels.head import Head
-from rlplug.backends.torch.kernels.recomputation import without_recomputation
+from rlplug.backends.torch.kernels.recomputation import layers_of, without_recomputation
 from rlplug.backends.torch.probe import Check, computing_in, probe_dtypes, tolerance
 from rlplug.backends.torch.vision import Vision, token_types
 from rlplug.interfaces.errors import RlplugError, first_line
@@ -43,8 +43,10 @@ def probe_image(
     name = model.config.model_type
     features = vision.features(image)  # In the run's own precision, since the cache keeps them.
     row = [5, 6, *processor.ids(image), 7, 8, 9]
+    # A recomputed norm rounds its output to 16 bits. A block's own `forward` stays, since a hybrid's follows layouts.
+    parts = set(model.modules()) - set(layers_of(model))
     for probe_dtype in probe_dtypes(dtype):
-        with without_recomputation(model.modules()), computing_in(model, probe_dtype, has_16_bit_copy=True):
+        with without_recomputation(parts), computing_in(model, probe_dtype, has_16_bit_copy=True):
             try:
                 expected = _own_states(model, vision, processor.token_id, image, features, row)
             except Exception as error:  # The model's own code may raise anything. The error below reports it.

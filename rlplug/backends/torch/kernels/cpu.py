@@ -62,12 +62,13 @@ class PackedWeights:
 
 
 def pack_frozen_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """For a frozen vision tower: its linear layers take oneDNN from now on."""
+    """For a frozen vision tower: its linear layers take oneDNN from now on, and keep only their packed weights."""
     if not _has_onednn(dtype):
         return
     for layer in model.modules():
         if type(layer) is nn.Linear:
             vars(layer)["forward"] = _PackedLinear([layer], TOWER_ROWS, dtype)
+            layer.weight.data = layer.weight.new_empty(0)  # Models read its type.
 
 
 class _PackedLinear:
