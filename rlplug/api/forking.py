@@ -17,6 +17,7 @@ from rlplug.interfaces.settings import Config
 from rlplug.runs.changes import Options, describe_options
 from rlplug.runs.component_state import read_state_json
 from rlplug.runs.folder import RunFolder
+from rlplug.runs.stored_images import IMAGES
 from rlplug.training.parents import SWEEP_PARENTS, Parent, copy_parent, find_parent, keep_for_sweep, remove_copy
 
 PARENT_COPY = ".parent"
@@ -24,7 +25,7 @@ PARENT_COPY = ".parent"
 FIXED = ("model", f"backend.{TYPE}")
 """The keys that a checkpoint's weights and optimiser state depend on."""
 FREE_OF_WEIGHTS = ("model.reference", "model.router_replay", "model.check_prompts", "model.trust_remote_code")
-RECORDS = ("rollouts", "eval", "tasks.jsonl", "metrics.jsonl")
+RECORDS = ("rollouts", "eval", IMAGES, "tasks.jsonl", "metrics.jsonl")
 
 
 def pin_parents(root: Path, jobs: Iterable[Config], resume: bool) -> None:

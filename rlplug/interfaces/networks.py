@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.interrupts import polling
 from rlplug.interfaces.replies import ParsedReply
 from rlplug.interfaces.types import Array, Floats, Message, Prompt, Request, Sampling, Stop, Turn
@@ -63,6 +64,10 @@ class Tokenizer(ABC):
         if ends:
             text = text[: min(ends)]
         return request.reply(ids, logprobs, text, stop)
+
+    def stand_in(self, image: Image) -> tuple[Image, int]:
+        """An image that is quick to encode, and about how many more tokens this one has. For estimates of length."""
+        return image, 0
 
     def quote(self, text: str) -> str:
         """Escapes a model's output for use in a prompt, so that `encode` finds no special token in it."""

@@ -16,6 +16,7 @@ from rlplug.interfaces.secrets import mask_json
 from rlplug.interfaces.types import Group, Stop, Task, Turn
 from rlplug.runs.migrations import FORMAT, upgrade_state
 from rlplug.runs.records import plain, read_sampling
+from rlplug.runs.stored_images import packed_ids, stored_task, storing_images, unpacked_ids
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 STATE = "state.json"
@@ -64,9 +65,10 @@ def _snapshot_of_group(group: Group) -> Group:
     return Group(group.task, list(copies.values()), snapshot(group.greedy))
 
 
-def write_state(checkpoint: Path, state: Mapping[str, Any]) -> None:
+def write_state(checkpoint: Path, state: Mapping[str, Any], run_dir: Path) -> None:
+    """The images of any tasks and turns in the state go to the run's folder."""
     arrays: Arrays = {}
-    (text,) = mask_json([json.dumps(_encode({"format": FORMAT, **state}, arrays))])
+    (text,) = storing_images(run_dir, mask_json([json.dumps(_encode({"format": FORMAT, **state}, arrays))]))
     (checkpoint / STATE).write_text(text, encoding="utf-8")
     if arrays:
         save_file(arrays, checkpoint / ARRAYS)
@@ -102,6 +104,7 @@ def _encode(value: Any, arrays: Arrays) -> Any:
         for turn in value.turns:
             saved = {f.name: getattr(turn, f.name) for f in fields(Turn) if f.name != "task"}
             saved["parent"] = index[turn.parent] if turn.parent else None
+            saved["prompt_ids"] = packed_ids(turn.prompt_ids)
             saved["sampling"] = asdict(turn.sampling)
             turns.append(saved)
         parts = {"task": value.task, "turns": turns, "greedy": value.greedy}
@@ -135,12 +138,13 @@ def _decode(value: Any, arrays: Arrays) -> Any:
             group = Group(_decode(value["task"], arrays), [], _decode(value["greedy"], arrays))
             for saved in _decode(value["turns"], arrays):
                 saved["parent"] = None if saved["parent"] is None else group.turns[saved["parent"]]
+                saved["prompt_ids"] = unpacked_ids(saved["prompt_ids"])
                 saved["stop"] = Stop(saved["stop"])
                 saved["sampling"] = read_sampling(saved["sampling"])
                 group.turns.append(Turn(task=group.task, **saved))
             return group
         case "task":
-            return Task(**value["fields"])
+            return stored_task(value["fields"])
         case "tensor":
             return arrays[value["name"]]
         case "array":

@@ -113,7 +113,7 @@ class Progress:
             shutil.rmtree(draft)
         draft.mkdir(parents=True)
         try:
-            write_state(draft, content)
+            write_state(draft, content, run_dir=self.path.parents[1])
         except SafetensorError as error:
             raise RlplugError(f"Cannot write in {self.path} ({error}). Free some space, and run this again.") from error
         for file in draft.iterdir():

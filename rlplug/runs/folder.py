@@ -11,18 +11,23 @@ from typing import Any
 import yaml
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import find_images_in
 from rlplug.interfaces.secrets import mask_json
 from rlplug.interfaces.types import Group, Turn
 from rlplug.runs.changes import Stage
 from rlplug.runs.format import read_config, read_info
 from rlplug.runs.migrations import FORMAT
 from rlplug.runs.records import evaluation_sets, recorded_files, rollout_file, rollout_lines
+from rlplug.runs.stored_images import IMAGES, storing_images
 from rlplug.runs.task_file import TaskFile
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def __post_init__(self) -> None:
+        find_images_in(self.path / IMAGES)
 
     @cached_property
     def tasks(self) -> TaskFile:
@@ -84,7 +89,8 @@ class RunFolder:
         if evaluation is not None:
             file = self.path / "eval" / evaluation / file.name
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, mask_json(rollout_lines(groups, step, self.tasks, generated)))
+        lines = rollout_lines(groups, step, self.tasks, generated)
+        write_atomically(file, storing_images(self.path, mask_json(lines)))
 
 
 def _delete_after(files: Mapping[int, Path], last_step: int) -> None:

@@ -15,6 +15,7 @@ from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.shaping import OVERLONG
 from rlplug.interfaces.types import Group, Sampling, Stop, Task, Turn
 from rlplug.runs.format import read_config, read_info
+from rlplug.runs.stored_images import hashes_in_ids, packed_ids, stored_task, unpacked_ids
 from rlplug.runs.task_file import TaskFile
 
 _REPLAYED = ("role", "policy", "graded", "prompt_ids", "ids", "sampler_logprobs")
@@ -63,6 +64,8 @@ def read_records(file: Path, tasks: TaskFile) -> Iterator[dict[str, Any]]:
                 if record["task"] != named:
                     named = record["task"]
                     task = tasks.whole(named)
+                if "images" in record:
+                    record["prompt_ids"] = unpacked_ids(record["prompt_ids"])
             except (ValueError, LookupError, TypeError) as error:
                 raise not_a_turn(file, number, error) from error
             yield record | {"task": task}
@@ -122,8 +125,12 @@ def _turn_record(turn: Turn, parent: int | None, task_key: str) -> dict[str, Any
         "task": task,
         "sampling": _sampling_record(turn.sampling),
     }
-    for name in (*_REPLAYED, "stop", "version", "lag", "correct", "reward_failed", "info"):
+    for name in (*_REPLAYED, "stop", "version", "lag", "correct", "reward_failed", "at_fault", "info"):
         record[name] = getattr(turn, name)
+    images = hashes_in_ids(turn.prompt_ids)
+    if images:
+        record["images"] = images
+        record["prompt_ids"] = packed_ids(turn.prompt_ids)
     if not turn.sampled:
         record["sampled"] = False
     if turn.episode is not None:
@@ -164,7 +171,9 @@ def read_rollouts(run_dir: str | Path, step: int, as_generated: bool = False) ->
     groups: dict[int, Group] = {}
     for number, record in enumerate(read_records(file, TaskFile(Path(run_dir))), 1):
         try:
-            group = groups.setdefault(record["group"], Group(Task(**record["task"]), []))
+            if record["group"] not in groups:
+                groups[record["group"]] = Group(stored_task(record["task"]), [])
+            group = groups[record["group"]]
             turn = recorded_turn(record, group)
             if as_generated:
                 turn.info = record["info"]
@@ -189,7 +198,7 @@ def read_ungraded(file: Path, tasks: TaskFile) -> list[Group]:
         try:
             if record["task"] is not recorded_task:
                 recorded_task = record["task"]
-                task = Task(**recorded_task)
+                task = stored_task(recorded_task)
             group = groups.setdefault(record["group"], Group(task, []))
             said = record["before_rewards"]
             turn = replace(

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from rlplug.interfaces.errors import RlplugError
 from rlplug.runs.folder import RunFolder
+from rlplug.runs.stored_images import IMAGES
 
 logger = logging.getLogger(__name__)
 RUNNING = ".running"
@@ -69,7 +70,7 @@ def set_records_aside(run_dir: Path) -> Path | None:
 
     Returns that folder, or None if nothing was recorded.
     """
-    recorded = [run_dir / name for name in ("rollouts", "eval", "curves.png") if (run_dir / name).exists()]
+    recorded = [run_dir / name for name in ("rollouts", "eval", IMAGES, "curves.png") if (run_dir / name).exists()]
     metrics = run_dir / "metrics.jsonl"
     has_metrics = metrics.is_file() and metrics.stat().st_size > 0
     if not (run_dir / "run.json").is_file() or not (recorded or has_metrics):

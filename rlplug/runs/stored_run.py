@@ -11,6 +11,7 @@ from rlplug.runs.curves import curves_png
 from rlplug.runs.evaluation_folder import is_evaluation
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.records import evaluation_sets, read_records, recorded_files
+from rlplug.runs.stored_images import stored_image
 from rlplug.runs.task_file import TaskFile
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class StoredRun:
         """`rollouts` of some steps, or those of an evaluation set, such as "held_out".
 
         Each named reward is a column `reward/NAME`. `tokens` adds the ids and the log-probs, which take most memory.
+        A turn with images in its context has their files in `images`.
         """
         return _frame(self._rows(steps, evaluation, tokens))
 
@@ -68,7 +70,7 @@ class StoredRun:
         tasks = TaskFile(self.run_dir)
         rows = []
         for step in sorted(chosen):
-            rows += [_row(record, tokens) for record in read_records(files[step], tasks)]
+            rows += [_row(record, tokens, self.run_dir) for record in read_records(files[step], tasks)]
         return rows
 
     def _repr_png_(self) -> bytes | None:
@@ -83,7 +85,7 @@ def load(run: str | Path) -> StoredRun:
     return StoredRun(path.absolute())
 
 
-def _row(record: dict[str, Any], tokens: bool) -> dict[str, Any]:
+def _row(record: dict[str, Any], tokens: bool, run_dir: Path) -> dict[str, Any]:
     task = record.pop("task")
     rewards = record.pop("rewards")
     record.pop("before_rewards", None)
@@ -93,6 +95,8 @@ def _row(record: dict[str, Any], tokens: bool) -> dict[str, Any]:
     row["task_id"] = task["id"]
     for name in ("prompt", "answer", "data", "source"):
         row[name] = task.get(name)
+    if "images" in record:
+        row["images"] = [stored_image(run_dir, digest) for digest in record["images"]]
     row["length"] = len(record["ids"])
     return row
 

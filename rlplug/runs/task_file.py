@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import find_images_in
 from rlplug.interfaces.secrets import mask_json
 from rlplug.runs.migrations import inline_task
+from rlplug.runs.stored_images import IMAGES, storing_images
 
 _KEY = re.compile(rb'\{"key": "(\w+)"')
 
@@ -18,6 +20,7 @@ _KEY = re.compile(rb'\{"key": "(\w+)"')
 class TaskFile:
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / "tasks.jsonl"
+        find_images_in(run_dir / IMAGES)
         self._offsets: dict[str, int] = {}
         """Where each key's line begins."""
         self._end = 0
@@ -30,7 +33,7 @@ class TaskFile:
         written = set()
         with self.path.open("ab") as file:
             file.truncate(self._end)  # Drops any partial line.
-            for record in mask_json(records):
+            for record in storing_images(self.path.parent, mask_json(records)):
                 key = hashlib.sha256(record.encode()).hexdigest()[:16]
                 keys.append(key)
                 if key not in self._offsets and key not in written:

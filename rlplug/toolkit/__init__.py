@@ -17,9 +17,19 @@ from rlplug.toolkit.episode_generator import EpisodeGenerator
 from rlplug.toolkit.extraction import boxed_answer, boxed_answers, tagged_answer
 from rlplug.toolkit.global_random import seed_globals, with_own_random_state
 from rlplug.toolkit.gpus import visible_gpus
-from rlplug.toolkit.http import HttpError, request_json
-from rlplug.toolkit.image_tags import cut_text, data_uri, images_in, openai_content, with_its_images, without_images
-from rlplug.toolkit.image_values import is_image_part, read_image
+from rlplug.toolkit.http import HttpError, request_bytes, request_json
+from rlplug.toolkit.image_tags import (
+    content_parts,
+    cut_text,
+    data_uri,
+    images_in,
+    openai_content,
+    with_data_uris,
+    with_its_images,
+    with_pil_images,
+    without_images,
+)
+from rlplug.toolkit.image_values import image_source, is_image_part, read_image
 from rlplug.toolkit.messages import name_tasks
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.pool import WorkerPool, equal_parts
@@ -63,6 +73,7 @@ __all__ = [
     "boxed_answers",
     "check_target",
     "clipped_value_loss",
+    "content_parts",
     "cut_text",
     "data_uri",
     "equal_parts",
@@ -75,6 +86,7 @@ __all__ = [
     "generalised_jsd",
     "hinted_prompt",
     "hub_rows",
+    "image_source",
     "images_in",
     "in_threads",
     "is_conversation",
@@ -91,6 +103,7 @@ __all__ = [
     "read_messages",
     "read_rollouts",
     "read_tools",
+    "request_bytes",
     "request_json",
     "result_of",
     "seed_globals",
@@ -100,8 +113,10 @@ __all__ = [
     "top_k_jsd",
     "unknown",
     "visible_gpus",
+    "with_data_uris",
     "with_its_images",
     "with_own_random_state",
+    "with_pil_images",
     "with_retries",
     "with_tool_instructions",
     "without_images",

@@ -19,9 +19,13 @@ _UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80")
 """Left by a part in UTF-8, in a file that was joined from both."""
 
 
-def decoded(data: bytes, name: str) -> str:
+def is_utf16(data: bytes) -> bool:
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]
+
+
+def decoded(data: bytes, name: str, first_line: int = 1) -> str:
     """The text. Any other code page is refused, and so is a file that chardet cannot tell from one."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]
+    is_wide = is_utf16(data)
     if not is_wide:
         with suppress(UnicodeDecodeError):
             return data.decode("utf-8-sig")
@@ -36,7 +40,7 @@ def decoded(data: bytes, name: str) -> str:
         is_western = encoding and not is_wide and sample.decode(encoding) == sample.decode("cp1252")
         if is_western and not _UTF8_LETTER.search(data):
             return data.decode("cp1252")
-    first_bad_line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    first_bad_line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + first_line
     raise RlplugError(
         f"{name}, line {first_bad_line}: the text is not UTF-8, nor plainly UTF-16 or Windows-1252"
         f"{f' (it may be {encoding})' if encoding else ''}. Save the file as UTF-8, or in Excel as xlsx."

@@ -1,4 +1,4 @@
-"""One HTTP request with a JSON body and a deadline, for reward servers and samplers. `with_retries` repeats it."""
+"""One HTTP request with a deadline, for reward servers, samplers and images. `with_retries` repeats it."""
 
 import json
 import time
@@ -30,16 +30,43 @@ def request_json(url: str, body: Any = None, *, timeout: float, key: str | None 
     `timeout` limits the whole exchange, and `key` is sent as a bearer token. No answer, a garbled one, and the
     statuses 408, 429 and 5xx raise `Unavailable`. Any other failure raises `HttpError`.
     """
+    response, content = _request(url, body, {"Content-Type": "application/json"}, timeout, key, MAX_BYTES)
+    if response.is_success:
+        if not parse:
+            return content.decode(errors="replace")
+        with suppress(ValueError):  # Reported below.
+            return json.loads(content)
+    raise _response_error(_name(url), response, content, key)
+
+
+def request_bytes(url: str, timeout: float, max_bytes: int = MAX_BYTES) -> bytes:
+    """Downloads a file. It raises what `request_json` does."""
+    response, content = _request(url, None, {}, timeout, None, max_bytes)
+    if response.is_success:
+        return content
+    raise _response_error(_name(url), response, b"", None)
+
+
+def _name(url: str) -> str:
+    """The address for messages, without a password or a query."""
+    try:
+        address = urlsplit(url)
+    except ValueError as error:
+        raise HttpError("the address is not valid") from error
+    return f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path}"
+
+
+def _request(
+    url: str, body: Any, headers: dict[str, str], timeout: float, key: str | None, max_bytes: int
+) -> tuple[Any, bytes]:
     timeout = min(timeout, LONGEST_SECONDS)
-    address = urlsplit(url)
-    name = f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path}"  # No password or query.
+    name = _name(url)
     timeout_error = Unavailable(f"{name} did not answer within {timeout:g} s", timed_out=True)
     deadline = time.monotonic() + timeout
 
     def exchange() -> tuple[Any, bytes]:
         import httpx
 
-        headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key.strip()}"
         method = "GET" if body is None else "POST"
@@ -51,8 +78,8 @@ def request_json(url: str, body: Any = None, *, timeout: float, key: str | None 
             ) as response:
                 for chunk in response.iter_bytes():
                     content += chunk
-                    if len(content) > MAX_BYTES:
-                        raise HttpError(f"{name} answered with over {MAX_BYTES:,} bytes", response.status_code)
+                    if len(content) > max_bytes:
+                        raise HttpError(f"{name} answered with over {max_bytes:,} bytes", response.status_code)
                     if time.monotonic() > deadline:
                         raise timeout_error
         except httpx.TimeoutException as error:
@@ -70,20 +97,14 @@ def request_json(url: str, body: Any = None, *, timeout: float, key: str | None 
         poll()  # Raises if Ctrl-C or another stop signal has come.
         if time.monotonic() >= deadline:
             raise timeout_error
-    response, content = future.result()
-    if response.is_success:
-        if not parse:
-            return content.decode(errors="replace")
-        with suppress(ValueError):  # Reported below.
-            return json.loads(content)
-    raise _response_error(name, response, content, key)
+    return future.result()
 
 
 def _response_error(name: str, response: Any, content: bytes, key: str | None) -> RlplugError:
     text = content.decode(errors="replace")
     if key:
         text = text.replace(key.strip(), "***")
-    message = f"{name} answered {response.status_code}: {text.strip():.300}"
+    message = f"{name} answered {response.status_code}: {text.strip() or response.reason_phrase:.300}"
     if response.is_success:
         return Unavailable(f"{message}, which is not JSON")
     if response.status_code in (408, 429) or response.is_server_error:  # 408 is a timeout, and 429 a rate limit.

@@ -2,7 +2,9 @@
 
 import base64
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from rlplug.interfaces.images import TAG, Image
@@ -36,10 +38,19 @@ def openai_content(text: str) -> str | list[dict[str, Any]]:
     """A message's content for an OpenAI-compatible server: the text itself, or its parts if it has images."""
     if not TAG.search(text):
         return text
+    return [_as_url(part["image"]) if part["type"] == "image" else part for part in content_parts(text)]
+
+
+def _as_url(image: Image) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_uri(image)}}
+
+
+def content_parts(text: str) -> list[dict[str, Any]]:
+    """A message's content as the parts that transformers takes, with an `Image` for each picture."""
     parts: list[dict[str, Any]] = []
     for index, piece in enumerate(TAG.split(text)):
         if index % 2:
-            parts.append({"type": "image_url", "image_url": {"url": data_uri(Image.with_hash(piece))}})
+            parts.append({"type": "image", "image": Image.with_hash(piece)})
         elif piece:
             parts.append({"type": "text", "text": piece})
     return parts
@@ -50,6 +61,39 @@ def data_uri(image: Image) -> str:
     file = io.BytesIO()
     image.open().save(file, "PNG", compress_level=1, icc_profile=None)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def with_data_uris(value: Any) -> Any:
+    """A copy of plain data for a server, with each `Image` in it as a data URI of its own file."""
+
+    @cache
+    def as_uri(image: Image) -> str:
+        subtype = "jpeg" if image.extension == "jpg" else image.extension
+        return f"data:image/{subtype};base64,{base64.b64encode(image.read()).decode()}"
+
+    return _converted(value, as_uri)
+
+
+def with_pil_images(value: Any) -> Any:
+    """A copy of plain data for a `Call`, whose function then gets each `Image` in it as a PIL image."""
+    read = cache(Image.read)
+
+    def for_call(image: Image) -> Any:
+        from rlplug.toolkit.pil_images import ForCall  # It imports PIL, which a run on text does without.
+
+        return ForCall(image, read(image))
+
+    return _converted(value, for_call)
+
+
+def _converted(value: Any, convert: Callable[[Image], Any]) -> Any:
+    if isinstance(value, Image):
+        return convert(value)
+    if type(value) is list:
+        return [_converted(item, convert) for item in value]
+    if type(value) is dict:
+        return {name: _converted(item, convert) for name, item in value.items()}
+    return value
 
 
 def with_its_images(value: Any) -> Any:

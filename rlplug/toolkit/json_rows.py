@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.toolkit.decoding import decoded, is_utf16
 from rlplug.toolkit.shards import choose_split
 from rlplug.toolkit.tables import count_expected
 from rlplug.toolkit.typed_rows import MAX_DIGITS, Record, check_distinct, numbered_records
@@ -22,13 +23,36 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def json_records(
-    text: str, name: str, lines: bool, header_names: Collection[str], split: str | None
+    chunks: Iterable[bytes], name: str, lines: bool, header_names: Collection[str], split: str | None
 ) -> Iterator[Record]:
     """Yields the rows of objects or arrays that follow one another, or of one object that holds a whole table.
 
-    `lines` says that the file is named as JSON Lines, where an object is always a row.
+    `lines` says that the file is named as JSON Lines, where an object is always a row. Such a file is read a part at a
+    time, since with images in it, it may be larger than memory.
     """
-    values = _values(_UNESCAPED_LATEX.sub(r"\\\\", text), name)
+    first_line = 1
+    for part in _whole_rows(chunks) if lines else [b"".join(chunks)]:
+        yield from _records(decoded(part, name, first_line), first_line, name, lines, header_names, split)
+        first_line += part.count(b"\n")
+
+
+def _whole_rows(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Cuts the bytes anew where one object ends a line and another begins the next. That is never within a value."""
+    pending = bytearray()
+    for chunk in chunks:
+        start = max(len(pending) - len(chunk), 0)
+        end = max(pending.rfind(b"}\n{", start), pending.rfind(b"}\r\n{", start)) + 1
+        if end and not is_utf16(bytes(pending[:2])):
+            yield bytes(pending[:end])
+            del pending[:end]
+        pending += chunk
+    yield bytes(pending)
+
+
+def _records(
+    text: str, first_line: int, name: str, lines: bool, header_names: Collection[str], split: str | None
+) -> Iterator[Record]:
+    values = _values(_UNESCAPED_LATEX.sub(r"\\\\", text), first_line, name)
     first_values = list(islice(values, 2))
     document = first_values[0][1] if len(first_values) == 1 and not lines else None
     tables = _tables_in(document, name, header_names) if isinstance(document, dict) else {}
@@ -109,9 +133,9 @@ def _are_messages(items: Any) -> bool:
     return _are_all(items, dict) and (items[0].keys() >= {"role", "content"} or items[0].keys() >= {"from", "value"})
 
 
-def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def _values(text: str, first_line: int, name: str) -> Iterator[tuple[int, Any]]:
     """Yields each top-level value, with the number of its first line."""
-    line = 1
+    line = first_line
 
     def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
@@ -132,8 +156,9 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             # In JSON Lines, the decoder notices an unclosed object only on the next line.
             is_own_line = text.startswith('{"', start)
             excerpt = text[max(start, error.pos - 20) : error.pos + 20]
+            bad_line = line if is_own_line else first_line + error.lineno - 1
             raise RlplugError(
-                f"{name}, line {line if is_own_line else error.lineno}: not valid JSON ({error.msg}) near {excerpt!r}. "
+                f"{name}, line {bad_line}: not valid JSON ({error.msg}) near {excerpt!r}. "
                 "JSON has double quotes, doubled backslashes, no comments, and no comma after a last item."
             ) from error
         except RecursionError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from rlplug.runs.migrations import Splitter
 from rlplug.toolkit.paths import existing_data
 from rlplug.toolkit.progress import tracked
 from rlplug.toolkit.questions import hold_out
-from rlplug.toolkit.rows import Row, file_rows, hub_rows, object_rows
+from rlplug.toolkit.rows import Row, collect, stream_file, stream_hub, stream_object
 
 MANY_OBJECTS = 50_000
 """A rough number of new objects from which a pass of the garbage collector is worth avoiding."""
@@ -62,6 +62,10 @@ class RowSource(TaskSource):
     @abstractmethod
     def tasks(self, rows: Sequence[Row], stem: str) -> list[Task]:
         """Makes a task of each row. The ids must begin with `stem`, which is "row" or "eval"."""
+
+    def as_read(self, rows: Iterable[Row]) -> Iterable[Row]:
+        """Gets the rows one by one as they are read, before any is kept. Yield them without what is large."""
+        return rows
 
     def header_names(self) -> Collection[str]:
         """The columns to expect. They tell the header of a CSV or TSV file from a title above it."""
@@ -138,11 +142,12 @@ class RowSource(TaskSource):
     def _read_tasks(self, origin: Any, stem: str, split: str | None) -> tuple[list[Task], list[str]]:
         """The tasks and the column notes of one of the `row_origins`. `split` chooses among those of a path."""
         if isinstance(origin, _HubSplit):
-            rows = hub_rows(str(self.dataset), self.subset, origin.name)
+            stream = stream_hub(str(self.dataset), self.subset, origin.name)
         elif isinstance(origin, Path):
-            rows = file_rows(origin.expanduser(), self.header_names(), split)
+            stream = stream_file(origin.expanduser(), self.header_names(), split)
         else:
-            rows = object_rows(origin, "The data" if stem == "row" else "The evaluation data")
+            stream = stream_object(origin, "The data" if stem == "row" else "The evaluation data")
+        rows = collect(self.as_read(stream))
         return self.tasks(rows, stem), self.column_notes(rows)
 
 

@@ -1,5 +1,6 @@
 """Converts Arrow tables, data sets and data frames for `rows.py`, into the values that a JSON file would give."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -12,6 +13,9 @@ from rlplug.interfaces.errors import RlplugError
 Record: TypeAlias = tuple[str, dict[str, Any]]
 """A row's place, such as "rows.csv, line 3", and its values by column name."""
 BATCH_ROWS = 4096
+BATCH_BYTES = 8_000_000
+LARGE_BATCH_ROWS = 64
+"""For rows whose size is unknown until they are read: those with files in them, or that a transform makes."""
 MAX_DIGITS = 4300
 """Python refuses to convert longer integers from or to text, so rows hold those as text."""
 _TOO_LARGE = 10**MAX_DIGITS
@@ -22,15 +26,48 @@ _NARROW_FLOAT_OR_BINARY = re.compile(r"\b(?:half)?float\b|binary")
 
 def arrow_records(table: Any) -> Iterator[dict[str, Any]]:
     """Yields a dictionary for each row of a `pyarrow.Table`."""
-    batches = (batch.to_pydict() for batch in table.to_batches(BATCH_ROWS))
-    return _records(batches, table.schema)
+    batches = table.to_batches(_batch_rows(table.schema, table.nbytes, len(table)))
+    return _records((batch.to_pydict() for batch in batches), table.schema)
+
+
+def parquet_records(file: Any) -> Iterator[dict[str, Any]]:
+    """Yields a dictionary for each row of a `pyarrow.parquet.ParquetFile`, of which it holds little at a time."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    size = _batch_rows(file.schema_arrow, sum(group.total_byte_size for group in groups), file.metadata.num_rows)
+    batches = file.iter_batches(size, use_threads=False)
+    return _records((batch.to_pydict() for batch in batches), file.schema_arrow)
 
 
 def dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Yields a dictionary for each row of a `datasets.Dataset`, after any transform that is set on it."""
-    if dataset.format["type"] not in (None, "custom"):
-        dataset = dataset.with_format(None)
-    return _records(dataset.iter(BATCH_ROWS), dataset.data.schema)
+    """Yields a dictionary for each row of a `datasets.Dataset`, after any transform that is set on it.
+
+    An image is left as it is stored, `{"bytes": ..., "path": ...}`, unless a transform needs it decoded.
+    """
+    schema = dataset.data.schema
+    if dataset.format["type"] == "custom":
+        return _records(dataset.iter(LARGE_BATCH_ROWS), schema)
+    # Both make a copy with its own features, which the next line changes. Neither copies the data.
+    dataset = copy.deepcopy(dataset) if dataset.format["type"] is None else dataset.with_format(None)
+    _leave_images_encoded(dataset.info.features)
+    return _records(dataset.iter(_batch_rows(schema, dataset.data.nbytes, len(dataset.data))), schema)
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """`Dataset.cast_column` would write a copy of all the images, if they are in lists."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, Mapping):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):  # A list.
+        _leave_images_encoded(feature.feature)
+
+
+def _batch_rows(schema: Iterable[Any], total_bytes: int, total_rows: int) -> int:
+    most = LARGE_BATCH_ROWS if any("binary" in str(field.type) for field in schema) else BATCH_ROWS
+    return min(max(BATCH_BYTES * total_rows // max(total_bytes, 1), 1), most)
 
 
 def object_records(data: Any, name: str) -> Iterator[Any]:

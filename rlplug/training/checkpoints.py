@@ -180,7 +180,7 @@ def save(run_dir: Path, captured: Capture, state: RunState) -> None:
         for name, learner in state.checkpointed().items():
             (draft / name).mkdir(parents=True)
             learner.optimizer.save(draft / name)
-        write_state(draft, content)
+        write_state(draft, content, run_dir)
         follow_umask(draft)
         sums = {str(file.relative_to(draft)): _checksum(file) for file in sorted(draft.rglob("*")) if file.is_file()}
         (draft / CHECKSUMS).write_text(json.dumps(sums, indent=2), encoding="utf-8")

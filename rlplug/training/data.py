@@ -28,7 +28,7 @@ from rlplug.runs.migrations import earlier_splitter
 from rlplug.toolkit.questions import partition_by_question
 from rlplug.toolkit.row_source import RowSource, splitting_by
 from rlplug.training.ancestors import unseen_sets
-from rlplug.training.prompt_lengths import fitting
+from rlplug.training.prompt_lengths import fitting, require_vision
 from rlplug.training.reward_checks import check_rewards
 from rlplug.training.run_history import History, hash_tasks
 
@@ -225,6 +225,9 @@ def prepare_data(
     `earlier` is the run that is resumed or evaluated. Without `training`, no training task is returned.
     """
     if tokenizer is not None:
+        require_vision(data.train if training else (), "the training set", tokenizer)
+        for name, tasks in data.evaluation.items():
+            require_vision(tasks, f"the evaluation set '{name}'", tokenizer)
         loaded = data
         data = _without_long_rows(loaded, config, tokenizer, training)
         if data.dropped and earlier is not None and not training and evaluates == "own":
@@ -358,7 +361,10 @@ def _without_long_rows(data: Data, config: Config, tokenizer: Tokenizer, trainin
     ) -> list[Task]:
         result = []
         for limit, part in _by_limit(tasks, limit_of).items():
-            result += part if limit is None else _within_limit(part, name, limit, length, generator, may_be_empty)
+            if limit is None:
+                result += part
+            else:
+                result += _within_limit(part, name, limit, length, generator, tokenizer, may_be_empty)
         if len(result) < len(tasks):
             dropped[name] = len(tasks) - len(result)
         return result
@@ -409,7 +415,7 @@ def _refuse_long_prompts(
     generator = config.generator.with_sampling(sampling)
     room = tokenizer.context_length - generator.reserved_tokens
     length = _length_function(config, generator, tokenizer)
-    fitting_ids = {task.id for task in _fitting(tasks, room, length, generator)}
+    fitting_ids = {task.id for task in _fitting(tasks, room, length, generator, tokenizer)}
     too_long = [task for task in tasks if task.id not in fitting_ids]
     if too_long:
         longest = max(too_long, key=length)
@@ -432,11 +438,13 @@ def _by_limit(tasks: Sequence[Task], limit_of: Callable[[Task], int | None]) -> 
     return by_limit
 
 
-def _fitting(tasks: Sequence[Task], limit: int, length: Callable[[Task], int], generator: Generator) -> list[Task]:
+def _fitting(
+    tasks: Sequence[Task], limit: int, length: Callable[[Task], int], generator: Generator, tokenizer: Tokenizer
+) -> list[Task]:
     # A generator that overrides `prompt_length` may count more, such as an SFT completion.
     counts_only_the_prompt = type(generator).prompt_length is Generator.prompt_length
     with blame(generator):
-        return fitting(tasks, limit, length, counts_only_the_prompt)
+        return fitting(tasks, limit, length, counts_only_the_prompt, tokenizer)
 
 
 def _within_limit(
@@ -445,10 +453,11 @@ def _within_limit(
     limit: int,
     length: Callable[[Task], int],
     generator: Generator,
+    tokenizer: Tokenizer,
     may_be_empty: bool,
 ) -> list[Task]:
     """The tasks whose `length` is at most `limit`. It warns of the others."""
-    kept = _fitting(tasks, limit, length, generator)
+    kept = _fitting(tasks, limit, length, generator, tokenizer)
     if not kept and not may_be_empty:
         raise RlplugError(
             f"No prompt of {name} fits in {max(limit, 0)} tokens: {tasks[0].id} has {length(tasks[0])}. "

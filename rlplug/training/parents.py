@@ -17,6 +17,7 @@ from rlplug.interfaces.seeding import derive
 from rlplug.runs.changes import Stage
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.records import by_step, evaluation_sets, recorded_files
+from rlplug.runs.stored_images import IMAGES
 from rlplug.toolkit.paths import existing_path
 from rlplug.training.checkpoints import CHECKSUMS, checkpoints, reading
 
@@ -131,6 +132,8 @@ def _copy_records(parent: Parent, target: Path) -> None:
         for step, file in recorded_files(source, evaluation).items():
             if step <= parent.step:
                 _link(file, target / file.relative_to(source))
+    for file in source.glob(f"{IMAGES}/[!.]*"):  # Without a draft that the parent is writing.
+        _link(file, target / IMAGES / file.name)
     if (source / "tasks.jsonl").is_file():
         shutil.copyfile(source / "tasks.jsonl", target / "tasks.jsonl")
     rows = [row for row in parent.folder.metrics() if row["step"] <= parent.step]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from rlplug.interfaces.component import blame
+from rlplug.interfaces.images import images_in_ids
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.types import Group, Request, Task, Turn
@@ -56,7 +57,7 @@ def show_prompt(request: Request, source: str, tokenizer: Tokenizer | None) -> N
     if tokenizer is not None:
         ids = request.prompt_ids
         title = f"The prompt of {request.task.id} (from {source}), as the model gets it: {len(ids)} tokens"
-        _show_text(title, tokenizer.decode(ids, special=True))
+        _show_context(title, ids, tokenizer)
 
 
 def show_episode(episode: Sequence[Turn], rewards: Mapping[str, Reward], tokenizer: Tokenizer | None) -> None:
@@ -69,7 +70,7 @@ def show_episode(episode: Sequence[Turn], rewards: Mapping[str, Reward], tokeniz
     if not turn.sampled:
         return
 
-    question = question_of(turn.task)
+    question = question_of(turn, turn.task)
     if question:
         say(f"  question: {question}")
     answers = [f"{answer!r:.200}" for answer in turn.task.answers()[:5]]
@@ -91,7 +92,7 @@ def _show_turn(turn: Turn, episode: Sequence[Turn], tokenizer: Tokenizer | None)
     if tokenizer and turn.parent:
         history = turn.parent.prompt_ids + turn.parent.ids
         if len(turn.prompt_ids) > len(history) and turn.prompt_ids[: len(history)] == history:
-            _show_text("The model then gets", tokenizer.decode(turn.prompt_ids[len(history) :], special=True))
+            _show_context("The model then gets", turn.prompt_ids[len(history) :], tokenizer)
     kind = "completion" if turn.sampled else "given completion"
     position = f", turn {episode.index(turn) + 1} of {len(episode)}" if len(episode) > 1 else ""
     ending = ", cut off at the limit" if turn.truncated else ""
@@ -109,6 +110,12 @@ def _weight_and_answer(reward: Reward, turn: Turn) -> str:
     if answer is None:
         return f"{weight}, found no answer"
     return f"{weight}, extracted the answer {answer!r:.200}"
+
+
+def _show_context(title: str, ids: list[int], tokenizer: Tokenizer) -> None:
+    _show_text(title, tokenizer.decode(ids, special=True))
+    for image in images_in_ids(ids):
+        say(f"  {image}: {image.width}x{image.height} pixels, {ids.count(image.token)} tokens")
 
 
 def _show_text(title: str, text: str) -> None:

@@ -7,8 +7,9 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from rlplug.interfaces.images import TAG, images_in_ids
 from rlplug.interfaces.secrets import mask_secrets
-from rlplug.interfaces.types import Group, Task
+from rlplug.interfaces.types import Group, Task, Turn
 from rlplug.toolkit.standard_errors import STDERR
 from rlplug.toolkit.terminal import console, printable, say
 
@@ -108,16 +109,20 @@ def show_samples(groups: Sequence[Group]) -> None:
     for group in groups[:3]:
         turn = group.turns[-1]
         reward = "no reward" if turn.reward is None else f"reward {turn.reward:.2f}"
-        say(f"  {question_of(group.task)}  ->  {_shortened(turn.text)}  [{reward}]", "dim")
+        say(f"  {question_of(turn, group.task)}  ->  {_shortened(turn.text)}  [{reward}]", "dim")
 
 
-def question_of(task: Task) -> str:
-    """The task's prompt, or its last message, shortened to fit in a line."""
+def question_of(turn: Turn, task: Task) -> str:
+    """The task's prompt, or its last message, shortened to fit in a line. The turn's images come before it."""
     if not task.prompt:
         return ""
-    if isinstance(task.prompt, str):
-        return _shortened(task.prompt)
-    return _shortened(str(task.prompt[-1].get("content")))
+    text = task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1].get("content"))
+    images = images_in_ids(turn.prompt_ids)
+    if not images:
+        return _shortened(text)
+    what = f"image {images[0].width}x{images[0].height}" if len(images) == 1 else f"{len(images)} images"
+    tokens = sum(token < 0 for token in turn.prompt_ids)
+    return f"[{what}, {tokens} tokens] {_shortened(TAG.sub('', text).strip())}"
 
 
 def _shortened(text: str) -> str:

@@ -142,7 +142,7 @@ def test_a_turns_arrays_are_checkpointed_and_not_logged(tmp_path):
 
     saved = snapshot(groups)
     turn.arrays["features"] += 1
-    write_state(tmp_path, {"buffer": saved})
+    write_state(tmp_path, {"buffer": saved}, tmp_path)
     (restored,) = read_state(tmp_path)["buffer"][0].turns
     np.testing.assert_array_equal(restored.arrays["features"], np.full((2, 3), 12345, np.int32), strict=True)
     assert restored.stem_length == 1

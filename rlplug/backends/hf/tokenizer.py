@@ -93,6 +93,9 @@ class ChatTokenizer(Tokenizer):
         may_be_prefilled = options.get("continue_final_message") is not False
         return self._template.prompt(self._read(messages, may_be_prefilled), options)
 
+    def stand_in(self, image: Image) -> tuple[Image, int]:
+        return self.images.stand_in(image)
+
     def quote(self, text: str) -> str:
         return self._control.quoting.quote(text)
 

@@ -7,9 +7,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlplug import Config, Reward, RlplugError, Runtime, Turn, option
+from rlplug import Config, Reward, RlplugError, Runtime, Task, Turn, option
 from rlplug.builtin.rewards.styles import openrlhf_call, read_openrlhf
-from rlplug.toolkit import HttpError, Unavailable, equal_parts, in_threads, name_tasks, request_json, with_retries
+from rlplug.toolkit import (
+    HttpError,
+    Unavailable,
+    equal_parts,
+    images_in,
+    in_threads,
+    name_tasks,
+    request_json,
+    with_data_uris,
+    with_retries,
+)
 
 logger = logging.getLogger(__name__)
 STATUSES_ABOUT_ONE_REQUEST = (400, 413, 422)
@@ -33,8 +43,16 @@ class _Exchange:
     @classmethod
     def of(cls, url: str, turns: Sequence[Turn], runtime: Runtime) -> "_Exchange":
         queries, prompts, labels = openrlhf_call(turns, runtime).args
-        metas = [turn.task.data for turn in turns]
+        metas = with_data_uris([_meta(turn.task) for turn in turns])
         return cls(url, turns, {"query": queries, "prompts": prompts, "labels": labels, "metas": metas})
+
+
+def _meta(task: Task) -> dict[str, Any]:
+    """The task's columns. If none of them is its prompt's images, those are added as `images`."""
+    images = images_in(task.prompt)
+    if not images or any(images in (value, [value]) for value in task.data.values()):
+        return task.data
+    return {"images": images} | task.data
 
 
 @dataclass(kw_only=True)

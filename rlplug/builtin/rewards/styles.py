@@ -14,7 +14,7 @@ from rlplug.builtin.rewards.text import record_correct
 from rlplug.builtin.tasks.cells import lookup
 from rlplug.builtin.tasks.file import File
 from rlplug.builtin.tasks.gold import read_answers
-from rlplug.toolkit import Call, name_tasks
+from rlplug.toolkit import Call, content_parts, images_in, name_tasks, with_pil_images
 
 OWN_METRICS = ("mean", "errors", "gated", "nan", "retries", "timeouts", "too_long", "without_metas")
 """What rlplug itself logs under `reward/NAME/`. "without_metas" counts completions that `remote.py` sent again
@@ -98,7 +98,8 @@ def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
     for name in columns:
         if name not in ("prompt", "completion"):
             arguments[name] = [row.get(name) for row in rows]
-    arguments["prompts"] = [deepcopy(turn.task.prompt) for turn in turns]
+    arguments["prompts"] = [_trl_prompt(turn.task) for turn in turns]
+    arguments = with_pil_images(arguments)
     arguments["completions"] = [_trl_completion(turn) for turn in turns]
     arguments["completion_ids"] = [turn.ids for turn in turns]
     # Steps count from 1. Training scores within a step, and evaluation after it.
@@ -108,6 +109,14 @@ def _trl(turns: Sequence[Turn], runtime: Runtime) -> Call:
         # The environment objects are in another process, so the function gets copies of their attributes.
         arguments["environments"] = [SimpleNamespace(**turn.info.get("environment", {})) for turn in turns]
     return Call(kwargs=arguments, callbacks=("log_metric", "log_extra"))
+
+
+def _trl_prompt(task: Task) -> Any:
+    """As in TRL, each message of a chat with images has its content in parts."""
+    prompt = deepcopy(task.prompt)
+    if isinstance(prompt, str) or not images_in(prompt):
+        return prompt
+    return [message | {"content": content_parts(message["content"])} for message in prompt]
 
 
 def _trl_completion(turn: Turn) -> str | list[dict[str, str]]:
@@ -141,11 +150,11 @@ def _verl_sample(turn: Turn, runtime: Runtime) -> dict[str, Any]:
 
 
 def _verl(turns: Sequence[Turn], runtime: Runtime) -> Call:
-    return Call(kwargs=_verl_sample(turns[0], runtime))
+    return Call(kwargs=with_pil_images(_verl_sample(turns[0], runtime)))
 
 
 def _verl_batch(turns: Sequence[Turn], runtime: Runtime) -> Call:
-    samples = [_verl_sample(turn, runtime) for turn in turns]
+    samples = with_pil_images([_verl_sample(turn, runtime) for turn in turns])
     return Call(kwargs={f"{name}s": [sample[name] for sample in samples] for name in samples[0]})
 
 

@@ -70,6 +70,8 @@ class Columns:
     reasoning: str | None
     """What the assistant thought before its completion."""
     verdict: str | None
+    images: Sequence[str] = ()
+    """The image columns, also those that are empty. With any, `<image>` in a row's text is a placeholder."""
 
     @property
     def is_plain_text(self) -> bool:

@@ -1,8 +1,9 @@
 """`task=file`: turns the rows of a user's file, or of a data set on the hub, into tasks."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from rlplug import Config, Prompt, RlplugError, Task, Teacher
@@ -29,11 +30,12 @@ from rlplug.builtin.tasks.completions import (
     usual_completion_column,
 )
 from rlplug.builtin.tasks.decimals import plain_numbers
+from rlplug.builtin.tasks.image_cells import ImageCells, holds_nothing, image_columns
 from rlplug.builtin.tasks.reader import RowReader
 from rlplug.builtin.tasks.row_checks import check_media, check_tasks
 from rlplug.builtin.tasks.table import Table, folded
 from rlplug.builtin.tasks.template import PromptTemplate, parse_template
-from rlplug.toolkit import Row, RowSource
+from rlplug.toolkit import Row, RowSource, existing_path
 
 
 @dataclass
@@ -51,6 +53,7 @@ class File(RowSource):
     free_text = ("system", "template")  # `${...}` here is plain text, and no config interpolation.
     # As an evaluation source, it copies these options from the training source unless they are set.
     inherits = (*RowSource.inherits, "row_type", "completion_key", "chosen_key", "rejected_key", "ignore_columns")
+    may_change = ("image_folder", "fetch_urls")  # A resumed run compares the images themselves.
 
     prompt_key: str | None = None
     """The prompt's column. By default, the first of `prompt`, `question`, `problem`, `input`, `instruction`, `query`,
@@ -71,7 +74,7 @@ class File(RowSource):
     command stay as they are, and `{{NAME}}` is the text `{NAME}`. A slot that holds the answer is refused.
     """
     chat: bool | None = None
-    """Whether text becomes a user's message. By default it does, unless its column is `prompt` or `input`."""
+    """Whether text becomes a user's message. By default it does, except `prompt` or `input` without images."""
     system_key: str | None = None
     """The system prompt's column. By default, the first of `system`, `system_prompt`, `system_message` and
     `system_instruction`.
@@ -104,12 +107,24 @@ class File(RowSource):
     """The decimal mark of the answers in a CSV, TSV or xlsx file. By default their column shows it."""
     ignore_columns: list[str] = field(default_factory=list)
     """Columns, or fields of messages, that get no use from their names. Rewards and templates can still read them."""
+    image_key: str | None = None
+    """The column with a row's image or list of images. By default `images`, `image`, or `image_1`, `image_2` and so on.
+
+    An image is a path, a URL, base64, bytes, a PIL image, or an object with one of those. Each `<image>` in the text,
+    or part `{"type": "image"}`, takes the next one. Without any, they go before the first user's text.
+    """
+    image_folder: Path | None = None
+    """Where the images' relative paths start. By default beside the rows' file, or else in the working folder."""
+    fetch_urls: bool = False
+    """Whether images that are given as URLs are downloaded. Each start of the run downloads them all."""
 
     def check(self, config: Config) -> None:
         super().check(config)
         key = self.config_key
         if self.template is not None and "{" not in self.template:
             raise RlplugError(f"{key}.template needs {{}} where the prompt goes, or a column's name in braces.")
+        if self.image_folder is not None:
+            existing_path(self.image_folder, f"{key}.image_folder")
         for name, part in config.parts().items():
             if isinstance(part, Teacher) and part.hint:
                 self._check_hint(part.hint, f"{name}.hint")
@@ -119,11 +134,18 @@ class File(RowSource):
         keys = [self.prompt_key, self.answer_key, *self._template_names()]
         keys += [*PROMPT_KEYS, *CHAT_KEYS, *ANSWER_KEYS, *FALLBACK_ANSWER_KEYS, *OUTPUT_KEYS, *SYSTEM_KEYS]
         keys += [self.choices_key, *CHOICES_KEYS, *CHOICE_ANSWER_KEYS, *PASSAGE_KEYS]
+        keys += [self.image_key, "images", "image"]
         if self.row_type != "prompt" or self.completion_key:
             keys += [self.completion_key, self.chosen_key, self.rejected_key, "rejected", *COMPLETION_KEYS]
         names = [key for key in keys if key]
         outer_names = [name.partition(".")[0] for name in names]  # A dotted key may reach into a column.
         return names + outer_names
+
+    def as_read(self, rows: Iterable[Row]) -> Iterable[Row]:
+        cells = ImageCells(
+            self._section, self.image_key, self.image_folder, self.fetch_urls, self.ignore_columns, self._without_images
+        )
+        return cells.convert(rows)
 
     def column_notes(self, rows: Sequence[Row]) -> list[str]:
         return self._reader(rows).notes()
@@ -164,6 +186,19 @@ class File(RowSource):
         """The prefix of this source's options in messages. A source that was made outside a config has no key."""
         return self.config_key or "task"
 
+    @property
+    def _without_images(self) -> frozenset[str]:
+        """The folded names of the columns to which the user has given another use, or none."""
+        keys = [self.prompt_key, self.answer_key, self.system_key, self.choices_key, *self.ignore_columns]
+        keys += [self.completion_key, self.chosen_key, self.rejected_key]
+        return frozenset(folded(key) for key in keys if key)
+
+    def _image_keys(self, table: Table) -> list[str]:
+        if self.image_key:
+            return [table.require([self.image_key], "image_key")]
+        keys = image_columns(tuple(table.column_names), None, self._without_images)
+        return [key for key in keys if not isinstance(table.first_cell(key), int | float)]
+
     def _template_names(self) -> list[str]:
         """What the template has in braces, which may be names of columns."""
         return re.findall(r"\{([^{}]+)\}", self.template or "")
@@ -184,7 +219,7 @@ class File(RowSource):
         table = Table(rows, self._section, self.ignore_columns)
         completion_keys = self._completion_keys(table)
         given = ColumnOptions(self.prompt_key, self.system_key, self.answer_key, self.choices_key, completion_keys)
-        columns = choose_columns(table, given)
+        columns = replace(choose_columns(table, given), images=self._image_keys(table))
         # TRL's "implicit prompt": the completions may be whole texts or conversations, so no prompt column is needed.
         prompt_in_completions = len(completion_keys) == 2 or any(includes_prompt(table, key) for key in completion_keys)
         has_prompt = columns.prompt is not None or prompt_in_completions
@@ -245,6 +280,9 @@ class File(RowSource):
         if self.chat is not None:
             return self.chat
         if self.system or columns.system or columns.history or columns.tools or columns.template_kwargs:
+            return True
+        has_images = not all(holds_nothing(table.first_cell(key)) for key in columns.images)
+        if has_images and (columns.prompt or len(columns.completions) < 2):  # A pair's common start may end anywhere.
             return True
         completion = table.usual("completion")
         if columns.reasoning or (completion and is_chat_column(table, completion)):

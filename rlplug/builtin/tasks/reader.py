@@ -24,6 +24,7 @@ from rlplug.builtin.tasks.conversations import (
     text_of,
 )
 from rlplug.builtin.tasks.gold import read_answers
+from rlplug.builtin.tasks.placeholders import images_of_row, question_with_images, with_images
 from rlplug.builtin.tasks.table import Table, is_blank
 from rlplug.builtin.tasks.template import PromptTemplate
 from rlplug.toolkit import Row
@@ -82,7 +83,8 @@ class RowReader:
         completions: list[Prompt] = []
         if columns.completions:
             prompt, completions = self._read_completions(row, tools)
-        is_whole_text = prompt == ""  # A plain language-modelling row.
+        images = images_of_row(row, columns.images) if columns.images else []
+        is_whole_text = prompt == "" and not any(images)  # A plain language-modelling row, and not a caption.
         if prompt is None:  # No completion column contains the prompt.
             prompt = self._read_prompt(row, tools)
 
@@ -99,6 +101,9 @@ class RowReader:
         else:
             question = self._own_question(prompt, row, choices, tools)
             prompt = self._complete(prompt, row, choices, tools)
+        if columns.images:
+            prompt, completions = with_images(row, images, prompt, completions)
+            question = None if question is None else question_with_images(row, images, question)
         if isinstance(prompt, str):
             self._check_plain_text(row, tools, template_kwargs)
         elif completions and row.textual and not ends_with_assistant(prompt):
@@ -118,6 +123,7 @@ class RowReader:
             prompt_keys += self.template.columns
         keys: dict[str, list[str | None]] = {
             "prompt": prompt_keys,
+            "images": [key for key in columns.images if self.table.first_cell(key) is not None],
             "choices": list(columns.choices.keys) if columns.choices else [],
             "earlier turns": [columns.history],
             "completions": list(columns.completions),
@@ -318,6 +324,8 @@ class RowReader:
         if not (template or columns.passages or columns.input or choices):
             return text
         formatted = {key: _passage(lookup(row.columns, key)) for key in (*columns.passages, columns.input) if key}
+        for key in columns.images if template else ():  # For a slot such as {images}.
+            formatted[key] = "".join(str(image) for image in images_of_row(row, [key]) if image)
         lettered = choices.lettered() if choices else ""
         if columns.choices and len(columns.choices.keys) == 1:
             formatted[columns.choices.keys[0]] = lettered

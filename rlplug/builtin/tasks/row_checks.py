@@ -14,9 +14,10 @@ from rlplug.builtin.tasks.choices import CHOICE_ANSWER_KEYS
 from rlplug.builtin.tasks.columns import PASSAGE_KEYS, PROMPT_KEYS
 from rlplug.builtin.tasks.conversations import contains, holds_messages, read_prompt, text_of
 from rlplug.builtin.tasks.gold import read_answers
+from rlplug.builtin.tasks.placeholders import images_of_row
 from rlplug.builtin.tasks.reader import RowReader
 from rlplug.builtin.tasks.table import Table, folded, is_blank, words_of
-from rlplug.toolkit import Row
+from rlplug.toolkit import Row, is_image_part
 
 RowsAndTasks: TypeAlias = Sequence[tuple[Row, Task]]
 FOR_THE_MODEL = (
@@ -34,12 +35,13 @@ _WORDS_FOR_THE_PROMPT = ("task", "problem", "question", "topic", "subject")
 _PROMPTS_TO_SEARCH = 200
 _WORDS_FOR_TEACHERS = ("privileged", "teacher", "hidden")
 _MEDIA_NAME = re.compile(
-    r"(decoded|input|question)?(image|img|picture|photo|screenshot|video|audio)s?(url|path|file|bytes|data|base64|\d)?s?"
+    r"(decoded|input|question|rejected)?(image|img|picture|photo|screenshot|video|audio)s?(url|path|file|bytes|data|base64|\d)?s?"
     r"|pixelvalues|multimodaldata"
 )
 _MEDIA_TEXT = re.compile(
     r"data:(image|audio|video)/.*|\S+\.(png|jpe?g|gif|webp|bmp|wav|mp3|flac|mp4)(\?\S*)?", re.I | re.DOTALL
 )
+_VIDEO_OR_AUDIO = re.compile("video|audio")
 _MEDIA_BYTES = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")
 _SOLUTION_NAME = re.compile(r"answer|solution|truth|gold|label|rationale|explanation|reasoning|proof|^cot")
 _MISSING = ("NA", "<NA>", "N/A", "NaN", "nan", "NULL", "\\N")
@@ -51,18 +53,35 @@ _ASKS_FOR_A_SEQUENCE = re.compile(
 
 
 def check_media(reader: RowReader) -> None:
-    """Refuses a column of images, video or audio, without which the model would train blind."""
+    """Refuses a column of images, video or audio that has no place in the prompt, since the model would train blind."""
     table = reader.table
     unused = reader.unused_columns()
+    placed = [*reader.columns.images, *(reader.template.columns if reader.template else [])]
+    read = {name for key in placed for name in table.columns_read_by(key)}
     for name in table.column_names:
-        cell = None if table.is_ignored(name) else table.first_cell(name)
+        cell = None if table.is_ignored(name) or name in read else table.first_cell(name)
         if cell is None or isinstance(cell, int | float) or (isinstance(cell, str) and name not in unused):
             continue
-        if _MEDIA_NAME.fullmatch(folded(name)) or _is_media(cell):
+        if (_MEDIA_NAME.fullmatch(folded(name)) or _is_media(cell)) and not _describes_the_images(reader, name):
             raise RlplugError(
-                f"{table.name}: the column '{name}' holds images, video or audio, and only text can reach the model. "
-                f"If the model does not need them, set {table.ignoring(name)}."
+                f"{table.name}: the column '{name}' holds images, video or audio that would not reach the model. If "
+                f"it has the images, set {table.section}.image_key={name}. Video and audio cannot be shown. "
+                f"If the model does not need the column, set {table.ignoring(name)}."
             )
+
+
+def _describes_the_images(reader: RowReader, name: str) -> bool:
+    """Whether a column only repeats each row's images, or says where they are from, as `image_url` often does."""
+    if not reader.columns.images or _VIDEO_OR_AUDIO.search(folded(name)):
+        return False
+    for row in reader.table.rows:
+        cell = row.columns.get(name)
+        images = images_of_row(row, reader.columns.images)
+        for item in cell if isinstance(cell, list) else [cell]:
+            is_origin = isinstance(item, str) and any(images) and "rejected" not in folded(name)
+            if not (is_blank(item) or is_origin or item in images):
+                return False
+    return True
 
 
 def check_tasks(reader: RowReader, pairs: RowsAndTasks, prompt_was_chosen: bool) -> None:
@@ -87,7 +106,7 @@ def _is_media(cell: Any) -> bool:
         return cell.startswith(_MEDIA_BYTES)
     if isinstance(cell, str):
         return _MEDIA_TEXT.fullmatch(cell) is not None
-    return type(cell).__module__.startswith("PIL.")
+    return is_image_part(cell)
 
 
 def _check_ignored_names(reader: RowReader) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from rlplug import Config, Group, RlplugError, Runtime, Tracker, hookimpl, option
+from rlplug import Config, Group, Image, RlplugError, Runtime, Tracker, hookimpl, option
 from rlplug.toolkit import mask_secrets
 
 STEPS_BETWEEN_SAMPLES = 10
@@ -28,6 +28,15 @@ class Sample(NamedTuple):
     prompt: str
     completion: str
     reward: float | None
+    images: Sequence[Image] = ()
+    """Those in the prompt, whose text has their tags."""
+
+    def cells(self) -> list[Any]:
+        """The values of the `COLUMNS`."""
+        return [getattr(self, name) for name in COLUMNS]
+
+
+COLUMNS = [name for name in Sample._fields if name != "images"]
 
 
 @dataclass
@@ -66,7 +75,8 @@ class BuiltInTracker(Tracker, ABC):
                 texts = [name, str(turn.task.id), turn.role, prompt, turn.text]
                 set_name, task, role, prompt, completion = map(_encodable, mask_secrets(texts))
                 reward = None if turn.reward is None else float(turn.reward)
-                samples.append(Sample(runtime.step, set_name, task, role, prompt, completion, reward))
+                images = [Image.with_token(token) for token in dict.fromkeys(turn.prompt_ids) if token < 0]
+                samples.append(Sample(runtime.step, set_name, task, role, prompt, completion, reward, images))
         return samples
 
 

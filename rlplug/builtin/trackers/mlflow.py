@@ -12,6 +12,7 @@ from importlib import import_module
 
 from rlplug import Config, Runtime, hookimpl, option
 from rlplug.builtin.trackers.base import (
+    COLUMNS,
     BuiltInTracker,
     Metrics,
     Sample,
@@ -85,7 +86,8 @@ class MLflow(BuiltInTracker):
         step = Step(metrics, time.time())
         if samples:
             table = self._sender.run.table_file(step.number)
-            table.write_text(json.dumps({"columns": Sample._fields, "data": samples}), encoding="utf-8")
+            cells = [sample.cells() for sample in samples]
+            table.write_text(json.dumps({"columns": COLUMNS, "data": cells}), encoding="utf-8")
         self._sender.send(step)
 
     @hookimpl

@@ -8,11 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rlplug import Config, RlplugError, Runtime, hookimpl, option
-from rlplug.builtin.trackers.base import BuiltInTracker, Metrics, Sample, recorded_steps, reported_config, sweep_name
+from rlplug import Config, Image, RlplugError, Runtime, hookimpl, option
+from rlplug.builtin.trackers.base import (
+    COLUMNS,
+    BuiltInTracker,
+    Metrics,
+    Sample,
+    recorded_steps,
+    reported_config,
+    sweep_name,
+)
 
 logger = logging.getLogger(__name__)
 EXIT_CODES = {"finished": 0, "interrupted": 130, "failed": 1}
+LONGEST_SIDE = 768
+"""Of an image in the table of completions, in pixels."""
 
 
 @dataclass
@@ -67,11 +77,9 @@ class WandB(BuiltInTracker):
         if self._run is None:
             return
         with _warn_on_error("log a step"):
-            import wandb
-
             row: dict[str, Any] = dict(metrics)
             if samples:
-                row["completions"] = wandb.Table(columns=list(Sample._fields), data=[list(each) for each in samples])
+                row["completions"] = _table(samples)
             self._run.log(row, step=self._next_row(int(metrics["step"])), commit=True)
 
     @hookimpl(trylast=True)  # The other trackers need not wait for an upload, nor lose their end to Ctrl-C during it.
@@ -138,6 +146,27 @@ class WandB(BuiltInTracker):
         row = max(step, int(stored or 0))
         self._row_file.write_text(str(row + 1), encoding="utf-8")
         return row
+
+
+def _table(samples: Sequence[Sample]) -> Any:
+    import wandb
+
+    if not any(sample.images for sample in samples):
+        return wandb.Table(columns=COLUMNS, data=[sample.cells() for sample in samples])
+    distinct = dict.fromkeys(image for sample in samples for image in sample.images)
+    shown = {image: _thumbnail(image) for image in distinct}
+    data = [[*sample.cells(), [shown[image] for image in sample.images]] for sample in samples]
+    return wandb.Table(columns=[*COLUMNS, "images"], data=data)
+
+
+def _thumbnail(image: Image) -> Any:
+    """It is encoded anew, so it has none of the file's metadata, such as where a photo was taken."""
+    import wandb
+
+    picture = image.open()
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    file_type = "jpg" if image.extension == "jpg" else "png"
+    return wandb.Image(picture, caption=f"{image}, {image.width}x{image.height}", file_type=file_type)
 
 
 @contextmanager

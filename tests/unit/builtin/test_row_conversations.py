@@ -261,10 +261,8 @@ def test_a_message_keeps_all_that_it_says(given, read):
     [
         ({"role": "narrator", "content": "So."}, "role 'narrator'"),
         ({"content": "So."}, "no role"),
-        (user([{"type": "image_url", "image_url": {"url": "a.png"}}])[0], "type 'image_url'"),
-        (user([{"type": "image"}, {"type": "text", "text": "What is it?"}])[0], "type 'image'"),
-        ({"role": "user", "parts": [{"inlineData": {"data": "AA"}}]}, "type 'inlineData'"),
-        ({"role": "tool", "content": [{"type": "image", "source": {}}]}, "type 'image'"),
+        (user([{"type": "input_audio", "input_audio": {"data": "AA"}}])[0], "type 'input_audio'"),
+        ({"role": "user", "parts": [{"fileData": {"fileUri": "a.mp4"}}]}, "type 'fileData'"),
         (user("What is it?")[0] | {"images": ["a.png"]}, "field 'images'"),
         (assistant("4")[0] | {"analysis": "Add."}, "field 'analysis'.*ignore_columns"),
         (assistant("4")[0] | {"weight": 0.5}, "weight=0.5"),

@@ -26,7 +26,9 @@ def fields_of(group):
 
 
 def test_state_comes_back_exactly_and_its_arrays_are_in_safetensors(tmp_path):
-    write_state(tmp_path, snapshot(ARRAYS | {"words": np.array(["a", "bc"]), "counts": {(3, "x"): (1, [2.5])}}))
+    write_state(
+        tmp_path, snapshot(ARRAYS | {"words": np.array(["a", "bc"]), "counts": {(3, "x"): (1, [2.5])}}), tmp_path
+    )
     restored = read_state(tmp_path)
     assert restored["counts"] == {(3, "x"): (1, [2.5])} and restored["words"].tolist() == ["a", "bc"]
     for name, array in ARRAYS.items():
@@ -39,7 +41,7 @@ def test_state_comes_back_exactly_and_its_arrays_are_in_safetensors(tmp_path):
 def test_groups_keep_their_shape_and_all_their_fields(tmp_path):
     group, greedy, *_ = forest()
     group.greedy, group.turns[0].context = greedy, {"memory": ARRAYS["floats"]}
-    write_state(tmp_path, snapshot({"buffer": [(1, group)]}))
+    write_state(tmp_path, snapshot({"buffer": [(1, group)]}), tmp_path)
     ((_, restored),) = read_state(tmp_path)["buffer"]
     np.testing.assert_equal(fields_of(restored), fields_of(group))
     np.testing.assert_equal(fields_of(restored.greedy), fields_of(greedy))

@@ -118,7 +118,7 @@ def test_the_bound_keeps_the_tasks_that_measuring_each_would(prompts, limit):
     tasks = [Task(str(number), prompt) for number, prompt in enumerate(prompts)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prompt_lengths, "ALWAYS_MEASURED", 1)
-        kept = prompt_lengths.fitting(tasks, limit, rendered_bytes, counts_only_the_prompt=True)
+        kept = prompt_lengths.fitting(tasks, limit, rendered_bytes, True, tokenizer=None)
     assert kept == [task for task in tasks if rendered_bytes(task) <= limit]
 
 
@@ -130,7 +130,7 @@ def test_all_are_measured_only_where_the_bound_may_not_hold(copies, plain, measu
         measured.append(task)
         return rendered_bytes(task, copies)
 
-    kept = prompt_lengths.fitting(tasks, 47, length, plain)
+    kept = prompt_lengths.fitting(tasks, 47, length, plain, tokenizer=None)
     assert kept == [task for task in tasks if rendered_bytes(task, copies) <= 47]
     assert (len(measured) >= len(tasks)) == measures_all
 
