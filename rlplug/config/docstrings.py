@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from rlplug.config.values import option_types
 
@@ -45,7 +45,8 @@ def find_option(cls: type, key: str) -> Attribute:
     attribute = Attribute("", "")
     owner: Any = cls
     for name in key.split("."):
-        if inspect.isclass(owner) and name in attributes(owner):
-            attribute = attributes(owner)[name]
-            owner = option_types(owner).get(name)
+        known = attributes(owner) if inspect.isclass(owner) else {}
+        if name in known:
+            attribute = known[name]
+            owner = option_types(cast(Any, owner)).get(name)
     return attribute

@@ -102,7 +102,10 @@ class File(RowSource):
     choices_key: str | None = None
     """The column with a multiple-choice question's choices, if it has none of the usual names."""
     answer_form: AnswerForm | None = None
-    """How the answer names the right choice. An "index" counts from 0, and a "number" from 1. By default, what fits."""
+    """How the answer names the right choice. An "index" counts from 0, and a "number" from 1. By default, what fits.
+
+    The answer's column may also be `answerKey`, `correct`, `answer_index`, `gold` or `target`.
+    """
     decimal: Literal["comma", "point"] | None = None
     """The decimal mark of the answers in a CSV, TSV or xlsx file. By default their column shows it."""
     ignore_columns: list[str] = field(default_factory=list)
