@@ -6,11 +6,10 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-from helpers import Echo, make_turn, saved_weights
+from helpers import TASK, Echo, make_turn, saved_weights
 from safetensors.numpy import save_file
 
 import rlplug
@@ -48,6 +47,20 @@ SLOW_SCENARIOS += ("by_gradient", "queries", "processors", "average", "branching
 MUON = "+trainer.optimizer=muon"
 IN_16_BITS = [("controller", "bf16", "true"), ("critic", "fp16", "true"), ("uneven_and_tied", "fp16", "false")]
 IN_16_BITS += [("average", "bf16", "true")]
+DECODED = {
+    "scaled_embedding": ("gemma2", ""),
+    "nearest": ("gemma2", "backend.rounding=nearest"),
+    "adapter": ("gemma2", LORA),
+    "experts": ("qwen3_moe", ""),
+    "frozen_experts": ("qwen3_moe", f"{LORA} model.router=trained"),
+    "hybrid": ("granitemoehybrid", ""),
+    "plain": ("gemma2", "backend.fast=false"),
+}
+
+
+def decoded_options(folder, case):
+    family, own = DECODED[case]
+    return f"model.name={folder}/{family}", *own.split()
 
 
 @dataclass
@@ -113,23 +126,31 @@ class Queries(rlplug.Loss):
 
 
 class Scores(rlplug.Tracker):
-    """Scores one turn after a move of the weights that only unbiased rounding shows."""
+    """Scores one turn, samples one and exports, after a move of the weights that only unbiased rounding shows."""
 
     @rlplug.hookimpl
     def rlplug_run_start(self, runtime):
         optimizer, file = runtime.policy("default").optimizer, runtime.run_dir / "weights.safetensors"
         runtime.score([turn := make_turn(range(4, 40))])
+        network = runtime.policy("default").network
+        request = rlplug.Request(TASK, [1, 4, 5], rlplug.Sampling(20), seed=1)
+        network.sample_queue([request], 1)  # This leaves a KV cache and gathered weights, which must not be used again.
         optimizer.save(runtime.run_dir)
         save_file({name: x + np.float32(3e-5) for name, x in saved_weights(runtime.run_dir).items()}, file)
         shutil.rmtree(runtime.run_dir / "weights", ignore_errors=True)
         optimizer.load_weights(runtime.run_dir)
-        np.save(runtime.run_dir / "scores.npy", runtime.score([turn])["logprobs"][turn])
+        (sampled,) = network.sample_queue([request], 1)
+        scores = runtime.score([turn])["logprobs"][turn]
+        np.savez(runtime.run_dir / "scores.npz", scored=scores, sampled=sampled.sampler_logprobs)
+        if not runtime.config.model.has_adapter:
+            (runtime.run_dir / "export").mkdir()
+            runtime.config.model.export(network, runtime.run_dir / "export", False, "bfloat16")
 
 
 def scores_after_moving(folder, run_dir, *overrides):
     options = *overrides, "backend.precision=bf16", "trainer.steps=0"
     rlplug.train(*options, tracker=Scores(), reward=Echo(), run_dir=(path := Path(folder, run_dir)))
-    return np.load(path / "scores.npy") if (path / "scores.npy").exists() else None
+    return dict(np.load(path / "scores.npz")) if (path / "scores.npz").exists() else None
 
 
 @dataclass
@@ -189,8 +210,8 @@ def train_on_each_process(folder, toy, slow):
     if slow:
         for last in ("+trainer.steps=2", "resume=true"):
             train(folder, "sgd", "sgd-resumed", *toy, "backend.shard=true", last)
-        with patch("rlplug.backends.torch.distributed.shard_files._all_see", return_value=False):
-            train(folder, "sgd", "unshared", *toy, "backend.shard=true")
+        for case in DECODED:
+            scores_after_moving(folder, f"decoded-{case}", *toy, "backend.shard=true", *decoded_options(folder, case))
         train(folder, "uneven_and_tied", "muon", *toy, MUON)
         for last in ("+trainer.steps=2", "resume=true"):
             train(folder, "average", "average-resumed", *toy, "backend.shard=true", last)

@@ -46,6 +46,12 @@ class FeatureCache(Generic[Features]):
             self._shrink_to(self._step_bytes)
             return features
 
+    def put(self, image: Image, features: Features) -> None:
+        self.get(image, lambda _: features)
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._features
+
     def end_step(self) -> None:
         with self._lock:
             self._shrink_to(self._kept_bytes)

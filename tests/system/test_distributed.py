@@ -37,7 +37,6 @@ from rlplug.runs.folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("torchrun")
 shards = pytest.mark.parametrize("shard", ["false", "true"], ids=["replicated", "sharded"])
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def torchrun(*arguments):
@@ -60,11 +59,14 @@ def finished_runs(folder, toy, slow):
     for name in on_processes.SCENARIOS:
         if (name in on_processes.SLOW_SCENARIOS) == slow:
             on_processes.train(folder, name, name, *toy)
-    if not slow:
+    if slow:
+        for family in {family for family, _ in on_processes.DECODED.values()}:
+            save_family(folder / family, family)
+    else:
         for shard in ("false", "true"):
             on_processes.train(folder, "critic", f"from-one-{shard}", *toy, "+trainer.steps=2")
     program = torchrun(ROOT / "tests/on_processes.py", "slow" if slow else "quick", folder, *toy)
-    done = subprocess.run(program, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=500)
+    done = subprocess.run(program, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr[-6000:]
     return lambda name: rlplug.Result(folder / name, RunFolder(folder / name).metrics())
 
@@ -97,6 +99,20 @@ def assert_same_training(result, expected):
         assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5)
 
 
+def assert_same_gradients(result, expected, updates):
+    """In each update, of which there are at least so many."""
+    ours, theirs = defaultdict(dict), defaultdict(dict)
+    for found, run in ((ours, result), (theirs, expected)):
+        for key, gradient in np.load(run.run_dir / "gradients.npz").items():
+            found[key.rpartition("/")[0]][key] = gradient
+    assert ours.keys() == theirs.keys() and len(theirs) >= updates
+    for update, wanted in theirs.items():
+        if any(map(np.any, wanted.values())):
+            assert_close(ours[update], wanted, 1e-4)
+        else:
+            assert not any(map(np.any, ours[update].values()))
+
+
 @shards
 @pytest.mark.parametrize(
     "scenario", [quick_if(name not in on_processes.SLOW_SCENARIOS, name) for name in on_processes.SCENARIOS]
@@ -106,16 +122,7 @@ def test_two_processes_train_as_one_does(request, scenario, shard):
     one, two = runs(scenario), runs(f"{scenario}-{shard}")
     assert RunFolder(two.run_dir).info()["hardware"]["processes"] == 2
     assert [turn["ids"] for turn in rollouts(two)] == [turn["ids"] for turn in rollouts(one)]
-    updates = [defaultdict(dict), defaultdict(dict)]
-    for found, result in zip(updates, (one, two), strict=True):
-        for key, gradient in np.load(result.run_dir / "gradients.npz").items():
-            found[key.rpartition("/")[0]][key] = gradient
-    assert updates[0].keys() == updates[1].keys() and len(updates[0]) >= 3
-    for update, expected in updates[0].items():
-        if any(map(np.any, expected.values())):
-            assert_close(updates[1][update], expected, 1e-4)
-        else:
-            assert not any(map(np.any, updates[1][update].values()))
+    assert_same_gradients(two, one, updates=3)
     assert_same_training(two, one)
 
 
@@ -175,10 +182,22 @@ def test_replicas_follow_muon_and_sharded_momentum_resumes(slow_runs, toy):
 
 @shards
 def test_two_processes_round_as_one_does(runs, toy, shard):
-    """On the same micro-batch and weights, the scores are equal bit for bit."""
+    """On the same weights, the scores of a micro-batch, the samples and an export are equal bit for bit."""
     folder = runs("recorded").run_dir.parent
     expected = on_processes.scores_after_moving(folder, f"scores-one-{shard}", *toy)
-    np.testing.assert_array_equal(np.load(folder / f"scores-{shard}/scores.npy"), expected)
+    np.testing.assert_equal(dict(np.load(folder / f"scores-{shard}/scores.npz")), expected)
+    ours, theirs = (folder / name / "export/model.safetensors" for name in (f"scores-{shard}", f"scores-one-{shard}"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", on_processes.DECODED)
+def test_a_sharded_rank_decodes_as_a_lone_process_does(slow_runs, toy, case):
+    """The two take the same kernels, or their log-probs would differ in the last digits."""
+    folder = slow_runs("recorded").run_dir.parent
+    options = on_processes.decoded_options(folder, case)
+    expected = on_processes.scores_after_moving(folder, f"{case}-one", *toy, *options)
+    np.testing.assert_equal(np.load(folder / f"decoded-{case}/scores.npz")["sampled"], expected["sampled"])
 
 
 @shards
@@ -226,9 +245,7 @@ def test_a_killed_process_ends_the_run_with_the_cause_and_it_resumes(toy, train,
     options = "reward=python", f"reward.python.function={tmp_path}/kills.py:score", "trainer.checkpoint_every=1"
     options += "reward.python.timeout=0", "trainer.steps=3", f"run_dir={tmp_path}/out"
     program = torchrun("--monitor-interval", 3, "-m", "rlplug", "train", *toy, *options, "backend.shard=true")
-    with subprocess.Popen(
-        program, env=os.environ | ENVIRONMENT, cwd=tmp_path, stderr=subprocess.PIPE, text=True
-    ) as run:
+    with subprocess.Popen(program, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
         try:
             while not (tmp_path / "waiting").exists():
                 assert run.poll() is None, run.stderr.read()
@@ -270,13 +287,6 @@ def test_each_rank_writes_its_own_rows_and_any_process_reads_them(runs, toy, tmp
         saved_weights(policy)
     with pytest.raises(rlplug.RlplugError, match=r"shard-00001.* is missing"):
         rlplug.export(policy.parents[1], tmp_path / "again")
-
-
-@pytest.mark.slow
-def test_without_a_shared_disk_the_first_rank_writes_everything(slow_runs):
-    apart = slow_runs("unshared")
-    assert not list(apart.run_dir.glob("checkpoints/*/*/*/weights/*"))
-    np.testing.assert_equal(final_weights(apart), final_weights(slow_runs("sgd-true")))
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "granitemoehybrid"])

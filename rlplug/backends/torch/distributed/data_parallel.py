@@ -14,8 +14,9 @@ import signal
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ from rlplug.backends.torch.distributed.rank import Rank
 from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.optimizer import checking_edits
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image, images_in_ids
 from rlplug.interfaces.interrupts import handling
 from rlplug.interfaces.networks import AdamW, Network, Objective, Optimizer
 from rlplug.interfaces.queries import Queried, Query, with_query
@@ -46,9 +48,12 @@ WITHOUT_GRADIENT = ("top_ids", "top_logprobs", "states")
 @contextmanager
 def join_process_group(options: Framework) -> Iterator[bool]:
     """`Backend.processes` under torchrun. Yields True on rank 0. Other ranks serve its calls, and then yield False."""
-    engine = TorchEngine(options)
-    rank = Rank(engine, options.shards_weights)
-    group = ProcessGroup(rank, engine.device)
+    group = ProcessGroup(options.device)
+    # Another machine may have composed other options, since it lacks the config of the run that is resumed or forked.
+    own = {option.name: getattr(options, option.name) for option in fields(options) if option.init}
+    vars(options).update(group.first_ranks(own))
+    rank = Rank(TorchEngine(options), group)
+    group.rank = rank
     if not group.is_first:
         # On a signal, rank 0 saves a checkpoint with the help of the others, and then ends them.
         with handling(signal.SIG_IGN):
@@ -67,6 +72,7 @@ class DistributedEngine(TorchEngine):
         super().__init__(options)
         self.group = group
         self.rank = rank
+        self._sent_images: list[set[Image]] = [set() for _ in range(group.size)]
 
     def load(self, model: Pretrained, critic: bool) -> Network:
         # `replace` copies only the options, so that the tokenizer is not pickled.
@@ -85,6 +91,25 @@ class DistributedEngine(TorchEngine):
         """The memory of the rank with the least free, since all ranks use the same micro-batch size and KV budget."""
         each: list[DeviceMemory] = self.group.call("memory")
         return min(each, key=lambda memory: memory.free)
+
+    def send_images(self, index: int, needs: list[list[Image]]) -> None:
+        """Readies each rank to pass the images that it `needs` through the network at `index`. Each is sent once."""
+        new: list[list[Image]] = [[]]  # Rank 0 has them all.
+        for images, sent in zip(needs[1:], self._sent_images[1:], strict=True):
+            new.append([image for image in images if image not in sent])
+            sent.update(images)
+        hashes = [[image.hash for image in images] for images in needs]
+        self.group.call("receive_images", index, hashes, each=new)
+
+    def metrics(self) -> dict[str, float]:
+        """With the other ranks' preemptions added, and the highest of all ranks' peaks."""
+        metrics = super().metrics()
+        for others in self.group.call("end_step")[1:]:
+            if "sampler/preempted" in others:
+                self.options.preempted = (self.options.preempted or 0) + others["sampler/preempted"]
+            for name in metrics:
+                metrics[name] = max(metrics[name], others.get(name, 0))
+        return metrics
 
     def hardware(self) -> dict[str, Any]:
         return super().hardware() | {"processes": self.group.size}
@@ -111,6 +136,8 @@ class DistributedNetwork(LanguageNetwork):
         self._local = engine.rank.networks[index]
         self.module = self._local.module
         self.options = self._local.options
+        self.tokenizer = self._local.tokenizer
+        self.why_no_images = self._local.why_no_images
 
     def split(self, turns: Sequence[Turn], max_tokens: int) -> list[list[Turn]]:
         return self._rounds(partial(self._local.split, turns), max_tokens)
@@ -120,6 +147,18 @@ class DistributedNetwork(LanguageNetwork):
 
     def start_router_replay(self) -> None:
         refuse("under torchrun a rank trains on turns that another has sampled")
+
+    def prepare_images(self, image: Image) -> None:
+        """All ranks probe with the first image, whether or not their turns have one, and so take the same path."""
+        self._engine.send_images(self.index, [[image]] * self.group.size)
+        self.group.call("prepare_images", self.index, image.hash)
+
+    def _send_images(self, shares: Sequence[Sequence[Request]]) -> None:
+        if not self.reads_images:
+            return
+        needs = [images_in_ids(chain.from_iterable(request.prompt_ids for request in share)) for share in shares]
+        if any(needs):
+            self._engine.send_images(self.index, needs)
 
     def frozen_head(self) -> int:
         """In place of a teacher's LM head, its network's index. Each rank looks up its local copy by that index."""
@@ -140,12 +179,14 @@ class DistributedNetwork(LanguageNetwork):
     def forward(self, turns: Sequence[Turn]) -> dict[str, torch.Tensor]:
         """The outputs are leaves of the autograd graph. `backward` passes their gradients on to the ranks."""
         parts: Sequence[Sequence[Turn]] = turns.parts if isinstance(turns, Round) else [turns]
+        self.meet_images_of(parts)
         shares = []
         for part in parts:
             shares.append([_for_sending(turn) for turn in part])
         # FSDP needs every rank in every pass. One without turns scores a single token, which is then ignored.
         while len(shares) < self.group.size:
             shares.append([_first_token(shares[0][0])])
+        self._send_images(shares)
         training = torch.is_grad_enabled()
         results = self.group.call("forward", self.index, training, each=shares)[: len(parts)]
         self._tokens_by_rank = [sum(len(turn.ids) for turn in share) for share in shares]
@@ -174,10 +215,12 @@ class DistributedNetwork(LanguageNetwork):
 
     def sample_queue(self, requests: Sequence[Request], batch_size: int) -> list[Turn]:
         """Samples a share of the requests on each rank. Each decodes up to `batch_size` of them at a time."""
+        self.meet_images(request.prompt_ids for request in requests)
         shares = []
         # Each rank takes consecutive requests, since neighbours tend to share a prompt.
         for indices in np.array_split(np.arange(len(requests)), self.group.size):
             shares.append([_for_sending(requests[index]) for index in indices])
+        self._send_images(shares)
         sampled: list[Turn] = []
         for turns in self.group.call("sample", self.index, batch_size, each=shares):
             sampled += turns
@@ -200,7 +243,7 @@ class DistributedNetwork(LanguageNetwork):
         return self._local.constants()
 
     def adapter(self) -> Adapter | None:
-        adapter: Adapter | None = self.group.call("adapter", self.index)[0]
+        adapter: Adapter | None = self.read("adapter", self.index)
         return adapter
 
     def trained_weights(self) -> Any:
@@ -217,7 +260,16 @@ class DistributedNetwork(LanguageNetwork):
                 self.group.call("swap_out")
 
     def save_merged(self, folder: Path, dtype: str) -> None:
-        self.group.call("save_merged", self.index, folder, dtype)
+        self.read("save_merged", self.index, folder, dtype)
+
+    def read(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `Rank` that reads all the weights, gradients or moments, and returns rank 0's result.
+
+        Without sharding, rank 0 needs no other for that. So it can still save a checkpoint once the others are lost.
+        """
+        if self.options.shards_weights:
+            return self.group.call(method, *arguments)[0]
+        return getattr(self._engine.rank, method)(*arguments)
 
 
 class DistributedOptimizer(Optimizer):
@@ -241,19 +293,23 @@ class DistributedOptimizer(Optimizer):
         return {name: value.item() for name, value in scalars.items()}
 
     def gradient_norm(self) -> float:
-        return float(self._on_sum("gradient_norm"))
+        self._sum_gradients()
+        return float(self._read("gradient_norm"))
 
     def lower_loss_scale(self) -> bool:
         return bool(self._call("lower_loss_scale"))
 
     def gradients(self) -> dict[str, Floats]:
-        return dict(self._on_sum("gradients"))
+        self._sum_gradients()
+        return dict(self._read("gradients"))
 
     def project_gradient(self, size: int, seed: int) -> Floats:
-        return np.asarray(self._on_sum("project_gradient", size, seed))
+        self._sum_gradients()
+        return np.asarray(self._read("project_gradient", size, seed))
 
     def step(self, lr: float, gradient_scale: float) -> None:
-        self._on_sum("step", lr, gradient_scale)
+        self._sum_gradients()
+        self._call("step", lr, gradient_scale)
 
     def clear(self) -> None:
         self._summed = False
@@ -285,7 +341,7 @@ class DistributedOptimizer(Optimizer):
         return weights, moments
 
     def save(self, folder: Path) -> None:
-        self._call("save", folder.resolve())
+        self._read("save", folder.resolve())
 
     def load_weights(self, folder: Path) -> None:
         self._call("load_weights", folder.resolve())
@@ -293,12 +349,13 @@ class DistributedOptimizer(Optimizer):
     def load_moments(self, folder: Path) -> None:
         self._call("load_moments", folder.resolve())
 
-    def _on_sum(self, method: str, *arguments: Any) -> Any:
-        """Calls the optimisers' `method`, after summing the gradients over the ranks if that is still to do."""
+    def _sum_gradients(self) -> None:
         if not self._summed:
             self._network.group.call("sum_gradients", self._index)
             self._summed = True
-        return self._call(method, *arguments)
+
+    def _read(self, method: str, *arguments: Any) -> Any:
+        return self._network.read("optimize", self._network.index, self._index, method, *arguments)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._network.group.call("optimize", self._network.index, self._index, method, *arguments)[0]
@@ -333,7 +390,7 @@ def _check_functions_pickle(query: Query) -> None:
 
 def _first_token(turn: Turn) -> Turn:
     """A turn like this one, cut to one token of prompt and one sampled token."""
-    short = replace(turn, prompt_ids=turn.prompt_ids[:1], ids=turn.ids[:1])
+    short = replace(turn, prompt_ids=[max(turn.prompt_ids[0], 0)], ids=turn.ids[:1])  # An image cannot be cut.
     if turn.processor_states is not None:
         short.processor_states = turn.processor_states[:1]
     if isinstance(short, Queried):

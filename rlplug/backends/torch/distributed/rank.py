@@ -8,24 +8,33 @@ A *snapshot* is a copy of a network's trained weights.
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from rlplug.backends.hf.hub import fetch
 from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.lora import Adapter
 from rlplug.backends.loss_scale import LossScale
 from rlplug.backends.memory.devices import DeviceMemory
 from rlplug.backends.memory.plan import MemoryPlan
+from rlplug.backends.tensor_files import TensorFiles
+from rlplug.backends.torch.distributed.machines import several_machines
+from rlplug.backends.torch.distributed.process_group import ProcessGroup
 from rlplug.backends.torch.distributed.rounded_shards import RoundedShards
 from rlplug.backends.torch.distributed.sampling_copy import SamplingCopy
+from rlplug.backends.torch.distributed.sent_files import SentTensorFiles, from_first_rank, local_model_folder
 from rlplug.backends.torch.distributed.sharded_model import ShardedModel
 from rlplug.backends.torch.distributed.sharding import is_shard
+from rlplug.backends.torch.distributed.shared_features import share_features
 from rlplug.backends.torch.engine import TorchEngine
 from rlplug.backends.torch.optimizer import TorchOptimizer
+from rlplug.backends.torch.towers import tower_modules
 from rlplug.backends.torch.transformer import Transformer
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.networks import AdamW
 from rlplug.interfaces.processors import Processor
 from rlplug.interfaces.queries import Queried
@@ -37,9 +46,11 @@ T = TypeVar("T")
 class Rank:
     """Networks, optimisers and snapshots are named by their indices, in lists that are the same on all ranks."""
 
-    def __init__(self, engine: TorchEngine, shard: bool) -> None:
+    def __init__(self, engine: TorchEngine, group: ProcessGroup) -> None:
         self.networks: list[Transformer] = []
-        self._engine, self._shard = engine, shard
+        self._engine = engine
+        self._group = group
+        self._shard = engine.options.shards_weights
         self._sharded: dict[int, ShardedModel] = {}
         self._rounded: dict[int, RoundedShards] = {}
         self._copies: dict[int, SamplingCopy] = {}
@@ -47,9 +58,14 @@ class Rank:
         self._snapshots: list[Any] = []
         self._swapped = ExitStack()
         self._outputs: dict[str, torch.Tensor] = {}
+        self._local_folder = cache(local_model_folder)  # A critic and a reference have the policy's files.
 
     def memory(self) -> DeviceMemory:
         return self._engine.memory()
+
+    def end_step(self) -> dict[str, float]:
+        """The back end's metrics, which also trims its caches. Rank 0's loop asks for its own."""
+        return {} if self._group.is_first else self._engine.options.metrics()
 
     def load(
         self, model: Pretrained, critic: bool, seed: int, plan: MemoryPlan | None, processors: dict[str, Processor]
@@ -59,6 +75,8 @@ class Rank:
         self._engine.options.processors.by_signature = processors
         self._engine.options.last_seed = seed
         self._engine.seed(seed)
+        if several_machines():
+            model = self._on_this_machine(model)
         network = self._engine.load_transformer(model, critic, self._shard)
         index = len(self.networks)
         if self._shard:
@@ -74,9 +92,36 @@ class Rank:
         self.networks.append(network)
         return index
 
+    def _on_this_machine(self, model: Pretrained) -> Pretrained:
+        """The model with the files that rank 0 has found for it. The other machines need neither those nor the hub."""
+        is_first = dist.get_rank() == 0
+        folder = self._local_folder(from_first_rank(model.folder.absolute() if is_first else None))
+        local = replace(model, name=str(folder))
+        if model.adapter:
+            found = fetch(model.adapter, "model.adapter", model.adapter_revision).absolute() if is_first else None
+            local.adapter = str(self._local_folder(from_first_rank(found)))
+            local.adapter_fits = True  # Rank 0 checks that, by the model's own name.
+        return model if is_first else local
+
     def clone(self, index: int) -> int:
         self.networks.append(self.networks[index].clone())
         return len(self.networks) - 1
+
+    def receive_images(self, index: int, needs: list[list[str]], new: list[Image]) -> None:
+        """`needs` has the hashes of each rank's images. Those that are `new` here became known as they unpickled."""
+        network = self.networks[index]
+        if not tower_modules(network.model):
+            share_features(network.vision, needs, self._group.on_host)
+
+    def prepare_images(self, index: int, digest: str) -> None:
+        network = self.networks[index]
+        if not network.reads_images:  # A clone has its original's result.
+            with torch.no_grad():
+                self._with_weights(index, partial(network.prepare_images, Image.with_hash(digest)))
+            network.reads_images = True
+        if index in self._copies:
+            self._copies[index].network.reads_images = True
+            self._copies[index].network.shares_prompts = network.shares_prompts
 
     def sample(self, index: int, batch_size: int, requests: list[Request]) -> list[Turn]:
         network = self.networks[index]
@@ -121,7 +166,8 @@ class Rank:
 
     def make_optimizer(self, index: int, settings: AdamW) -> int:
         loss_scale = LossScale(self._engine.precision == "fp16")
-        self._optimizers.append(TorchOptimizer(self.networks[index], settings, loss_scale))
+        open_files = partial(SentTensorFiles, device=self._engine.device) if several_machines() else TensorFiles
+        self._optimizers.append(TorchOptimizer(self.networks[index], settings, loss_scale, open_files=open_files))
         return len(self._optimizers) - 1
 
     def sum_gradients(self, optimizer: int) -> None:
@@ -132,8 +178,6 @@ class Rank:
 
     def optimize(self, index: int, optimizer: int, method: str, *arguments: Any) -> Any:
         """Calls a method of the optimiser of the network at `index`."""
-        if method in ("save", "gradients", "project_gradient") and not self._takes_part():
-            return None
         self._with_masters(index)
         return getattr(self._optimizers[optimizer], method)(*arguments)
 
@@ -142,11 +186,10 @@ class Rank:
         self.optimize(index, optimizer, "move_towards", self._optimizers[other_optimizer], rate)
 
     def adapter(self, index: int) -> Adapter | None:
-        return self._with_masters(index).adapter() if self._takes_part() else None
+        return self._with_masters(index).adapter()
 
     def save_merged(self, index: int, folder: Path, dtype: str) -> None:
-        if self._takes_part():
-            self._with_masters(index).save_merged(folder, dtype)
+        self._with_masters(index).save_merged(folder, dtype)
 
     def snapshot(self, index: int) -> int:
         self._snapshots.append(self._with_masters(index).trained_weights())
@@ -161,16 +204,15 @@ class Rank:
     def swap_out(self) -> None:
         self._swapped.close()
 
-    def _takes_part(self) -> bool:
-        """Whether this rank is needed to read all the weights. Without sharding, rank 0 has them all."""
-        return self._shard or dist.get_rank() == 0
-
     def _with_masters(self, index: int) -> Transformer:
         """The network, holding its unrounded float32 weights, which the caller may change."""
+        network = self.networks[index]
         if self._shard:
             self._release_copies()
             self._rounded[index].hold_masters()
-        return self.networks[index]
+            if tower_modules(network.model):  # Its cache sees no change, since gathered weights keep their version.
+                network.vision.tower.cache.clear()
+        return network
 
     def _with_weights(self, index: int, compute: Callable[[], T]) -> T:
         """Runs `compute` with the network's rounded weights, inside FSDP's forward pass if they are sharded."""

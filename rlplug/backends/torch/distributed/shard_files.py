@@ -1,6 +1,8 @@
 """Writes and reads a checkpoint's tensors for `TorchOptimizer`. Of a sharded tensor, each rank handles its own rows."""
 
+from itertools import groupby
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlplug.backends.tensor_files import TensorFiles
+from rlplug.backends.torch.distributed.sent_files import from_each_rank, from_first_rank
 from rlplug.backends.torch.distributed.sharding import first_row, is_shard, local, whole
 
 FILES = 16
@@ -17,13 +20,13 @@ FILES = 16
 def write(tensors: dict[str, Tensor], folder: Path, kind: str, metadata: dict[str, str], sharded: bool) -> None:
     """Writes `tensors` under the name `kind`, "weights" or "optimizer". If the run is `sharded`, all ranks call this.
 
-    Each rank writes its shards if all share a disk. Otherwise rank 0 gathers and writes everything.
+    Each rank writes its shards if all share a disk. Otherwise rank 0 gathers and writes them.
     """
-    shards = {}
-    if sharded and _all_see(folder):
-        shards = {name: tensor for name, tensor in tensors.items() if is_shard(tensor)}
-    if shards:
+    shards = {name: tensor for name, tensor in tensors.items() if is_shard(tensor)}
+    if shards and _all_see(folder):
         _write_shards(shards, folder / kind)
+    elif shards:
+        _gather_and_write(shards, folder / kind)
     others = {name: whole(tensor) for name, tensor in tensors.items() if name not in shards}
     if sharded and dist.get_rank() != 0:
         return
@@ -48,23 +51,43 @@ def read(files: TensorFiles, name: str, like: Tensor | None = None) -> Tensor:
 
 
 def _all_see(folder: Path) -> bool:
-    """Whether every rank sees the folder that rank 0 has just made, and so shares its disk."""
-    seen: list[bool | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(seen, folder.is_dir())
-    return all(seen)
+    """Whether every rank shares rank 0's disk. A folder of the same name does not show that, and a new file does."""
+    marker = folder / f".{uuid4()}"
+    if dist.get_rank() == 0:
+        marker.touch()
+    marker = from_first_rank(marker)
+    is_seen = all(from_each_rank(marker.exists()))
+    if dist.get_rank() == 0:
+        marker.unlink()
+    return is_seen
+
+
+def _file_numbers(shards: dict[str, Tensor]) -> dict[str, int]:
+    """Assigns each tensor a file from 1 to `FILES`, for files of about equal size."""
+    total = sum(shard.numel() for shard in shards.values())
+    numbers = {}
+    done = 0
+    for name, shard in shards.items():
+        numbers[name] = 1 + FILES * done // total
+        done += shard.numel()
+    return numbers
+
+
+def _gather_and_write(shards: dict[str, Tensor], folder: Path) -> None:
+    """Rank 0 holds one file's tensors at a time."""
+    numbers = _file_numbers(shards)
+    for number, names in groupby(shards, key=numbers.__getitem__):
+        gathered = {name: whole(shards[name]) for name in names}
+        if dist.get_rank() == 0:
+            folder.mkdir(exist_ok=True)
+            save_file(gathered, folder / f"part-{number:05d}.safetensors")
 
 
 def _write_shards(shards: dict[str, Tensor], folder: Path) -> None:
     import torch.distributed.checkpoint as checkpoint
 
-    total = sum(shard.numel() for shard in shards.values())
-    file_numbers = {}
-    done = 0
-    for name, shard in shards.items():  # Assigns each tensor a file from 1 to `FILES`, for files of about equal size.
-        file_numbers[name] = 1 + FILES * done // total
-        done += shard.numel()
     detached = {name: shard.detach() for name, shard in shards.items()}
-    writer = checkpoint.HuggingFaceStorageWriter(str(folder), file_numbers, save_distributed=True)  # type: ignore[attr-defined]
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), _file_numbers(shards), save_distributed=True)  # type: ignore[attr-defined]
     try:
         checkpoint.save(detached, storage_writer=writer)  # type: ignore[attr-defined]
     except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]

@@ -4,17 +4,18 @@
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from rlplug.backends.torch.experts import GroupedLinear, fused_experts
 from rlplug.backends.torch.kernels.recomputation import layers_of
 from rlplug.backends.torch.mapped_weights import HALVES, upcast
+from rlplug.backends.torch.towers import tower_modules
 from rlplug.backends.torch.transformer import Transformer
 from rlplug.backends.torch.working_copy import MATMULS
 
@@ -43,7 +44,8 @@ class ShardedModel(nn.Module):
             fully_shard(self.module.value_head, mesh=mesh, reshard_after_forward=True)
 
         in_blocks: set[nn.Module] = set()
-        for block in layers_of(self.module):  # Only one block is ever whole in float32.
+        # A vision tower stays with the root, since the ranks run it for different numbers of images.
+        for block in layers_of(network.decoder):  # Only one block is ever whole in float32.
             upcast(block)
             _cast_frozen_matrices(block, dtype)
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
@@ -55,9 +57,24 @@ class ShardedModel(nn.Module):
                 if weight.dtype in HALVES:
                     weight.data = weight.data.float()
         fully_shard(self, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        towers = tower_modules(network.model)
+        if towers:
+            network.model.get_input_embeddings().register_forward_hook(partial(_depending_on, towers))
 
     def forward(self, compute: Callable[[], T]) -> T:
         return compute()
+
+
+def _depending_on(towers: list[nn.Module], embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """Adds to the embeddings a zero that depends on each trained weight of the towers.
+
+    So a rank without images takes the same backward pass as one with them: through the same blocks, and with a gradient
+    for the same weights. Otherwise FSDP's collectives differ between the two, and hang.
+    """
+    if not torch.is_grad_enabled():
+        return output
+    weights = [weight for tower in towers for weight in tower.parameters() if weight.requires_grad]
+    return output + sum((0 * weight.flatten()[0] for weight in weights), start=output.new_zeros(()))
 
 
 def _cast_frozen_matrices(block: nn.Module, dtype: torch.dtype) -> None:
