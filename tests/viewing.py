@@ -20,10 +20,10 @@ OFFLINE = [
 
 
 @contextmanager
-def viewer(folder, *options):
-    """Runs `rlplug view`, and gives its address and its process."""
+def viewer(folder, *options, checkout=None):
+    """Runs `rlplug view`, and gives its address and its process. `checkout` is a folder with another version of it."""
     command = [sys.executable, "-m", "rlplug", "view", folder, "--port", "0", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=checkout) as process:
         try:
             yield process.stdout.readline().strip().removesuffix("/"), process
         finally:

@@ -10,9 +10,9 @@ from aiohttp import web
 from rlplug.interfaces.errors import RlplugError
 from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.terminal import say
+from rlplug.transcripts.tokens import FILE, tokenizer_file
 from rlplug.viewer.library import ViewedFolder
 from rlplug.viewer.server import application
-from rlplug.viewer.tokens import FILE, tokenizer_file
 
 PORT = 8340
 
@@ -24,7 +24,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="a run, a sweep, or a folder that holds them")
     parser.add_argument("--port", type=int, metavar="N", help=f"by default {PORT}, or any free one if that is taken")
     parser.add_argument(
-        "--tokenizer", metavar="MODEL", help="a folder or a cached hub name; by default the run's model"
+        "--tokenizer",
+        metavar="MODEL",
+        help="a folder or a cached hub name, for runs whose model is elsewhere",
     )
     options = parser.parse_args(arguments)
     folder = existing_path(options.folder, "FOLDER")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from rlplug.comparison.bands import Axis, Band, band_of
 from rlplug.comparison.inference import interval
-from rlplug.comparison.runs import Run
 from rlplug.comparison.verdict import Comparison, Method
 from rlplug.interfaces.errors import RlplugError
 
@@ -40,41 +40,37 @@ def draw(comparison: Comparison, file_format: str = "png") -> bytes:
     with matplotlib.rc_context({"text.parse_math": False}):  # A label's dollar signs are text.
         figure = Figure(figsize=(10, 7 + len(methods) / 6), layout="constrained")
         by_step, by_tokens, second, results = figure.subplots(2, 2).flat
-        _draw_curves(by_step, methods, metric, "step")
-        _draw_curves(by_tokens, methods, metric, "tokens/total")
-        _draw_curves(second, methods, second_metric, "step")
+        _draw_curves(by_step, methods, metric, "steps")
+        _draw_curves(by_tokens, methods, metric, "tokens")
+        _draw_curves(second, methods, second_metric, "steps")
         _draw_results(results, comparison, labels)
-        # `by_step` has a line for every method, since a comparison leaves out the runs that lack its metric.
-        figure.legend(by_step.lines, labels, loc="outside upper center", ncols=min(len(methods), 4), frameon=False)
+        handles = [Line2D([], [], **_line_style(index)) for index in range(len(methods))]
+        figure.legend(handles, labels, loc="outside upper center", ncols=min(len(methods), 4), frameon=False)
         figure.savefig(picture, format=file_format, dpi=110)
     return picture.getvalue()
 
 
-def _draw_curves(axes: Any, methods: Sequence[Method], metric: str, x_metric: str) -> None:
+def _draw_curves(axes: Any, methods: Sequence[Method], metric: str, axis: Axis) -> None:
     for index, method in enumerate(methods):
-        style = LINE_STYLES[index // 10 % len(LINE_STYLES)]
-        _draw_mean_and_range(axes, method.runs, metric, x_metric, f"C{index}", style)
+        runs = [run for run in method.runs if run.series(metric)]
+        if runs:
+            _draw_band(axes, band_of(runs, metric, axis), _line_style(index))
     axes.set_title(f"{metric}: mean and range over seeds", loc="left", fontsize=11)
-    axes.set_xlabel("Step" if x_metric == "step" else "Tokens generated")
+    axes.set_xlabel("Step" if axis == "steps" else "Tokens generated")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
 
 
-def _draw_mean_and_range(axes: Any, runs: Sequence[Run], metric: str, x_metric: str, colour: str, style: str) -> None:
-    """Interpolates the runs linearly onto one grid, which ends where the shortest run does."""
-    curves = []
-    for run in runs:
-        points = [(row.get(x_metric, 0), row[metric]) for row in run.series(metric)]
-        if points:
-            curves.append(np.array(points).T)
-    if not curves:
-        return
-    grid = np.unique(np.concatenate([xs for xs, _ in curves]))
-    grid = grid[grid <= min(xs[-1] for xs, _ in curves)]
-    values = np.array([np.interp(grid, xs, ys) for xs, ys in curves])
-    axes.plot(grid, values.mean(0), style, color=colour, marker="." if len(grid) == 1 else "")
-    axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+def _line_style(index: int) -> dict[str, Any]:
+    return {"color": f"C{index}", "linestyle": LINE_STYLES[index // 10 % len(LINE_STYLES)]}
+
+
+def _draw_band(axes: Any, band: Band, style: dict[str, Any]) -> None:
+    axes.plot(band.mean.x, band.mean.y, marker="." if len(band.mean.x) == 1 else "", **style)
+    axes.fill_between(band.mean.x, band.low, band.high, color=style["color"], alpha=0.15, linewidth=0)
+    for curve in band.beyond:
+        axes.plot(curve.x, curve.y, color=style["color"], linewidth=0.5, marker="." if len(curve.x) == 1 else "")
 
 
 def _draw_results(axes: Any, comparison: Comparison, labels: list[str]) -> None:

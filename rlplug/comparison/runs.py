@@ -1,10 +1,12 @@
 """Finds runs, and groups them by what differs between their configs."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from datetime import datetime
+from functools import cache, cached_property
 from math import isclose
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from rlplug.interfaces.keys import TYPE, flatten, within
 from rlplug.runs.changes import Change, Stage, first_seed
 from rlplug.runs.evaluation_folder import EVALUATION, as_a_run, settings_of_the_weights
 from rlplug.runs.folder import RunFolder
-from rlplug.runs.run_dirs import find_runs
+from rlplug.runs.run_dirs import find_runs, is_running
 from rlplug.toolkit.paths import existing_path
 
 Settings = dict[str, str]
@@ -23,6 +25,7 @@ ABSENT = "-"
 """Stands for a key that a run's config does not have."""
 EARLIER = "until_step_"
 """Starts the name of a setting such as `until_step_200.trainer.lr`: the value before a fork or a change."""
+_NUMBER = re.compile(r"((?:(?<==)-)?[0-9]+\.?[0-9]*(?:e[+-]?[0-9]+)?)")
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,15 @@ class Run:
     def series(self, metric: str) -> list[dict[str, float]]:
         return [row for row in self.metrics if metric in row]
 
+    def ends_with(self, metric: str) -> bool:
+        """Whether its last step has the metric. If not, the run is no part of its method's result."""
+        return bool(self.metrics) and metric in self.metrics[-1]
+
     def total(self, metric: str) -> float:
         return sum(row[metric] for row in self.series(metric))
 
 
+@cache
 def is_resource(metric: str) -> bool:
     """Whether a metric is one of time or memory, such as `time/step` or `eval/time/sample`."""
     return not {"time", "memory"}.isdisjoint(metric.split("/")[:-1])
@@ -170,9 +178,19 @@ def _load(path: Path, cause: str | None) -> Run | str:
             return read_run(folder)
     except (RlplugError, OSError, ValueError, KeyError) as error:
         return f"unreadable: {error}"
+    return status_of(path, info["status"], cause)
+
+
+def status_of(path: Path, recorded: str, cause: str | None) -> str:
+    """What has become of a run. `recorded` is its status in `run.json`, and `cause` its sweep's record of a failure."""
+    if recorded == "finished" or (recorded == "running" and is_running(path)):
+        return recorded
     if cause:
         return f"failed: {cause}"
-    return "running, or killed" if info["status"] == "running" else str(info["status"])
+    if recorded != "running":
+        return recorded
+    last_write = max(file.stat().st_mtime for file in (path / "run.json", path / "metrics.jsonl") if file.is_file())
+    return f"stopped after {datetime.fromtimestamp(last_write).astimezone():%Y-%m-%d %H:%M %Z}"
 
 
 def settings_of(runs: Sequence[Run]) -> list[Settings]:
@@ -242,7 +260,13 @@ def grouped(runs: Sequence[Run]) -> dict[str, tuple[Settings, list[Run]]]:
     for row, members in zip(rows, groups.values(), strict=True):
         label = " ".join(f"{typed(key)}={row[key]}" for key in chosen if row[key] != ABSENT)
         labelled[label or "all"] = row, members
-    return {label: labelled[label] for label in sorted(labelled)}
+    return {label: labelled[label] for label in sorted(labelled, key=in_numeric_order)}
+
+
+def in_numeric_order(label: str) -> list[str | float]:
+    """A key that sorts `lr=1e-05` before `lr=0.0001`, and `steps=8` before `steps=16`."""
+    parts = _NUMBER.split(label)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def typed(key: str) -> str:

@@ -244,7 +244,7 @@ def compare(
                 logged.update(row)
         error = unknown("metric", metric, logged)
         raise RlplugError(f"{error} Choose it with --metric.")
-    measured = [run for run in runs if run.metrics and metric in run.metrics[-1]]
+    measured = [run for run in runs if run.ends_with(metric)]
     if not measured:
         raise RlplugError(f"No run has {metric} at its last step. Choose another --metric.")
     left_out |= {run.path: f"has no {metric} at its last step" for run in runs if run not in measured}
@@ -310,11 +310,8 @@ def _is_censored(difference: Difference, baseline: Method, method: Method, measu
 
 
 def _default_baseline(methods: list[Method]) -> Method:
-    """GRPO, or else the first by label. The choice must never depend on the results."""
-    for method in methods:
-        if "grpo" in _label_words(method):
-            return method
-    return methods[0]
+    """GRPO, or else the first label in the alphabet. The choice must never depend on the results."""
+    return min(methods, key=lambda method: ("grpo" not in _label_words(method), method.label))
 
 
 def pick_method(methods: list[Method], given: str, option: str) -> Method:

@@ -5,115 +5,59 @@ It is a temporary SQLite file, so memory does not grow with the run.
 A turn is one completion. A `split` is an evaluation set's name, or "" for training. `leads.py` explains leads.
 """
 
+import hashlib
 import json
+import re
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from rlplug.runs.records import not_a_turn
-from rlplug.viewer.library import FileStamp, ViewedRun, file_stamp
+from rlplug.transcripts.episodes import written_text
+from rlplug.transcripts.tokens import Decoder
+from rlplug.viewer.library import FileStamp, LeftOut, ViewedRun, file_stamp
+from rlplug.viewer.rollouts import BriefTurn, CutFile, brief_episodes, brief_groups
 
 _TABLES = """
+pragma page_size = 32768;
 pragma journal_mode = off;
-create table files (id integer primary key, run, split, step, path);
-create table turns (file, start, grp, task, source, reward, rewards, unscored, truncated, length, text);
-create index by_file on turns (file);
+create table files (id integer primary key autoincrement, run, split, step, path, first integer, last integer);
+create index by_step on files (run, split, step);
+create table turns (
+    number integer primary key, start, grp, task, reward, other_returns, scores, unscored, truncated, length, text
+);
+create table tagged (turn integer primary key, tagged_text);
 """
-"""`start` is the byte offset of a turn's line, `rewards` is JSON, `length` is in tokens, and `text` is case-folded."""
-ORDERS = {
-    "step": "run, step, split, start",
-    "latest": "step desc, run, split, start",
-    "highest reward": "reward desc, step, start",
-    "lowest reward": "reward nulls last, step, start",
-    "longest": "length desc, step, start",
-}
-_CONDITIONS = {
-    "text": "instr(text, ?)",
-    "split": "split = ?",
-    "task": "task = ?",
-    "source": "source = ?",
-    "min_reward": "reward >= ?",
-    "max_reward": "reward <= ?",
-    "min_length": "length >= ?",
-    "max_length": "length <= ?",
-    "min_step": "step >= ?",
-    "max_step": "step <= ?",
-    "truncated": "truncated = ?",
-    "unscored": "unscored = ?",
-}
-"""The SQL for each field of `Filters`."""
+"""
+- A file's turns are those from number `first` to `last`.
+- `start` is the byte offset of a turn's line, and `task` the place of its task in `Index.tasks`.
+- `reward` is the return of the turn's episode. A turn in several has the highest, and the others as JSON.
+- `scores` is set in an episode's last turn: the episode's sum of each reward, as JSON. Filled-in scores are left out.
+- `length` is in tokens, and `text` is case-folded.
+- `tagged_text` is the text with its special tokens. Decoding is slow, so it waits for a search that needs it.
+"""
+TURNS = "files cross join turns on number between first and last"
+_decode_ids = msgspec.json.Decoder(list[int]).decode
 
 
-class _TaskFields(msgspec.Struct):
-    id: Any
-    source: str | None = None
-
-
-class _InfoFields(msgspec.Struct):
-    unanswered: Any = None
-    """The model's text, if the episode ended on a tool call. It is searched in place of `text`."""
-
-
-class _TurnFields(msgspec.Struct):
-    """The indexed fields of a turn's line. msgspec skips the others, which are most of it, without parsing them."""
-
-    group: int
-    text: str
-    reward: float | None
-    rewards: msgspec.Raw
-    task: _TaskFields
-    graded: bool
-    ids: msgspec.Raw
-    stop: str
-    info: _InfoFields
-    reward_failed: bool
-
-
-_decode_turn = msgspec.json.Decoder(_TurnFields).decode
-
-
-@dataclass(frozen=True)
-class Filters:
-    """What a turn must match. A field that is None does not filter."""
-
-    text: str | None = None
-    split: str | None = None
-    task: str | None = None
-    source: str | None = None
-    min_reward: float | None = None
-    max_reward: float | None = None
-    min_length: int | None = None
-    max_length: int | None = None
-    min_step: int | None = None
-    max_step: int | None = None
-    truncated: bool | None = None
-    unscored: bool | None = None
-
-    def sql(self) -> tuple[list[str], list[Any]]:
-        """The SQL conditions, and the value of each one's parameter."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        if self.text is not None:
-            given["text"] = self.text.casefold()
-        return [_CONDITIONS[name] for name in given], list(given.values())
-
-
-@dataclass(frozen=True)
-class Hit:
-    """A turn that a search found."""
-
-    run: str
-    split: str
-    record: dict[str, Any]
-
-
-class _IndexedFile(NamedTuple):
+@dataclass
+class _IndexedFile:
     id: int
+    turns: range
     stamp: FileStamp
+    problem: str | None
+    tagged_by: Decoder | None = None
+
+
+def text_digest(text: str) -> str:
+    """Stands for a whole case-folded completion in an address. It is also a function in SQL."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 class Index:
@@ -122,100 +66,145 @@ class Index:
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)  # "" opens a temporary file.
         self._database.executescript(_TABLES)
+        self._database.create_function("digest", 1, text_digest, deterministic=True)
+        self._database.create_function("regexp", 2, lambda pattern, text: bool(re.search(pattern, text)))
         self._lock = threading.RLock()
-        self._indexed: dict[tuple[str, str], dict[Path, _IndexedFile]] = {}
+        self._indexed: dict[tuple[str, str], dict[Path, _IndexedFile]] = defaultdict(dict)
         """By run and split."""
+        self._task_numbers: dict[bytes, int] = {}
+        self.tasks: list[dict[str, Any]] = []
+        """The distinct values of the lines' "task", which `TaskFile.whole` looks up."""
 
-    def update(self, viewed: ViewedRun, splits: Iterable[str]) -> None:
+    def update(self, viewed: ViewedRun, splits: Iterable[str], with_tags: bool = False) -> LeftOut:
         """Indexes new rollout files, and forgets those that a resumed run has deleted or written again."""
+        with self._lock:  # A run that has replaced another may lack some of its sets.
+            present = viewed.splits
+            for name, split in self._indexed:
+                if name == viewed.name and split not in present:
+                    self._keep_only(self._indexed[name, split], ())
+        left_out = {}
         for split in splits:
+            left_out |= viewed.linked_files(split)
             with self._lock:
                 files = viewed.rollout_files(split)
-                indexed = self._indexed.setdefault((viewed.name, split), {})
-                for deleted in indexed.keys() - files.values():
-                    self._remove(indexed.pop(deleted).id)
+                self._keep_only(self._indexed[viewed.name, split], files.values())
             for step, file in files.items():
-                with self._lock:  # Released between files, so that other requests can go ahead.
-                    stamp = file_stamp(file)
-                    if file in indexed and indexed[file].stamp != stamp:
-                        self._remove(indexed.pop(file).id)
-                    if file not in indexed:
-                        indexed[file] = _IndexedFile(self._add(viewed.name, split, step, file), stamp)
-
-    def search(
-        self, runs: Sequence[ViewedRun], filters: Filters, order: str = "step", start: int = 0, limit: int = -1
-    ) -> tuple[int, list[Hit]]:
-        """How many turns match, and up to `limit` of them from number `start` on. A limit of -1 takes all."""
-        for viewed in runs:
-            searched_splits = [split for split in viewed.splits if filters.split in (None, split)]
-            self.update(viewed, searched_splits)
-        conditions, values = filters.sql()
-        conditions.append("run in (select value from json_each(?))")
-        values.append(json.dumps([viewed.name for viewed in runs]))
-        matching = f"from turns join files on file = id where {' and '.join(conditions)}"
-        [(count,)] = self.query(f"select count(*) {matching}", *values)
-        page_sql = f"select run, split, path, start {matching} order by {ORDERS[order]} limit ? offset ?"
-        page = self.query(page_sql, *values, limit, start)
-        return count, [Hit(run, split, _record_at(path, offset)) for run, split, path, offset in page]
+                try:
+                    with self._lock:  # Released between files, so that other requests can go ahead.
+                        indexed = self._update_file(viewed, split, step, file)
+                        if with_tags and viewed.decoder and indexed.tagged_by is not viewed.decoder:
+                            self._add_tags(file, indexed, viewed.decoder)
+                    problem = indexed.problem
+                except OSError as error:
+                    problem = f"It cannot be read ({error.strerror})."
+                if problem:
+                    left_out[viewed.name_of(file)] = problem
+        return left_out
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         with self._lock:
             return self._database.execute(sql, values).fetchall()
 
-    def _add(self, run: str, split: str, step: int, file: Path) -> int:
-        """Indexes a file, and returns its id."""
-        rows = list(_turn_rows(file))
+    def _keep_only(self, indexed: dict[Path, _IndexedFile], files: Iterable[Path]) -> None:
+        for deleted in indexed.keys() - files:
+            self._remove(indexed.pop(deleted))
+
+    def _update_file(self, viewed: ViewedRun, split: str, step: int, file: Path) -> _IndexedFile:
+        indexed = self._indexed[viewed.name, split]
+        stamp = file_stamp(file)
+        if file in indexed and indexed[file].stamp != stamp:
+            self._remove(indexed.pop(file))
+        if file not in indexed:
+            indexed[file] = self._add(viewed.name, split, step, file, stamp)
+        return indexed[file]
+
+    def _add(self, run: str, split: str, step: int, file: Path, stamp: FileStamp) -> _IndexedFile:
+        rows: list[tuple[Any, ...]] = []
+        problem = None
+        try:
+            for group in brief_groups(file):
+                rows += self._rows(group)
+        except CutFile as error:
+            problem = str(error)
         with self._database as database:
+            [(first,)] = database.execute("select coalesce(max(number), 0) + 1 from turns")  # As SQLite numbers them.
+            database.executemany("insert into turns values (null, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            turns = range(first, first + len(rows))
             [(file_id,)] = database.execute(
-                "insert into files values (null, ?, ?, ?, ?) returning id", (run, split, step, str(file))
+                "insert into files values (null, ?, ?, ?, ?, ?, ?) returning id",
+                (run, split, step, str(file), first, turns.stop - 1),
             )
-            database.executemany(f"insert into turns values ({file_id}, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        return int(file_id)
+        return _IndexedFile(file_id, turns, stamp, problem)
 
-    def _remove(self, file_id: int) -> None:
+    def _add_tags(self, file: Path, indexed: _IndexedFile, decoder: Decoder) -> None:
+        rows = []
+        # `zip` ends with the indexed turns, before any damaged line.
+        for number, turn in zip(indexed.turns, chain.from_iterable(brief_groups(file)), strict=False):
+            text = written_text(turn.text, turn.info.unanswered)
+            tagged = decoder.with_special_tokens(text, _decode_ids(turn.ids), turn.stop)
+            if tagged != text:
+                rows.append((number, tagged.casefold()))
         with self._database as database:
-            database.execute("delete from turns where file = ?", (file_id,))
-            database.execute("delete from files where id = ?", (file_id,))
+            database.executemany("replace into tagged values (?, ?)", rows)
+        indexed.tagged_by = decoder
+
+    def _remove(self, file: _IndexedFile) -> None:
+        bounds = file.turns.start, file.turns.stop - 1
+        with self._database as database:
+            database.execute("delete from turns where number between ? and ?", bounds)
+            database.execute("delete from tagged where turn between ? and ?", bounds)
+            database.execute("delete from files where id = ?", (file.id,))
+
+    def _rows(self, group: list[BriefTurn]) -> Iterator[tuple[Any, ...]]:
+        """Yields a row of the table `turns` for each turn, without its number."""
+        task = self._task_number(bytes(group[0].task))
+        for turn, outcome in zip(group, _outcomes(group), strict=True):
+            text = written_text(turn.text, turn.info.unanswered).casefold()
+            yield turn.start, turn.group, task, *outcome, int(turn.stop == "length"), turn.length, text
+
+    def _task_number(self, named: bytes) -> int:
+        if named not in self._task_numbers:
+            self._task_numbers[named] = len(self.tasks)
+            self.tasks.append(json.loads(named))
+        return self._task_numbers[named]
 
 
-def _turn_rows(file: Path) -> Iterator[tuple[Any, ...]]:
-    """Yields a row of the table `turns` for each line, without the file's id."""
-    offset = 0
-    with file.open("rb", buffering=2**20) as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                turn = _parse_turn(line)
-            except (ValueError, msgspec.DecodeError) as error:
-                raise not_a_turn(file, number, error) from error
-            unscored = turn.reward_failed or (turn.graded and turn.reward is None)
-            truncated = turn.stop == "length"
-            length = bytes(turn.ids).count(b",") + 1  # Counting commas is far faster than parsing the ids.
-            text = str(turn.info.unanswered or turn.text).casefold()
-            yield (
-                offset,
-                turn.group,
-                str(turn.task.id),
-                turn.task.source,
-                turn.reward,
-                bytes(turn.rewards),
-                unscored,
-                truncated,
-                length,
-                text,
-            )
-            offset += len(line)
+_Outcome = tuple[float | None, str | None, str | None, int]
+"""A turn's `reward`, `other_returns`, `scores` and `unscored`."""
 
 
-def _parse_turn(line: bytes) -> _TurnFields:
-    try:
-        return _decode_turn(line)
-    except msgspec.DecodeError:
-        # Python writes NaN and lone surrogates, which strict JSON lacks. They become null and "?".
-        record = json.loads(line, parse_constant=lambda _: None)
-        return _decode_turn(json.dumps(record, ensure_ascii=False).encode(errors="replace"))
+def _outcomes(group: Sequence[BriefTurn]) -> list[_Outcome]:
+    if all(turn.parent is None and turn.episode is None for turn in group):  # The usual case, which must be quick.
+        return [_outcome_alone(turn) for turn in group]
+    returns = defaultdict(set)
+    scores = {}
+    unscored = set()
+    for path, episode_return in brief_episodes(group):
+        is_filled_in = any(group[index].at_fault for index in path)
+        scores[path[-1]] = "{}" if is_filled_in else json.dumps(summed_scores(group[index].rewards for index in path))
+        if episode_return is not None:
+            for index in path:
+                returns[index].add(episode_return)
+        elif any(group[index].graded or group[index].reward_failed for index in path):
+            unscored.update(path)
+    outcomes: list[_Outcome] = []
+    for index in range(len(group)):
+        highest, *others = sorted(returns[index], reverse=True) or [None]
+        outcomes.append((highest, json.dumps(others) if others else None, scores.get(index), int(index in unscored)))
+    return outcomes
 
 
-def _record_at(path: str, offset: int) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return dict(json.loads(file.readline()))
+def _outcome_alone(turn: BriefTurn) -> _Outcome:
+    reward = None if turn.reward_failed else turn.reward
+    unscored = turn.reward_failed or (turn.graded and reward is None)
+    return reward, None, "{}" if turn.at_fault else str(turn.rewards, "utf-8"), int(unscored)
+
+
+def summed_scores(turns_rewards: Iterable[msgspec.Raw | str]) -> dict[str, float]:
+    """Each reward's sum over some turns and their tokens, from each turn's JSON. A missing score is left out."""
+    sums: dict[str, float] = defaultdict(float)
+    for rewards in turns_rewards:
+        for name, score in msgspec.json.decode(rewards).items():
+            if score is not None:
+                sums[name] += sum(filter(None, score)) if isinstance(score, list) else score
+    return sums

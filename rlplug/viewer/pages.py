@@ -1,64 +1,38 @@
-"""Computes each page's content from the query in its URL. `server.py` renders that with the template of its name."""
+"""Computes each page's content from the query in its address. `server.py` renders it with the template of its name."""
 
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import msgspec
 import yaml
 
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.runs.changes import describe_change
+from rlplug.runs.task_file import TaskFile
+from rlplug.transcripts.colours import COLOURS, coloured_tokens
+from rlplug.transcripts.episodes import Episode, Record, episodes_of
+from rlplug.transcripts.images import as_png, own_image
 from rlplug.viewer import curves
-from rlplug.viewer.groups import COLOURS, forest, recorded_group, recorded_groups, returns
-from rlplug.viewer.index import ORDERS, Filters, Hit, Index
+from rlplug.viewer.addresses import Query, url
+from rlplug.viewer.index import Index
 from rlplug.viewer.leads import leads
-from rlplug.viewer.library import TRAINING, ViewedFolder, ViewedRun
-from rlplug.viewer.tokens import tokenizer_of
+from rlplug.viewer.library import TRAINING, LeftOut, ViewedFolder, ViewedRun
+from rlplug.viewer.methods import Grouping
+from rlplug.viewer.rollouts import whole_group
+from rlplug.viewer.search import ORDERS, PAGE_SIZE, Filters, search
+from rlplug.viewer.steps import group_rows
+from rlplug.viewer.tasks import Sampled, TaskFinder, mean_reward
 
-PAGE_SIZE = 50
+MOST_OPEN_EPISODES = 2
+IMAGE_PIXELS = 1024
+"""The longer side of an image, at most."""
 Content = dict[str, Any]
 """The variables of a template."""
-
-
-@dataclass(frozen=True)
-class UrlParameters:
-    """The query parameters of a URL, apart from the filters of a search."""
-
-    run: str | None = None
-    set: str = TRAINING
-    """Whose rollouts to show: an evaluation set's name, or empty for training. Other modules call this the split."""
-    step: int = 1
-    group: int = 0
-    colour: str | None = None
-    metric: list[str] = field(default_factory=list)
-    task: str | None = None
-    other: str | None = None
-    """On the task page, a second run to show beside the first."""
-    order: str = "step"
-    start: int = 0
-    """How many search results to skip."""
-    again: bool = False
-    """Whether the browser has drawn the plots already, and is polling for updates."""
-
-
-def parse_query(parameters: Mapping[str, Sequence[str]]) -> tuple[UrlParameters, Filters]:
-    """Converts a URL's parameters to their types. An empty field of a form counts as left out."""
-    values: dict[str, Any] = {}
-    for name, given in parameters.items():
-        if any(given):
-            values[name] = given if name == "metric" else given[-1]
-    searched_in = values.get("in", "")  # "training", "eval/NAME", or empty for everything.
-    split = TRAINING if searched_in == "training" else (searched_in.removeprefix("eval/") or None)
-    try:
-        query = msgspec.convert(values, UrlParameters, strict=False)
-        filters = msgspec.convert(values | {"split": split}, Filters, strict=False)
-    except msgspec.ValidationError as error:
-        raise RlplugError(f"The address has a wrong value ({error}).") from error
-    return query, filters
 
 
 @dataclass
@@ -66,123 +40,170 @@ class Pages:
     """Each public method computes one page."""
 
     folder: ViewedFolder
-    tokenizer: str | None
-    """The value of `--tokenizer`."""
     index: Index = field(default_factory=Index)
+    grouping: Grouping = field(default_factory=Grouping)
 
-    def overview(self, query: UrlParameters, _: Filters) -> Content:
-        runs, unreadable = self._chosen_runs(query)
+    def __post_init__(self) -> None:
+        self._task_finder = TaskFinder(self.index)
+
+    def overview(self, query: Query, _: Filters) -> Content:
+        runs, left_out = self._chosen_runs(query)
+        methods = self.grouping.of(runs)
+        statuses = {viewed.name: viewed.status for viewed in runs}
+        names = curves.metric_names(runs)
         content: Content = {
-            "methods": self.folder.methods(runs),
-            "unreadable": unreadable,
+            "methods": methods,
+            "statuses": statuses,
+            "left_out": left_out,
             "changes": {viewed.name: list(map(describe_change, viewed.run.changes)) for viewed in runs},
-            "names": curves.metric_names(runs),
+            "names": names,
+            "plotted": query.metric or curves.default_metrics(names),
         }
         if len(runs) == 1:
             content["viewed"] = runs[0]
             content["config"] = yaml.safe_dump(runs[0].run.sections, sort_keys=False, allow_unicode=True)
         return content
 
-    def curves(self, query: UrlParameters, _: Filters) -> Content:
-        """The data of the overview's plots. The browser polls for it as JSON."""
-        runs, _unreadable = self._chosen_runs(query)
-        if query.again and len(runs) == 1:  # The plots are drawn, so indexing no longer delays them.
-            threading.Thread(target=self._index_in_advance, args=[runs[0]], daemon=True).start()
-        status = {viewed.name: progress(viewed) for viewed in runs}
-        return {"panels": curves.panels(self.folder.methods(runs), query.metric), "status": status}
+    def live(self, query: Query, filters: Filters) -> Content:
+        """The overview with the data of its plots. The browser polls for it."""
+        content = self.overview(query, filters)
+        if query.again and "viewed" in content:  # The plots are drawn, so indexing no longer delays them.
+            threading.Thread(target=self._index_in_advance, args=[content["viewed"]], daemon=True).start()
+        panels = curves.panels(content["methods"], content["plotted"], content["statuses"])
+        return content | {"panels": panels, "legend": curves.legend(content["methods"], panels)}
 
-    def step(self, query: UrlParameters, _: Filters) -> Content:
+    def step(self, query: Query, _: Filters) -> Content:
         viewed = self._chosen_run(query)
-        groups = [(records, returns(records)) for records in recorded_groups(viewed, query.set, query.step)]
-        steps = list(viewed.rollout_files(query.set))
-        metrics_by_step = {row["step"]: row for row in viewed.run.metrics}
+        files = viewed.rollout_files(query.set)
+        rows = []
+        left_out = viewed.linked_files(query.set)
+        if query.step in files:
+            rows, problem = group_rows(files[query.step], TaskFile(viewed.run.path))
+            left_out = {viewed.name_of(files[query.step]): problem} if problem else {}
         return {
             "viewed": viewed,
-            "groups": groups,
-            "before": max((step for step in steps if step < query.step), default=None),
-            "after": min((step for step in steps if step > query.step), default=None),
-            "metrics": metrics_by_step.get(query.step, {}),
+            "rows": rows,
+            "left_out": left_out,
+            "before": max((step for step in files if step < query.step), default=None),
+            "after": min((step for step in files if step > query.step), default=None),
+            "metrics": next((row for row in viewed.run.metrics if row["step"] == query.step), {}),
             "runs": self.folder.names(),
+            "image_url": partial(_image_url, viewed),
         }
 
-    def group(self, query: UrlParameters, _: Filters) -> Content:
+    def group(self, query: Query, _: Filters) -> Content:
         if query.colour not in (None, *COLOURS):
             raise unknown("colour", str(query.colour), COLOURS)
         viewed = self._chosen_run(query)
-        records = recorded_group(viewed, query.set, query.step, query.group)
-        tokenizer = tokenizer_of(viewed.run, self.tokenizer)
-        roots = forest(records, tokenizer, query.colour)
+        records = _chosen_group(viewed, query)
+        episodes = episodes_of(records, viewed.decoder)
+        turns = query.turn[:MOST_OPEN_EPISODES] or [0]
+        coloured = turns[0] if query.coloured is None else query.coloured
+        for turn in (*turns, coloured):
+            if turn not in range(len(records)):
+                raise RlplugError(f"Group {query.group} of step {query.step} has no turn {turn}.")
+        tokens = coloured_tokens(records[coloured], records, query.colour, viewed.decoder) if query.colour else []
         return {
             "viewed": viewed,
             "task": records[0]["task"],
-            "roots": roots,
-            "returns": returns(records),
-            "has_tokenizer": tokenizer is not None,
+            "episodes": episodes,
+            "mean": mean_reward(episodes),
+            "opened": [_episode_of(turn, episodes) for turn in turns] if query.turn else episodes[:1],
+            "colours": COLOURS,
+            "coloured": coloured,
+            "tokens": tokens,
+            "image_url": partial(_image_url, viewed),
         }
 
-    def search(self, query: UrlParameters, filters: Filters) -> Content:
+    def task(self, query: Query, _: Filters) -> Content:
+        """The task of one group, wherever it was sampled in one run or two."""
+        runs = [self._chosen_run(query)]
+        if query.other:
+            runs.append(self.folder.get(query.other))
+        task = _chosen_group(runs[0], query)[0]["task"]
+        left_out: LeftOut = {}
+        # The page's table has a column for each run, and a row for each step's training and for its evaluation.
+        rows: dict[tuple[int, bool], list[list[Sampled]]] = defaultdict(lambda: [[] for _ in runs])
+        first_episodes = []
+        for column, viewed in enumerate(runs):
+            left_out |= self.index.update(viewed, viewed.splits)
+            groups = self._task_finder.sampled(viewed, task)
+            first_episodes.append(groups[0].episodes[0] if groups else None)
+            for group in groups:
+                rows[group.step, group.split != TRAINING][column].append(group)
+        return {
+            "viewed": runs[0],
+            "runs": runs,
+            "task": task,
+            "first_episodes": first_episodes,
+            "image_urls": [partial(_image_url, viewed) for viewed in runs],
+            "rows": [(step, cells) for (step, _), cells in sorted(rows.items())],
+            "others": [name for name in self.folder.names() if name != runs[0].name],
+            "left_out": left_out,
+        }
+
+    def search(self, query: Query, filters: Filters) -> Content:
         if query.order not in ORDERS:
             raise unknown("order", query.order, ORDERS)
-        runs, _unreadable = self._chosen_runs(query)
-        count, hits = self.index.search(runs, filters, query.order, max(query.start, 0), PAGE_SIZE)
+        runs, left_out = self._chosen_runs(query)
+        found = search(self.index, runs, filters, query.order, max(query.start, 0))
         return {
             "viewed": runs[0] if len(runs) == 1 else None,
-            "count": count,
-            "hits": hits,
+            "count": found.count,
+            "hits": found.hits,
+            "left_out": left_out | found.left_out,
             "filters": filters,
+            "lacks_tokenizer": bool(filters.text) and any(viewed.decoder is None for viewed in runs),
             "sets": sorted({name for viewed in runs for name in viewed.sets}),
             "orders": ORDERS,
             "page_size": PAGE_SIZE,
         }
 
-    def question(self, query: UrlParameters, _: Filters) -> Content:
-        """One task at each step at which it was sampled, in one run or two."""
-        if query.task is None:
-            raise RlplugError("The address names no task. Open one from a step's groups.")
-        runs = [self._chosen_run(query)]
-        if query.other:
-            runs.append(self.folder.get(query.other))
-        # The page's table has a row for each step, and a column for each run.
-        hits_by_step: dict[int, list[list[Hit]]] = defaultdict(lambda: [[] for _ in runs])
-        tasks: list[Content | None] = []
-        for column, viewed in enumerate(runs):
-            _count, hits = self.index.search([viewed], Filters(split=query.set, task=query.task))
-            tasks.append(viewed.tasks.whole(hits[0].record["task"]) if hits else None)
-            for hit in hits:
-                hits_by_step[hit.record["step"]][column].append(hit)
-        return {
-            "viewed": runs[0],
-            "runs": runs,
-            "tasks": tasks,
-            "steps": sorted(hits_by_step.items()),
-            "others": [name for name in self.folder.names() if name != runs[0].name],
-        }
+    def leads(self, query: Query, _: Filters) -> Content:
+        runs, left_out = self._chosen_runs(query)
+        leads_by_run = []
+        for viewed in runs:
+            left_out |= self.index.update(viewed, [TRAINING])
+            try:
+                leads_by_run.append((viewed, leads(viewed, self.index)))
+            except RlplugError as error:
+                left_out[viewed.title] = str(error)
+        return {"viewed": runs[0] if len(runs) == 1 else None, "leads_by_run": leads_by_run, "left_out": left_out}
 
-    def leads(self, query: UrlParameters, _: Filters) -> Content:
-        runs, _unreadable = self._chosen_runs(query)
-        return {
-            "viewed": runs[0] if len(runs) == 1 else None,
-            "leads_by_run": [(viewed, leads(viewed, self.index)) for viewed in runs],
-        }
+    def image(self, query: Query) -> bytes:
+        """A stored image, as PNG."""
+        file = own_image(self._chosen_run(query).run.path, query.hash)
+        if file is None:
+            raise RlplugError(f"The run's folder has no image {query.hash}.")
+        return as_png(file, IMAGE_PIXELS)
 
     def _index_in_advance(self, viewed: ViewedRun) -> None:
         with suppress(RlplugError, OSError):  # A search meets the same error, and shows it.
             self.index.update(viewed, viewed.splits)
 
-    def _chosen_runs(self, query: UrlParameters) -> tuple[list[ViewedRun], dict[str, str]]:
-        """The run that the URL names, or else all. Also the error of each run that cannot be read."""
+    def _chosen_runs(self, query: Query) -> tuple[list[ViewedRun], LeftOut]:
+        """The run that the address names, or else all."""
         if query.run:
             return [self.folder.get(query.run)], {}
         return self.folder.all()
 
-    def _chosen_run(self, query: UrlParameters) -> ViewedRun:
+    def _chosen_run(self, query: Query) -> ViewedRun:
         return self.folder.get(query.run or ".")
 
 
-def progress(viewed: ViewedRun) -> str:
-    """A status line such as "running, step 3 of 100"."""
-    step = int(viewed.run.metrics[-1]["step"]) if viewed.run.metrics else 0
-    if viewed.run.evaluation:
-        steps = ", ".join(sorted(viewed.run.evaluation["checksums"], key=int))
-        return f"{viewed.run.info['status']}, evaluation of step {steps}"
-    return f"{viewed.run.info['status']}, step {step} of {viewed.run.config['trainer.steps']}"
+def _chosen_group(viewed: ViewedRun, query: Query) -> list[Record]:
+    file = viewed.rollout_files(query.set).get(query.step)
+    records = whole_group(file, query.group, TaskFile(viewed.run.path)) if file else None
+    if records is None:
+        raise RlplugError(f"Step {query.step} has no group {query.group}.")
+    return records
+
+
+def _episode_of(turn: int, episodes: Sequence[Episode]) -> Episode:
+    """Of several that share the turn, the one with the highest reward, which is the reward that a search shows."""
+    holding = [episode for episode in episodes if episode.holds(turn)]
+    return max(holding, key=lambda episode: -math.inf if episode.reward is None else episode.reward)
+
+
+def _image_url(viewed: ViewedRun, digest: str) -> str | None:
+    return url("image", run=viewed.name, hash=digest) if own_image(viewed.run.path, digest) else None

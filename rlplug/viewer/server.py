@@ -1,24 +1,26 @@
-"""The web application that `rlplug view` serves: its routes, its security headers and its templates' filters."""
+"""The web application that `rlplug view` serves: its routes and its security headers."""
 
 import asyncio
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from jinja2 import Environment, PackageLoader
+from jinja2 import PackageLoader
 
 from rlplug.interfaces.errors import RlplugError
-from rlplug.viewer.groups import STOP_LABELS, completion_text
-from rlplug.viewer.index import Filters
+from rlplug.transcripts.colours import token_values
+from rlplug.transcripts.layout import opening
+from rlplug.transcripts.rendering import environment, stylesheet
+from rlplug.viewer.addresses import Query, parse_query, url
 from rlplug.viewer.library import ViewedFolder
-from rlplug.viewer.pages import Content, Pages, UrlParameters, parse_query, progress
+from rlplug.viewer.pages import Content, Pages
+from rlplug.viewer.search import Filters
 
-Page = Callable[[UrlParameters, Filters], Content]
+Responder = Callable[[Query, Filters, dict[str, str]], web.Response]
+"""It also gets the address's parameters as they were typed."""
 LOCAL_HOSTS = ("127.0.0.1", "localhost")
 HEADERS = {
     # A second defence after HTML escaping: text from a completion can run no script and reach no other host.
@@ -27,33 +29,52 @@ HEADERS = {
     "base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
+IMAGE_HEADERS = {"Cache-Control": "private, max-age=3600"}  # An image's address has the hash of its content.
 
 
 def application(folder: Path, tokenizer: str | None = None) -> web.Application:
-    pages = Pages(ViewedFolder(folder.resolve()), tokenizer)
-    templates = _templates()
+    pages = Pages(ViewedFolder(folder.resolve(), tokenizer))
+    templates = environment(PackageLoader("rlplug.viewer"))
+    templates.globals |= {"url": url, "opening": opening, "token_values": token_values}
+    templates.globals["folder"] = pages.folder.root.name
 
     def html(template: str, status: int = 200, **content: Any) -> web.Response:
-        text = templates.get_template(f"{template}.html").render(folder=pages.folder.root.name, **content)
+        text = templates.get_template(f"{template}.html").render(**content)
         return web.Response(
             body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"
         )
 
-    def respond(name: str, page: Page, request: web.Request) -> web.Response:
-        try:
-            query, filters = parse_query({key: request.query.getall(key) for key in request.query})
-            content = page(query, filters)
-            if name == "curves":
-                return web.json_response(content)
-            return html(name, query=query, given=dict(request.query), **content)
-        except (RlplugError, OSError, OverflowError) as error:
-            return html("error", 400, message=str(error))
+    def page(template: str, compute: Callable[[Query, Filters], Content]) -> Responder:
+        return lambda query, filters, given: html(template, query=query, given=given, **compute(query, filters))
 
-    def handler(name: str, page: Page) -> Handler:
+    def live(query: Query, filters: Filters, _: dict[str, str]) -> web.Response:
+        """The plots' data, and the HTML of each block of the overview that can change."""
+        content = pages.live(query, filters)
+        template = templates.get_template("overview.html")
+        parts = {}
+        for name, render in template.blocks.items():
+            if name.startswith("live_"):
+                parts[name] = "".join(render(template.new_context(content)))
+        return web.json_response({"panels": content["panels"], "parts": parts})
+
+    def image(query: Query, *_: object) -> web.Response:
+        return web.Response(body=pages.image(query), content_type="image/png", headers=IMAGE_HEADERS)
+
+    def handler(responder: Responder) -> Handler:
+        def respond(request: web.Request) -> web.Response:
+            try:
+                query, filters = parse_query({key: request.query.getall(key) for key in request.query})
+                return responder(query, filters, dict(request.query))
+            except (RlplugError, OSError, OverflowError) as error:
+                return html("error", 400, message=str(error))
+
         async def handle(request: web.Request) -> web.Response:
-            return await asyncio.to_thread(respond, name, page, request)
+            return await asyncio.to_thread(respond, request)
 
         return handle
+
+    async def episode_css(request: web.Request) -> web.Response:
+        return web.Response(text=stylesheet(), content_type="text/css")
 
     async def plotly(request: web.Request) -> web.FileResponse:
         package = find_spec("plotly")
@@ -61,13 +82,15 @@ def application(folder: Path, tokenizer: str | None = None) -> web.Application:
         return web.FileResponse(Path(package.origin).with_name("package_data") / "plotly.min.js")
 
     app = web.Application(middlewares=[_only_local])
-    app.router.add_get("/", handler("overview", pages.overview))
-    app.router.add_get("/curves", handler("curves", pages.curves))
-    app.router.add_get("/step", handler("step", pages.step))
-    app.router.add_get("/group", handler("group", pages.group))
-    app.router.add_get("/search", handler("search", pages.search))
-    app.router.add_get("/question", handler("question", pages.question))
-    app.router.add_get("/leads", handler("leads", pages.leads))
+    app.router.add_get("/", handler(page("overview", pages.overview)))
+    app.router.add_get("/step", handler(page("step", pages.step)))
+    app.router.add_get("/group", handler(page("group", pages.group)))
+    app.router.add_get("/task", handler(page("task", pages.task)))
+    app.router.add_get("/search", handler(page("search", pages.search)))
+    app.router.add_get("/leads", handler(page("leads", pages.leads)))
+    app.router.add_get("/live", handler(live))
+    app.router.add_get("/image", handler(image))
+    app.router.add_get("/episode.css", episode_css)
     app.router.add_get("/plotly.js", plotly)
     app.router.add_static("/static", Path(__file__).with_name("static"))
     return app
@@ -81,60 +104,3 @@ async def _only_local(request: web.Request, handler: Handler) -> web.StreamRespo
     response = await handler(request)
     response.headers.update(HEADERS)
     return response
-
-
-def _templates() -> Environment:
-    templates = Environment(
-        loader=PackageLoader("rlplug.viewer"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.globals |= {"url": _url, "progress": progress, "STOP_LABELS": STOP_LABELS}
-    templates.filters |= {
-        "number": _number,
-        "text": _text,
-        "excerpt": _excerpt,
-        "completion_text": completion_text,
-        "as_options": _as_options,
-    }
-    return templates
-
-
-def _url(page: str, /, **query: Any) -> str:
-    """A page's URL, without the parameters that are empty or at their default."""
-    given = {name: value for name, value in query.items() if value not in (None, "")}
-    if given.get("run") == ".":
-        del given["run"]
-    return f"/{page}?{urlencode(given, doseq=True, errors='replace')}".removesuffix("?")
-
-
-def _number(value: float | list[float] | None) -> str:
-    """Formats a reward or a metric. A list has a value for each token, and is shown as its sum."""
-    if value is None:
-        return "none"
-    total = sum(value) if isinstance(value, list) else value
-    return f"{total:.4g}"
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _as_options(names: Iterable[str], prefix: str = "") -> list[tuple[str, str]]:
-    """The value and the label of an `<option>` for each name."""
-    return [(prefix + name, prefix + name) for name in names]
-
-
-def _excerpt(text: str, sought: str | None, margin: int = 200) -> tuple[str, str, str]:
-    """The first match of `sought`, ignoring case, between up to `margin` characters before it and after it."""
-    folded_start = text.casefold().find(sought.casefold()) if sought else -1
-    if not sought or folded_start < 0:
-        ellipsis = "…" if len(text) > 2 * margin else ""
-        return text[: 2 * margin], "", ellipsis
-    # Case folding can lengthen a character, so indices in the folded text are mapped back.
-    original_indices = []
-    for index, char in enumerate(text):
-        original_indices += [index] * len(char.casefold())
-    start = original_indices[folded_start]
-    end = original_indices[folded_start + len(sought.casefold()) - 1] + 1
-    before = "…" + text[start - margin : start] if start > margin else text[:start]
-    after = text[end : end + margin] + "…" if len(text) > end + margin else text[end:]
-    return before, text[start:end], after

@@ -207,7 +207,10 @@ def test_a_runs_checkpoints_make_one_folder_that_repeats_its_own_evaluation(trai
 
         assert "evaluation of step 1, 2" in page("") and "<td>eval/pass@2</td>" in page("")
         assert "/step?set=held_out&step=2" in page("") and kept.rollouts["task_id"][0] in page("search")
-        assert json.loads(page("curves"))["panels"][0]["lines"][0]["mean"] == result.series("eval/reward")[1:]
+        assert (
+            json.loads(urlopen(f"{address}/live").read())["panels"][0]["lines"][0]["values"]
+            == result.series("eval/reward")[1:]
+        )
         assert page("group?set=held_out&step=2&group=1") and page("leads")
 
     other = train(*SAVED, "trainer.eval_every=1", "eval.limit=3", "eval.samples=2", "trainer.steps=3", "trainer.lr=0.1")

@@ -18,7 +18,8 @@ from viewing import viewer_in_thread
 
 import rlplug
 from rlplug.api.dry_run import dry_run
-from rlplug.viewer.groups import TurnNode
+from rlplug.transcripts.episodes import episodes_of
+from rlplug.transcripts.layout import lay_out
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = ["<unk>", "<s>", "<|im_end|>", "<|eot_id|>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>"]
@@ -135,8 +136,9 @@ def test_each_layouts_calls_and_replies_train(turns):
 
 
 def test_the_viewer_does_not_call_another_familys_call_malformed():
-    record = {"text": f"<tool_call>ping</tool_call>{CALL}", "info": {}, "sampled": True}
-    assert [call.name for call in TurnNode(record, [], None).calls] == ["tide_height"]
+    record = {"turn": 0, "parent": None, "text": f"<tool_call>ping</tool_call>{CALL}", "info": {}}
+    (episode,) = episodes_of([record | {"task": {"prompt": "Tide?"}}], decoder=None)
+    assert [call.name for call in lay_out(episode)[-1].calls] == ["tide_height"]
 
 
 @pytest.mark.slow
@@ -152,5 +154,5 @@ def test_a_dry_run_and_the_viewer_show_tools_calls_and_reasoning(train, toy, opt
     assert rollouts(result)[0]["task"]["tools"] == [TIDE]
     with viewer_in_thread(result.run_dir.parent) as address:
         page = httpx.get(f"{address}/group?run={result.run_dir.name}&step=1&group=0", trust_env=False).text
-    task = page.partition('class="task"')[2].partition("Columns")[0]
+    task = page.partition('class="episode"')[2].partition("<article")[0]
     assert all(text in task for text in ("Tool tide_height", "Look it up.", "calls tide_height", "Brest", "4.25"))

@@ -9,6 +9,7 @@ import rlplug
 from rlplug.runs.folder import RunFolder
 from rlplug.viewer.curves import panels
 from rlplug.viewer.library import ViewedFolder
+from rlplug.viewer.methods import Grouping
 
 
 @pytest.fixture
@@ -36,9 +37,10 @@ def test_forks_of_one_parent_count_once_and_get_a_narrower_note(changed, tmp_pat
     assert "forks of one parent count once" in summary["verdicts"][0]
     assert any("step 1, loss=gspo against loss=clipped is higher (+0.61" in note for note in summary["notes"])
 
-    folder = ViewedFolder(tmp_path / "runs")
-    (panel,) = panels(folder.methods(folder.all()[0]), ["eval/reward"])
-    assert [(line["seeds"], line["changes"], line["steps"]) for line in panel["lines"]] == [(1, [1], [0, 1, 2])] * 2
+    runs, _ = ViewedFolder(tmp_path / "runs").all()
+    (panel,) = panels(Grouping().of(runs), ["eval/reward"], {run.name: run.status for run in runs})
+    assert [(line["seeds"], line["steps"]) for line in panel["lines"]] == [(1, [0, 1, 2])] * 2
+    assert panel["changes"] == [1]
 
 
 def test_forks_are_paired_by_their_parents_and_differ_from_runs_that_never_changed(changed, record, tmp_path):

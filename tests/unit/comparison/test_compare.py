@@ -113,7 +113,7 @@ def test_it_lists_the_runs_that_it_leaves_out(record, tmp_path, capsys):
     assert [method["mean"] for method in summary["methods"]] == [1]
     assert {path.rpartition("/")[2]: why[:10] for path, why in summary["left_out"].items()} == {
         "failed": "failed",
-        "running": "running, o",
+        "running": "stopped af",
         "interrupted": "interrupte",
         "unevaluated": "has no eva",
         "torn": "unreadable",
