@@ -34,7 +34,7 @@ nav:
   - Scale up:
       - docs/scaling.md
       # - docs/vllm.md
-      # - docs/async.md
+      - docs/async.md
   - Use the results:
       - docs/export.md
       - docs/viewer.md

@@ -20,7 +20,7 @@ from rlplug.runs.changes import first_seed
 from rlplug.runs.folder import RunFolder
 from rlplug.training.data import Data, EvaluatedTasks, load_data, prepare_data
 from rlplug.training.learners import GuardedPolicy
-from rlplug.training.overlap import Overlap
+from rlplug.training.pipeline import Pipeline
 from rlplug.training.runtime import LiveRuntime, RunState
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Assembly:
     state: RunState
     data: Data
     hooks: pluggy.HookRelay
-    overlap: Overlap
+    pipeline: Pipeline
     memory_plan: dict[str, Any]
     """What `Model.plan_memory` chose so that the run fits its device, such as the size of a micro-batch."""
 
@@ -93,7 +93,9 @@ def assemble(
         if training and trainer.steps:  # After `setup`, which may freeze weights.
             for learner in state.learners().values():
                 learner.optimizer.allocate_state()
-        yield Assembly(runtime, state, data, hooks, Overlap(runtime, state), plan)
+        pipeline = Pipeline(runtime, state)
+        stack.callback(pipeline.close)
+        yield Assembly(runtime, state, data, hooks, pipeline, plan)
 
 
 @contextmanager
@@ -114,7 +116,7 @@ def assemble_without_weights(
             with blame(part):
                 part.setup(runtime)
         hooks = event_hooks(parts, TrackerFaults())
-        yield Assembly(runtime, state, data, hooks, Overlap(runtime, state), memory_plan={})
+        yield Assembly(runtime, state, data, hooks, Pipeline(runtime, state), memory_plan={})
 
 
 def _policy(config: Config, state: RunState, training: bool) -> Policy:

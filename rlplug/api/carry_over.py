@@ -17,6 +17,7 @@ from rlplug.runs.changes import Options
 from rlplug.runs.component_state import read_state_json
 from rlplug.training import checkpoints
 from rlplug.training.checkpoints import PendingStep
+from rlplug.training.jobs import as_loaded
 
 logger = logging.getLogger(__name__)
 OF_ONE_COMMAND = ["run_dir", "resume", "accept_changes", "fork"]
@@ -99,7 +100,23 @@ def restore(
     if reads_other_rows(options) and was["data"]["hashes"]["train"] != now["data"]["hashes"]["train"]:
         logger.info("The tasks are other ones, so their first epoch begins.")
         state.drawn = 0
+        state.in_flight = {}
+        state.returned = []
+    _carry_tasks_over(parts, options)
     return pending
+
+
+def _carry_tasks_over(parts: Assembly, options: Options) -> None:
+    """Groups that were sampled ahead under other options do not train. Their tasks are drawn again."""
+    state, tasks = parts.state, parts.runtime.tasks
+    if without(options, ["eval", "trainer.eval_every", "trainer.steps"]):
+        state.returned += [job["task"] for job in state.in_flight.get("jobs", ())]
+        state.in_flight = {}
+    if state.returned and any(within(key, ["task"]) for key in options):  # Their prompts may have changed.
+        by_id = {task.id: task for task in tasks}
+        state.returned = [by_id[task.id] for task in state.returned if task.id in by_id]
+    else:
+        state.returned = as_loaded(state.returned, tasks)
 
 
 def reads_other_rows(options: Options) -> bool:

@@ -38,9 +38,9 @@ def take_steps(parts: Assembly, folder: RunFolder, pending: PendingStep | None) 
 
     def finish(step: PendingStep) -> None:
         """Evaluates, records and saves a step. `mark` copies each state from which a checkpoint could be made."""
-        saver.mark(step, parts.overlap.states_before)
-        row = _report(parts, folder, display, step.metrics, step.groups)
-        if parts.overlap.idle or state.stopped:  # `idle`: no component has moved on to the next step.
+        with parts.pipeline.between_steps(evaluates=_is_evaluation_due(parts)):
+            saver.mark(step)
+            row = _report(parts, folder, display, step.metrics, step.groups)
             saver.mark()
         if _due(parts, trainer.checkpoint_every):
             saver.save()
@@ -57,6 +57,7 @@ def take_steps(parts: Assembly, folder: RunFolder, pending: PendingStep | None) 
                 groups = take_step(parts, folder)
                 finish(PendingStep(state.metrics.take(), groups))
             diagnosis.conclude()
+            parts.pipeline.balance.conclude()
         except Interrupted:
             saver.save()
             raise
@@ -74,7 +75,7 @@ def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
     state.begin()
     config.backend.seed(derive(config.seed, "step", state.step))
     with metrics.timer("step"):
-        groups = loop.step(parts.runtime, metrics, parts.overlap)
+        groups = loop.step(parts.runtime, metrics, parts.pipeline)
         folder.write_rollouts(state.step, state.generated)
         # Rewards are measured on all generated groups, since those that the selector keeps are a biased sample.
         measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
@@ -94,7 +95,7 @@ def _report(
     """
     runtime, state = parts.runtime, parts.state
     sampled = {}
-    if parts.data.evaluation and _due(parts, runtime.config.trainer.eval_every):
+    if _is_evaluation_due(parts):
         with state.metrics.timer("eval"):
             results = evaluate(parts.data.evaluation, runtime, state, parts.hooks)
         for name, result in results.items():
@@ -118,6 +119,10 @@ def _report(
         draw_curves(folder.metrics(), folder.path / "curves.png")
     parts.hooks.rlplug_step_end(runtime=runtime, metrics=row, groups=groups)
     return row
+
+
+def _is_evaluation_due(parts: Assembly) -> bool:
+    return bool(parts.data.evaluation) and _due(parts, parts.runtime.config.trainer.eval_every)
 
 
 def _due(parts: Assembly, every: int) -> bool:

@@ -59,8 +59,8 @@ class CausalLM(Pretrained):
     def check(self, config: Config) -> None:
         if self.quantize and not self.has_adapter:
             raise RlplugError("Quantised weights cannot be trained. Add model.lora.rank=8 to train an adapter on them.")
-        if self.router_replay and config.sampler.own_weights:
-            refuse("it reads the experts from the run's own network, and needs sampler=local")
+        if self.router_replay and (config.sampler.own_weights or config.trainer.asynchronous):
+            refuse("it reads the experts from the run's own network, and needs sampler=local in a synchronous run")
         self.lora.check()
         config.backend.check_language_model(self)
 

@@ -248,7 +248,7 @@ class Framework(Backend):
 
     @contextmanager
     def using_kv_cache(self, network: Network) -> Iterator[None]:
-        """Around sampling. Under `trainer.overlap` another thread updates meanwhile, and must not free this cache."""
+        """Around sampling. In an asynchronous run another thread updates meanwhile, and must not free this cache."""
         with _IDLE_CACHES_LOCK:
             self._idle_caches.discard(network)
         try:

@@ -12,8 +12,8 @@ import copy
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
@@ -266,16 +266,8 @@ class LanguagePolicy(LanguageNetwork):
         if not self.shares_prompts:
             return super().sample_queue(requests, batch_size)
         completions = Completions(requests, self.tokenizer)
-        demand = self._demand(requests, batch_size)
-        sync_interval = self.options.sync_interval(self.on_cpu)
-        with self.options.using_kv_cache(self), self._sampling():
-            if self._fast_sampler is None:
-                self._fast_sampler = self._new_decoder(demand)
-                self._fast_sampler.expert_table = self.expert_table
-            with self._fast_sampler.decoding(demand, completions.sampling, self._binder(completions.sampling)):
-                scheduler = Scheduler(self._fast_sampler, requests, completions, batch_size, sync_interval)
-                scheduler.run()
-        self.options.preempted = (self.options.preempted or 0) + scheduler.preempted
+        with self._scheduling(completions, batch_size) as scheduler:
+            scheduler.run()
         turns = completions.turns()
         if any(scheduler.routes):
             # The first route is dropped: it is the route of the prompt's last token, which was not sampled.
@@ -284,6 +276,28 @@ class LanguagePolicy(LanguageNetwork):
             for turn, parts in zip(turns, scheduler.experts, strict=True):
                 self.expert_table.add_ending(prefix_tree.inputs(turn), np.concatenate(parts)[: len(turn.ids)])
         return turns
+
+    @property
+    def can_pause(self) -> bool:
+        return self.shares_prompts
+
+    def decode_until(self, completions: Completions, batch_size: int, should_pause: Callable[[], bool]) -> None:
+        self.meet_images(request.prompt_ids for request in completions.requests)
+        with self._scheduling(completions, batch_size) as scheduler:
+            scheduler.run_until(should_pause)
+
+    @contextmanager
+    def _scheduling(self, completions: Completions, batch_size: int) -> Iterator[Scheduler]:
+        demand = self._demand(completions.requests, batch_size)
+        sync_interval = self.options.sync_interval(self.on_cpu)
+        with self.options.using_kv_cache(self), self._sampling():
+            if self._fast_sampler is None:
+                self._fast_sampler = self._new_decoder(demand)
+                self._fast_sampler.expert_table = self.expert_table
+            with self._fast_sampler.decoding(demand, completions.sampling, self._binder(completions.sampling)):
+                scheduler = Scheduler(self._fast_sampler, completions.requests, completions, batch_size, sync_interval)
+                yield scheduler
+        self.options.preempted = (self.options.preempted or 0) + scheduler.preempted
 
     def _demand(self, requests: Sequence[Request], batch_size: int) -> Demand:
         """What these requests ask of the KV cache."""

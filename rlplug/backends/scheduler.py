@@ -12,7 +12,7 @@ A *row* is one sequence of the decode batch. `pages.py` explains pages, slots, t
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -142,12 +142,25 @@ class Scheduler:
 
     def run(self) -> None:
         while self._waiting or self._running:
-            if self._has_room():
-                self._admit()
-            longest = max(self._stem_length(row) + self._sampled_count(row) for row in self._running)
-            steps = min(self._interval, self._max_new_tokens - longest)
-            self._preempt_for(steps)
-            self._decode(steps)
+            self._advance()
+
+    def run_until(self, should_pause: Callable[[], bool]) -> None:
+        """Decodes in the requests' order, and may stop early. The prefix cache then has the unfinished rows."""
+        self._waiting = deque(self._completions.alive)
+        while self._waiting or self._running:
+            self._advance()
+            if should_pause():
+                break
+        for row in self._running:
+            self._release(row)
+
+    def _advance(self) -> None:
+        if self._has_room():
+            self._admit()
+        longest = max(self._stem_length(row) + self._sampled_count(row) for row in self._running)
+        steps = min(self._interval, self._max_new_tokens - longest)
+        self._preempt_for(steps)
+        self._decode(steps)
 
     def _has_room(self) -> bool:
         has_rows = self._free_rows() >= REFILL_SHARE * self._batch_size

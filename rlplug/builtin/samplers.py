@@ -1,21 +1,51 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from rlplug import Array, Config, Needs, Request, RlplugError, Runtime, Sampler, Turn, option
+from rlplug import Array, Config, FrozenCopy, Needs, Request, RlplugError, Runtime, Sampler, Turn, option
+from rlplug.toolkit import BackgroundSampler
 
 
 @dataclass
 class Local(Sampler):
-    """Samples from the policy's own weights, in this process."""
+    """Samples from the policy's own weights, in this process. An asynchronous run samples from a copy of them."""
 
     logprobs_mode = "processed"  # vLLM's word: the log-probs already include the temperature.
     runs_processors = True
+    concurrent = True
     may_change = ("batch_size",)  # A resumed run may change it.
 
     batch_size: int = option(256, at_least=1)
     """The most completions that are decoded at a time."""
+    _background: BackgroundSampler | None = field(default=None, init=False, repr=False, compare=False)
+    _copies: dict[str, FrozenCopy] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _versions: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def refresh(self, runtime: Runtime) -> None:
+        versions = {name: runtime.policy(name).version for name in runtime.config.generator.policies()}
+        if runtime.evaluating or versions == self._versions:
+            return
+        if self._background is None:
+            self._copies = {name: runtime.frozen_copy("sampler", policy=name, saved=False) for name in versions}
+            networks = {name: copy.network for name, copy in self._copies.items()}
+            self._background = BackgroundSampler(networks, runtime.tokenizer, self.batch_size)
+        with self._background.changing_weights(versions):
+            for copy in self._copies.values():
+                copy.move_towards_policy(1.0)
+        self._versions = versions
+
+    def close(self) -> None:
+        if self._background is not None:
+            self._background.close()
+        self._background = None
+        self._copies = {}
+        self._versions = {}
 
     def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
+        if runtime.config.trainer.asynchronous and not runtime.evaluating:
+            background = self._background
+            if background is None:
+                raise RlplugError("The run has ended.")
+            return background.sample(requests)
         return runtime.policy(requests[0].policy).network.sample_queue(requests, self.batch_size)
 
 

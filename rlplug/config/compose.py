@@ -244,9 +244,18 @@ def _without_unnamed(layers: Sequence[Layer]) -> list[Layer]:
 
 def _suggestions(config: Config) -> list[Layer]:
     """A layer for each component's `suggests`."""
-    layers = list(suggestions(config.parts()).values())
+    layers = [*_for_asynchronous_training(config), *suggestions(config.parts()).values()]
     if config.eval.tasks:  # A named set is a benchmark, whose score is of all its rows.
         layers.append(Layer({"eval": {"limit": 0}}))
+    return layers
+
+
+def _for_asynchronous_training(config: Config) -> list[Layer]:
+    layers = []
+    if config.trainer.asynchronous and not config.loss.corrects_mismatch:
+        layers.append(Layer({"loss": {"mismatch": {"mode": "token_truncate"}}}))
+    if config.trainer.asynchronous and not config.sampler.own_weights:  # It samples in a second thread.
+        layers.append(Layer({"backend": {"compile": False}}, strict=False))
     return layers
 
 

@@ -102,6 +102,16 @@ def _declared(cls: type, name: str) -> frozenset[str]:
     return frozenset(options)
 
 
+def vouches(component: Component, flag: str, method: str) -> bool:
+    """Whether the class attribute `flag` is true, and no subclass has overridden `method` since it was set."""
+    for cls in type(component).__mro__:
+        if flag in vars(cls):
+            return bool(getattr(component, flag))
+        if method in vars(cls):
+            return False
+    return False
+
+
 def holds_rows(cls: type, option: Field[Any]) -> bool:
     """Whether an option holds a data set in memory. The config's checks and `walk` skip such an option."""
     return option.name in declared(cls, "in_memory")

@@ -103,9 +103,10 @@ class Sampler(Component, ABC):
         """A completion to each request, or None where it failed. All requests share a policy and a `Sampling`."""
 
     def refresh(self, runtime: Runtime) -> None:
-        """With `own_weights`, copies each policy's weights. Called whenever a policy's `version` may have changed.
+        """Copies each policy's weights. Once it returns, new requests get those.
 
-        It runs on the trainer's thread, between updates. Once it returns, new requests get the new weights.
+        With `own_weights`, and in any asynchronous run, the trainer's thread calls it whenever a policy's `version` may
+        have changed.
         """
 
     def device_share(self, config: Any, free_bytes: float) -> float:

@@ -62,6 +62,12 @@ class Generator(Component, ABC):
     If the tasks have no gold answers, the run then drops the rewards that need them, and does not refuse to start.
     """
 
+    concurrent: ClassVar[bool] = False
+    """Whether several threads may be in `generate` at once. A subclass that overrides `generate` must set this again.
+
+    Under `trainer.max_lag`, each task then has a call of its own, so that no group waits for another's completions.
+    """
+
     group_size: int = option(8, at_least=1)
     """Episodes for each task. TRL calls it `num_generations`."""
     max_new_tokens: int = option(256, at_least=1)
@@ -231,7 +237,7 @@ class Loss(Component, ABC):
     def corrects_mismatch(self) -> bool:
         """Whether it allows for a sampler that differs from the trainer. Override it if `compute` does that itself.
 
-        Otherwise `trainer.overlap` is refused, and a gap above `trainer.max_logprob_gap` stops the run.
+        Otherwise asynchronous training is refused, and a gap above `trainer.max_logprob_gap` stops the run.
         """
         return self.mismatch.mode != "none"
 

@@ -134,6 +134,18 @@ class Network(ABC):
             turns += self.sample(requests[start : start + batch_size])
         return turns
 
+    @property
+    def can_pause(self) -> bool:
+        """Whether it has `decode_until`, with which `trainer.max_lag` changes its weights in mid-completion."""
+        return False
+
+    def decode_until(self, completions: Any, batch_size: int, should_pause: Callable[[], bool]) -> None:
+        """Goes on with a `toolkit.Completions`, in its order, until all have ended or `should_pause` is true.
+
+        It calls `should_pause` each time that it has added tokens, the last time too.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot pause.")
+
     def drop_kv_cache(self) -> None:  # noqa: B027
         """Frees the KV cache that `sample_queue` has kept. The core calls it before and after each rollout."""
 

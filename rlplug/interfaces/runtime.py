@@ -6,7 +6,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from rlplug.interfaces.learners import Critic, Policy
 from rlplug.interfaces.networks import AdamW, Tokenizer
 from rlplug.interfaces.queries import Query
 from rlplug.interfaces.types import Floats, Group, Prompt, Request, Task, Turn
+
+Choose: TypeAlias = Callable[[int], Sequence[Task]]
+"""Chooses so many tasks, for `Runtime.draw`."""
 
 
 @runtime_checkable
@@ -63,8 +66,12 @@ class Runtime(Protocol):
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """The text of `ids`, with special tokens only if `special`."""
 
-    def draw(self, count: int | None = None) -> list[Task]:
-        """Returns the next `count` training tasks, by default `trainer.prompts_per_step`. Epochs follow each other."""
+    def draw(self, count: int | None = None, choose: Choose | None = None) -> list[Task]:
+        """Returns the next `count` training tasks, by default `trainer.prompts_per_step`. Epochs follow each other.
+
+        With `choose`, the tasks come from `choose(count)` instead. An asynchronous run takes tasks some steps early,
+        and returns those whose groups have finished.
+        """
 
     def rollout(self, tasks: Sequence[Task]) -> list[Group]:
         """Generates and rewards a group for each task. A group with a failed turn is dropped and counted."""
@@ -104,10 +111,11 @@ class Runtime(Protocol):
     def policy(self, name: str) -> Policy:
         """The policy with this name, from `Generator.policies`. Most runs have only "default"."""
 
-    def frozen_copy(self, name: str, rate: float = 0.0, policy: str | None = None) -> FrozenCopy:
+    def frozen_copy(self, name: str, rate: float = 0.0, policy: str | None = None, saved: bool = True) -> FrozenCopy:
         """Copies a policy, by default the first. Call this in `setup`, so that a checkpoint can restore the copy.
 
         After each of the policy's optimiser steps, the copy moves `rate` of the way to it. `name` is as for `critic`.
+        Without `saved`, checkpoints leave it out, and it may be made at any time.
         """
 
     def critic(self, name: str, settings: AdamW) -> Critic:

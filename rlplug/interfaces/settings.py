@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeAlias
 
 from rlplug.interfaces.benchmarks import Benchmark
 from rlplug.interfaces.bounds import option
-from rlplug.interfaces.component import Component, blame, components, title, walk
-from rlplug.interfaces.compute import Backend, Model, Sampler
+from rlplug.interfaces.component import Component, blame, components, title, vouches, walk
+from rlplug.interfaces.compute import Backend, Model, Sampler, several_processes
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.networks import AdamW
@@ -80,8 +80,13 @@ class Trainer(AdamW):
     By default, `Model.plan_memory` chooses one that fits the device. A completion's limit is
     `generator.max_new_tokens`.
     """
+    max_lag: int = option(0, at_least=0)
+    """Above 0, sampling goes on during updates, and no token trains more than so many updates after it was sampled.
+
+    Such a run cannot be repeated bit for bit.
+    """
     overlap: bool = False
-    """Samples the next step during this step's update. It needs a sampler with its own weights, such as vLLM."""
+    """Samples exactly one step ahead, so that a run repeats bit for bit. `max_lag` takes precedence."""
     warmup_steps: int = option(0, at_least=0)
     """The learning rate rises linearly over this many steps."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -110,6 +115,21 @@ class Trainer(AdamW):
     """
     optimizer: UpdateRule = field(default_factory=OnlyAdamW)
     """The policies' optimiser. A critic always uses AdamW, with its own settings."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether other threads generate and reward turns while the weights are updated."""
+        return self.max_lag > 0 or self.overlap
+
+    @property
+    def synchronous_setting(self) -> str:
+        """For messages: the override that makes an asynchronous run synchronous."""
+        settings = {"trainer.max_lag=0": self.max_lag > 0, "trainer.overlap=false": self.overlap}
+        return " ".join(setting for setting, is_needed in settings.items() if is_needed)
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.epochs * self.minibatches
 
     def lr_factor(self, step: int) -> float:
         """The schedule's factor on the learning rate. Steps count from 1.
@@ -302,7 +322,7 @@ class Config:
                 continue
             for cls in type(section).__mro__:
                 keys += [f"{path}.{name}" for name in vars(cls).get("may_change", ())]
-        if self.trainer.overlap:
+        if self.trainer.overlap and not self.trainer.max_lag:
             # Under overlap, the checkpoints' steps affect the results: the step after one is not sampled ahead.
             keys.remove("trainer.checkpoint_every")
         return keys
@@ -355,11 +375,37 @@ class Config:
             raise RlplugError("trainer.best_mode needs the metric that it is for. Set trainer.best_metric.")
         if training:
             self.backend.check_optimizer(trainer.optimizer)
-        if training and trainer.overlap:
-            if not self.sampler.own_weights:
-                raise RlplugError("trainer.overlap needs a sampler with weights of its own, such as sampler=vllm.")
-            if not self.loss.corrects_mismatch:
-                raise RlplugError("trainer.overlap trains on older samples. Set loss.mismatch.mode=token_truncate.")
+        if training and trainer.asynchronous:
+            self._check_asynchronous()
+
+    def _check_asynchronous(self) -> None:
+        trainer = self.trainer
+        key = "trainer.max_lag" if trainer.max_lag else "trainer.overlap"
+        is_concurrent = vouches(self.sampler, "concurrent", "sample")
+        if trainer.max_lag and not is_concurrent:
+            raise RlplugError(
+                f"{key} needs a sampler that takes new weights while it samples, which the {title(self.sampler)} does "
+                "not. Use sampler=local or sampler=vllm."
+            )
+        if not (is_concurrent or self.sampler.own_weights):
+            raise RlplugError(f"{key} needs a sampler with weights of its own. Use sampler=local or sampler=vllm.")
+        if not self.sampler.own_weights:  # It samples in a second thread of this process.
+            if several_processes():
+                raise RlplugError(f"Under torchrun, {key} needs servers that sample. Use sampler=vllm.")
+            if getattr(self.backend, "compile", False) is not False:
+                raise RlplugError(
+                    f"Under {key} this process samples and trains in two threads, which compilation does not allow. "
+                    "Set backend.compile=false, or use sampler=vllm."
+                )
+        if not self.loss.corrects_mismatch:
+            raise RlplugError(f"{key} trains on older samples. Set loss.mismatch.mode=token_truncate.")
+        least_lag = 2 * trainer.updates_per_step - 1
+        if 0 < trainer.max_lag < least_lag:
+            raise RlplugError(
+                f"A step takes {trainer.updates_per_step} updates, so what is sampled during one is {least_lag} "
+                f"updates old by the end of the next. Raise {key} to {least_lag} or more, or lower "
+                "trainer.minibatches or trainer.epochs."
+            )
 
     def _check_evaluation(self) -> None:
         for name, source in self.eval.tasks.items():

@@ -7,6 +7,7 @@ from rlplug.interfaces.secrets import mask_secrets
 from rlplug.interfaces.teachers import hinted_prompt
 from rlplug.runs.records import read_rollouts
 from rlplug.toolkit.async_worker import AsyncWorker, SharedWorkerLost
+from rlplug.toolkit.background_sampler import BackgroundSampler
 from rlplug.toolkit.bonuses import estimate_with_bonus
 from rlplug.toolkit.calls import Call, Outcome
 from rlplug.toolkit.completions import Completions
@@ -50,6 +51,7 @@ from rlplug.toolkit.worker import ProcessLost, Worker, WorkerError, check_target
 
 __all__ = [
     "AsyncWorker",
+    "BackgroundSampler",
     "Call",
     "CompletionReader",
     "Completions",

@@ -39,7 +39,7 @@ class Completions:
         """The sampling options of all the requests."""
         self.alive = list(range(len(requests)))
         """The indices of the unfinished completions."""
-        self._requests = requests
+        self.requests = requests
         self._samplings = [request.sampling_after_stem for request in requests]
         self._tokenizer = tokenizer
         self._rngs = [np.random.default_rng(request.seed) for request in requests]
@@ -113,18 +113,25 @@ class Completions:
                     break
         self.alive = [index for index in self.alive if index not in self._stops]
 
+    def take_over(self, index: int, earlier: "Completions", earlier_index: int) -> None:
+        """Gives a completion the tokens that it has in an `earlier` batch. Its stream of random numbers starts anew."""
+        self._ids[index] = earlier._ids[earlier_index]
+        self._logprobs[index] = earlier._logprobs[earlier_index]
+        if earlier_index in earlier._details:
+            self._details[index] = earlier._details[earlier_index]
+
     def ids(self, index: int) -> list[int]:
         """A completion's tokens so far."""
         return self._ids[index]
 
     def tokens(self, index: int) -> list[int]:
         """A completion's prompt and its tokens so far."""
-        return self._requests[index].prompt_ids + self._ids[index]
+        return self.requests[index].prompt_ids + self._ids[index]
 
     def processor_states(self, index: int) -> tuple[int, ...]:
         """The processors' states when an unfinished completion's last token was drawn. Empty before its first."""
         if not self._ids[index]:
-            return self._requests[index].stem_states
+            return self.requests[index].stem_states
         return tuple(self._details[index][-1]["processor_states"][-1].tolist())
 
     def last_tokens(self) -> list[int]:
@@ -133,10 +140,11 @@ class Completions:
 
     def turns(self) -> list[Turn]:
         """A turn for each request, once all the completions have finished."""
-        return [self._turn(index) for index in range(len(self._requests))]
+        return [self.turn(index) for index in range(len(self.requests))]
 
-    def _turn(self, index: int) -> Turn:
-        turn = self._tokenizer.reply(self._requests[index], self._ids[index], self._logprobs[index], self._stops[index])
+    def turn(self, index: int) -> Turn:
+        """The turn of a finished completion."""
+        turn = self._tokenizer.reply(self.requests[index], self._ids[index], self._logprobs[index], self._stops[index])
         if self.sampling.processors and np.isnan(turn.sampler_logprobs).any():
             raise RlplugError(
                 f"The logits processors {', '.join(self.sampling.processors)} left no token to sample, or gave NaN. "

@@ -165,6 +165,10 @@ def _state_names(components: Mapping[str, Component]) -> dict[str, str]:
 def capture(states: Mapping[str, Any], state: RunState, pending: PendingStep | None = None) -> Capture:
     """Records the run's counters together with the components' `states`, which are from `component_states`."""
     counters = {name: getattr(state, name) for name in ("step", "drawn", "tokens", "stopped")}
+    if state.in_flight:
+        counters["in_flight"] = state.in_flight
+    if state.returned:
+        counters["returned"] = list(state.returned)
     return Capture(counters, state.versions(), {key: item for key, item in states.items() if item}, pending)
 
 
@@ -258,6 +262,8 @@ def restore(
         state.drawn = content["drawn"]
         state.tokens = content["tokens"]
         state.stopped = content["stopped"]
+        state.in_flight = content.get("in_flight", {})
+        state.returned = content.get("returned", [])
         for name, learner in state.learners().items():
             if name not in new_networks:
                 load_network(checkpoint / name, learner.optimizer, policy_moments or name.startswith("critics/"))

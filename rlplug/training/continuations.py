@@ -55,7 +55,7 @@ def joined(request: Continuation, rest: Turn, tokenizer: Tokenizer) -> Turn:
     # A stem may come from earlier weights. The turn is then as stale as its oldest token.
     stem_versions = source.token_versions()[: request.stem_length]
     if source.version is None:
-        stem_versions[:] = rest.version
+        stem_versions[:] = rest.token_versions().min()
     versions = np.concatenate([stem_versions, rest.token_versions()])[: len(ids)]
     turn.version = int(versions.min())
     turn.versions = versions if versions.max() > turn.version else None

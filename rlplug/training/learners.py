@@ -15,17 +15,17 @@ from rlplug.interfaces.types import Floats, Turn
 class WeightsGuard:
     """Records whether an update is changing the weights, or has left them half changed. A run's learners share one."""
 
-    updating: threading.Thread | None = None
-    """Under `trainer.overlap`, the thread that changes the weights while another selects the next step's groups."""
+    owner: threading.Thread | None = None
+    """In asynchronous training, the thread that changes the weights while others generate and reward turns."""
     torn: bool = False
     """Whether an optimiser step or an edit began and did not finish. Such half-updated weights must not be saved."""
 
     def check_access(self) -> None:
-        """Raises `RlplugError` if another thread is updating the weights."""
-        if self.updating not in (None, threading.current_thread()):
+        """Raises `RlplugError` if another thread may be updating the weights."""
+        if self.owner not in (None, threading.current_thread()):
             raise RlplugError(
-                "A component uses a policy or a critic while it selects or rewards turns, and an update is changing "
-                "the weights then. Set trainer.overlap=false."
+                "A component uses a policy, a critic or a teacher while it generates or rewards turns, and an update "
+                "may be changing the weights then. Set trainer.max_lag=0 and trainer.overlap=false."
             )
 
 

@@ -13,16 +13,15 @@ from rlplug.interfaces.component import Component, blame, title
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.types import Floats, Group, PerTurn, Turn, turns_of
 from rlplug.training.metrics import Metrics
-from rlplug.training.overlap import Overlap
+from rlplug.training.pipeline import Pipeline
 from rlplug.training.runtime import LiveRuntime
 from rlplug.training.update import update
 
 
-def step(runtime: LiveRuntime, metrics: Metrics, overlap: Overlap) -> list[Group]:
+def step(runtime: LiveRuntime, metrics: Metrics, pipeline: Pipeline) -> list[Group]:
     """Runs one step, and returns the groups that it selected."""
     versions = policy_versions(runtime)
-    groups = overlap.take()  # Under `trainer.overlap`, they were selected during the last step's update.
-    if groups is None:
+    with pipeline.selecting():  # In an asynchronous run, the selector gets groups that were sampled in earlier steps.
         groups = select(runtime)
     turns = turns_of(groups)
     if not turns:
@@ -35,8 +34,9 @@ def step(runtime: LiveRuntime, metrics: Metrics, overlap: Overlap) -> list[Group
     with metrics.timer("advantage"):
         estimate_advantages(groups, runtime)
     weigh(groups, runtime)
-    with overlap.selecting(select), metrics.timer("update"):
+    with metrics.timer("update"):
         update(groups, runtime, metrics)
+    pipeline.updated()
     return groups
 
 
@@ -67,7 +67,7 @@ def score(turns: Sequence[Turn], runtime: LiveRuntime) -> None:
             _account_for_staleness(turn, turn.version, runtime)
 
     # With one update a step, the old log-probs equal those of the training pass, so they need no pass of their own.
-    needs_old = needs.old_logprobs or trainer.epochs * trainer.minibatches > 1
+    needs_old = needs.old_logprobs or trainer.updates_per_step > 1
     pending = []
     for turn in turns:
         lacks_old = needs_old and turn.old_logprobs is None
@@ -90,13 +90,13 @@ def score(turns: Sequence[Turn], runtime: LiveRuntime) -> None:
 def _account_for_staleness(turn: Turn, version: int, runtime: LiveRuntime) -> None:
     """Makes sure that a turn which earlier weights sampled gets an importance weight.
 
-    `version` is how many updates the policy had taken when the turn was sampled.
+    `version` is how many updates the policy had taken when the turn's oldest token was sampled.
     """
     updates_since = runtime.policy(turn.policy).version - version
     is_from_this_run = version >= 0  # A turn that was replayed from another run has -1.
     has_trained = turn.advantages is not None
-    if runtime.config.trainer.overlap and is_from_this_run and not has_trained:
-        # The `loss.mismatch` weight corrects for this lag, which also works for a loss that has no ratio.
+    if runtime.config.trainer.asynchronous and is_from_this_run and not has_trained:
+        # The `loss.mismatch` weight corrects for this lag, token by token, even in a loss that has no ratio.
         turn.lag = updates_since
         runtime.log("policy_lag", updates_since)
     elif updates_since != 0:

@@ -35,6 +35,16 @@ class Metrics:
         """Adds an amount to the sum called `name`."""
         self._sums[name] += float(amount)
 
+    def add(self, other: "Metrics") -> None:
+        """Adds all that `other` holds, as if it had been logged here."""
+        for name, total in other._sums.items():
+            self._sums[name] += total
+        for name, weight in other._weights.items():
+            self._weights[name] += weight
+
+    def discard(self, name: str) -> None:
+        self._sums.pop(name, None)
+
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:
         """Adds the seconds that the block takes to `time/NAME`."""
@@ -51,7 +61,6 @@ class Metrics:
 
     def take(self) -> dict[str, float]:
         """Returns all that was logged since the last call. A sum has no weights, so it is divided by 1."""
-        taken = {name: total / (self._weights.get(name) or 1) for name, total in self._sums.items()}
-        self._sums.clear()
-        self._weights.clear()
-        return taken
+        sums, self._sums = self._sums, defaultdict(float)  # Swapped first, since another thread may be logging.
+        weights, self._weights = self._weights, defaultdict(float)
+        return {name: total / (weights.get(name) or 1) for name, total in sums.copy().items()}

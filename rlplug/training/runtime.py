@@ -8,17 +8,19 @@ Rollouts happen here: `rollout` calls the generator, which calls back into `samp
 from __future__ import annotations
 
 import copy
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from rlplug.interfaces.benchmarks import Benchmark
-from rlplug.interfaces.component import blame, title
+from rlplug.interfaces.component import blame, title, vouches
 from rlplug.interfaces.episodes import Episode, EpisodeLimits
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.frozen import FrozenModel
@@ -28,15 +30,29 @@ from rlplug.interfaces.learners import Critic, Learner, Policy
 from rlplug.interfaces.methods import Generator, Reward, TaskSource
 from rlplug.interfaces.networks import AdamW, Tokenizer
 from rlplug.interfaces.queries import Query
+from rlplug.interfaces.runtime import Choose
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.settings import TEACHER, Config, Trainer
-from rlplug.interfaces.types import Continuation, Floats, Group, Prompt, Request, Stop, Task, Turn, turns_of
+from rlplug.interfaces.types import Continuation, Floats, Group, Needs, Prompt, Request, Stop, Task, Turn, turns_of
 from rlplug.training.continuations import check_continuation, joined, refuse_fragment
 from rlplug.training.episodes import EpisodeRunner
 from rlplug.training.learners import GuardedCritic, GuardedLearner, WeightsGuard
 from rlplug.training.metrics import Metrics
 from rlplug.training.preview import Preview
 from rlplug.training.rewarding import reward_groups
+
+
+class SamplesAhead(Protocol):
+    """The part of `pipeline.Pipeline` that the runtime calls. It stands in for that, to avoid a circular import."""
+
+    @property
+    def is_selecting(self) -> bool: ...
+
+    def draw(self, count: int, choose: Choose | None) -> list[Task]: ...
+
+    def rollout(self, tasks: Sequence[Task], sample_now: Callable[[Sequence[Task]], list[Group]]) -> list[Group]: ...
+
+    def paused(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass
@@ -67,9 +83,16 @@ class RunState:
     """How many seeds each task has had since `begin`. The count is part of its next seed."""
     generated: list[Group] = field(default_factory=list)
     """All the groups that this step has rolled out, whether or not the selector kept them."""
-    ahead: bool = False
-    """Whether this is the copy with which `trainer.overlap` samples the next step, while the original's step updates.
-    """
+    returned: list[Task] = field(default_factory=list)
+    """Tasks that were drawn, but whose groups could not train. They are drawn again before any others."""
+    pipeline: SamplesAhead | None = None
+    """Set once an asynchronous run has begun to sample ahead."""
+    in_flight: dict[str, Any] = field(default_factory=dict)
+    """For checkpoints, what the pipeline held at the end of the last step."""
+    job: int | None = None
+    """In a copy under which another thread generates or rewards: the number of the pipeline's job."""
+    ended: threading.Event = field(default_factory=threading.Event)
+    """Tells those threads that the run is over."""
     guard: WeightsGuard = field(default_factory=WeightsGuard)
     """Keeps components from using the weights, and checkpoints from saving them, in the middle of an update."""
     preview: Preview | None = None
@@ -104,7 +127,7 @@ class RunState:
         self.evaluating = evaluating
         self.seeds_used = Counter()
         self.generated = []
-        if not self.ahead:
+        if self.job is None:
             # Drop the activations that sampling has cached. A resumed run has none, and must compute the same bits.
             for policy in self.policies.values():
                 policy.network.drop_activations()
@@ -154,10 +177,30 @@ class LiveRuntime:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self._required_tokenizer().decode(ids, special)
 
-    def draw(self, count: int | None = None) -> list[Task]:
-        start = self._state.drawn
-        self._state.drawn += self.config.trainer.prompts_per_step if count is None else count
-        return self._ordering_source.draw_at(self.tasks, range(start, self._state.drawn))
+    def draw(self, count: int | None = None, choose: Choose | None = None) -> list[Task]:
+        if self._state.job is not None:
+            raise RlplugError(
+                "A generator or a reward draws tasks, which in an asynchronous run only the trainer's thread may do. "
+                f"Set {self.config.trainer.synchronous_setting}."
+            )
+        count = self.config.trainer.prompts_per_step if count is None else count
+        pipeline = self._state.pipeline
+        if pipeline and pipeline.is_selecting:
+            return pipeline.draw(count, choose)
+        return self.next_tasks(count, choose)
+
+    def next_tasks(self, count: int, choose: Choose | None) -> list[Task]:
+        """`draw`, past any pipeline."""
+        state = self._state
+        again, state.returned = state.returned[:count], state.returned[count:]
+        count -= len(again)
+        if choose is None:
+            state.drawn += count
+            return [*again, *self._ordering_source.draw_at(self.tasks, range(state.drawn - count, state.drawn))]
+        chosen = choose(count) if count else []
+        if len(chosen) != count:
+            raise RlplugError(f"The function for runtime.draw was asked for {count} tasks, and chose {len(chosen)}.")
+        return [*again, *chosen]
 
     @cached_property
     def _ordering_source(self) -> TaskSource:
@@ -173,13 +216,37 @@ class LiveRuntime:
         if self.evaluating:
             return self.rewarded(self.generate_for_evaluation(tasks))
 
-        groups = self.rollout_with(self.config.generator, tasks)
+        pipeline = self._state.pipeline
+        if pipeline and pipeline.is_selecting:
+            groups = pipeline.rollout(tasks, self._rollout_now)
+        else:
+            groups = self._rollout_now(tasks)
         if self._state.preview:
             self._state.preview.show_first_episode(groups, self.rewards_of)
-        if groups and self.config.needs().greedy:
-            groups = self._with_greedy_episodes(groups)
         self._state.generated += groups
         return groups
+
+    def _rollout_now(self, tasks: Sequence[Task]) -> list[Group]:
+        with self._alone():
+            groups = self.generate_for_training(tasks)
+            self.reward_for_training(groups)
+        return groups
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """Keeps an asynchronous run's worker from using the generator, the rewards and the sampler meanwhile."""
+        return self._state.pipeline.paused() if self._state.pipeline else nullcontext()
+
+    def generate_for_training(self, tasks: Sequence[Task]) -> list[Group]:
+        groups = self._generate(self.config.generator, tasks)
+        if groups and self._needs.greedy:
+            return self._with_greedy_episodes(groups)
+        return groups
+
+    def reward_for_training(self, groups: list[Group]) -> None:
+        self.rewarded(groups)
+        greedy = dict.fromkeys(group.greedy for group in groups if group.greedy)  # Groups of one task share theirs.
+        if greedy:
+            self.rewarded(list(greedy))
 
     def rollout_with(self, generator: Generator, tasks: Sequence[Task]) -> list[Group]:
         return self.rewarded(self._generate(generator, tasks))
@@ -307,8 +374,8 @@ class LiveRuntime:
                     "A component of your own must call runtime.teacher before the first update, as in setup."
                 )
 
-    def frozen_copy(self, name: str, rate: float = 0.0, policy: str | None = None) -> FrozenCopy:
-        if self.step:
+    def frozen_copy(self, name: str, rate: float = 0.0, policy: str | None = None, saved: bool = True) -> FrozenCopy:
+        if self.step and saved:
             raise RlplugError("Call runtime.frozen_copy in setup, so that a resumed run restores the copy.")
         config = self.config
         copies = self._state.copies
@@ -316,14 +383,18 @@ class LiveRuntime:
         if folder in copies:
             folder += f"-{len(copies)}"
         original = self.policy(policy or config.generator.policies()[0])
+        config.backend.seed(derive(config.weights_seed, "weights"))  # For weights that are random and do not train.
         network = config.model.load_another(config.backend, original.network)
+        config.backend.seed(derive(config.seed, "step", self.step))
         assert config.trainer.max_tokens is not None, "the memory plan sets it before any component is set up"
-        copies[folder] = GuardedLearner(
+        weights = GuardedLearner(
             network, config.backend, AdamW(), config.trainer.max_tokens, lambda: 0.0, _guard=self._state.guard
         )
-        self._state.originals[folder] = original
+        if saved:
+            copies[folder] = weights
+            self._state.originals[folder] = original
         context_length = self.tokenizer.context_length if self.tokenizer else None
-        frozen = FrozenCopy(network, original, context_length, _weights=copies[folder])
+        frozen = FrozenCopy(network, original, context_length, _weights=weights)
         frozen.move_towards_policy(1.0)  # `load_another` may have loaded the starting weights.
         if rate:
             original._after_step.append(partial(frozen.move_towards_policy, rate))
@@ -353,7 +424,7 @@ class LiveRuntime:
         """Gives each group its task's greedy episode. A group is dropped if the sampler fails on that."""
         tasks = {group.task.id: group.task for group in groups}
         generator = self.config.generator.variant(1, 0.0)  # One episode, at temperature 0.
-        greedy = {group.task.id: group for group in self.rollout_with(generator, list(tasks.values()))}
+        greedy = {group.task.id: group for group in self._generate(generator, list(tasks.values()))}
         return [replace(group, greedy=greedy[group.task.id]) for group in groups if group.task.id in greedy]
 
     def _sample_seeded(self, requests: Sequence[Request]) -> list[Turn]:
@@ -373,13 +444,15 @@ class LiveRuntime:
             self._state.preview.show_first_prompt(source_key, requests)
 
         sampler = self.config.sampler
-        # A sampler with a copy of the weights, such as vLLM, first gets the current ones.
-        if sampler.own_weights and not self._state.ahead:  # Under overlap, it was refreshed before the update began.
-            with blame(sampler), self._state.metrics.timer("refresh"):
-                sampler.refresh(self)
         turns: dict[Request, Turn] = {}
-        for batch in batches.values():
-            turns |= self._sample_batch(batch)
+        with nullcontext() if vouches(sampler, "concurrent", "sample") else self._alone():
+            # A sampler with a copy of the weights, such as vLLM, first gets the current ones. No job may read them.
+            has_copy = sampler.own_weights or self.config.trainer.asynchronous
+            if has_copy and self._state.job is None:
+                with blame(sampler), self._state.metrics.timer("refresh"):
+                    sampler.refresh(self)
+            for batch in batches.values():
+                turns |= self._sample_batch(batch)
 
         for turn in turns.values():
             self._stamp_version(turn)
@@ -403,8 +476,12 @@ class LiveRuntime:
         turn.versions = versions if versions.max() > turn.version else None
 
     @cached_property
+    def _needs(self) -> Needs:
+        return self.config.needs()
+
+    @property
     def _sampler_top_k(self) -> int:
-        return self.config.needs().sampler_top_k
+        return self._needs.sampler_top_k
 
     def _sample_batch(self, requests: list[Request]) -> dict[Request, Turn]:
         """Retries the requests that the sampler fails on. Those that still fail get a turn with `Stop.FAILED`."""
@@ -413,6 +490,8 @@ class LiveRuntime:
         pending = requests
         for _ in range(1 + sampler.retries):
             poll()
+            if self._state.ended.is_set():
+                raise RlplugError("The run has ended.")
             with blame(sampler), self._state.metrics.timer("sample"):
                 for request, turn in zip(pending, sampler.sample(pending, self), strict=True):
                     if turn is not None:
@@ -426,7 +505,9 @@ class LiveRuntime:
 
     def _next_seed(self, name: str) -> int:
         self._state.seeds_used[name] += 1
-        return derive(self.config.seed, self.step, self._state.evaluating or "", name, self._state.seeds_used[name])
+        job = () if self._state.job is None else (self._state.job,)  # Several jobs of one step may have the same task.
+        phase = self._state.evaluating or ""
+        return derive(self.config.seed, self.step, phase, name, self._state.seeds_used[name], *job)
 
     def _required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -471,7 +552,7 @@ class LiveRuntime:
             refuse_fragment(turn, generator, self.tokenizer)
 
     def _drop_kv_caches(self) -> None:
-        if not self.config.sampler.own_weights:
+        if not self.config.sampler.own_weights and self._state.job is None:
             for policy in self._state.policies.values():
                 policy.network.drop_kv_cache()
 

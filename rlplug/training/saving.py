@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from rlplug.interfaces.component import Component
 from rlplug.interfaces.errors import first_line
@@ -38,13 +37,9 @@ class Saver:
         self._attempted_step: int | None = None
         self.mark()
 
-    def mark(self, pending: PendingStep | None = None, states: Mapping[str, Any] = {}) -> None:
-        """Copies the state that `save` will write: at a step's end, or with `pending` just before its evaluation.
-
-        Under `trainer.overlap`, `states` has the earlier states of the components that are already at the next step.
-        """
-        others = {key: component for key, component in self._components.items() if key not in states}
-        self._captured = checkpoints.capture({**checkpoints.component_states(others), **states}, self._state, pending)
+    def mark(self, pending: PendingStep | None = None) -> None:
+        """Copies the state that `save` will write: at a step's end, or with `pending` just before its evaluation."""
+        self._captured = checkpoints.capture(checkpoints.component_states(self._components), self._state, pending)
 
     def can_stop(self) -> bool:
         """Whether a signal may end the run now: the last step is evaluated, and the next has changed no weights."""

@@ -159,7 +159,7 @@ def test_gradients_agree(model, toy, backend, tmp_path, method, kl):
             optimizer.load_weights(tmp_path)
 
         optimizer.step = follow_trl
-        loop.step(parts.runtime, metrics, parts.overlap)
+        loop.step(parts.runtime, metrics, parts.pipeline)
     for ours, theirs in zip(gradients, record.gradients, strict=True):
         assert_close(ours, theirs, 1e-4)
     measured = metrics.take()
@@ -211,5 +211,5 @@ def test_gradients_agree_on_rows_with_images(toy, tmp_path):
     with assemble(rlplug.configure(*usual, *options, generator=generator, reward=noise), tmp_path) as parts:
         optimizer, gradients = parts.runtime.policy("default").optimizer, []
         optimizer.step = lambda *_: gradients.append(optimizer.gradients())
-        loop.step(parts.runtime, Metrics(), parts.overlap)
+        loop.step(parts.runtime, Metrics(), parts.pipeline)
     assert_close(gradients[0], record.gradients[0])

@@ -124,8 +124,8 @@ class Judge(Reward):
             raise RlplugError(f"{key}.choices needs two or more different words.")
         if self.key_variable and not os.environ.get(self.key_variable):
             raise RlplugError(f"{key}.key_variable must be the name of an environment variable that is set.")
-        if self.url is None and config.trainer.overlap:
-            raise RlplugError(f"Under trainer.overlap the judge must be on a server. Set {key}.url.")
+        if self.url is None and config.trainer.asynchronous:
+            raise RlplugError(f"In asynchronous training the judge must be on a server. Set {key}.url.")
 
     def frozen_models(self, config: Config) -> list[Any]:
         """The local judge, if there is one, so that the core leaves device memory for it."""

@@ -20,6 +20,8 @@ class Branching(Generator):
     Each leaf is rewarded on its whole text, so a shared token trains with the advantages of all the leaves below it.
     """
 
+    concurrent = True
+
     roots: int = option(2, at_least=1, at_most="group_size")
     """How many of a group's completions are independent. The others are dealt among them in turn."""
 

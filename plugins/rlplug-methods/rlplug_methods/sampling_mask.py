@@ -49,8 +49,10 @@ class SamplingMask(Wrapper):
         super().check(config)
         if not config.generator.top_k:
             raise RlplugError("loss=sampling_mask holds at most generator.top_k tokens at each position. Set that.")
-        if config.trainer.minibatches > 1 or config.trainer.overlap:
-            raise RlplugError("loss=sampling_mask needs the weights that sampled: use one mini-batch, and no overlap.")
+        if config.trainer.minibatches > 1 or config.trainer.asynchronous:
+            raise RlplugError(
+                "loss=sampling_mask needs the weights that sampled: use one mini-batch, and no overlap or max_lag."
+            )
 
     def setup(self, runtime: Runtime) -> None:
         super().setup(runtime)

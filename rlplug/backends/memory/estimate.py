@@ -81,6 +81,8 @@ class Job:
     """The highest limit that an evaluation set has of its own. Only sampling holds such completions."""
     rows: int
     """Completions that one process decodes at a time. 0 if a server samples."""
+    samples_during_update: bool = False
+    """Whether a copy of each policy samples in a second thread, so that its KV cache cannot take turns for memory."""
     has_processors: bool = False
     """Whether sampling runs logits processors."""
 

@@ -1,7 +1,7 @@
 """Chooses the micro-batch size, activation checkpointing and the KV budget for a job, or refuses the job.
 
 Those choices are the *memory plan*. A `Job` describes a run, and the *KV budget* is the most bytes for its KV cache.
-Sampling and the update never run together, so each may use all that the weights leave free.
+Sampling and the update take turns, so each may use all that the weights leave free. An asynchronous run halves that.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class MemoryPlan:
     kv_cache: float
     """The KV budget of each policy."""
     weights: float
-    """The weights and the optimiser's state."""
+    """The weights and the optimiser's state, and in an asynchronous run the sampler's memory."""
     update: float
     """The gradient, and a micro-batch's activations."""
     sampling: float
@@ -71,10 +71,15 @@ def make_plan(job: Job, kind: str, budget: float, given: MemoryOverrides = Memor
     weights = estimate.at_rest(job)
     temporaries = estimate.sampling(job)
     room = budget - weights
-    max_tokens, recomputes = _micro_batch(job, kind, room, given)
     # The estimate errs on the high side, so even a job that seems to leave no room gets a cache for two rows.
     least_cache = estimate.kv_cache(job, rows=2) + STEP
-    kv_cache = given.kv_cache or _round_down(max((room - temporaries) / job.policies, least_cache))
+    cache_room = room / 2 if job.samples_during_update else room
+    kv_cache = given.kv_cache or _round_down(max((cache_room - temporaries) / job.policies, least_cache))
+    sampling = temporaries + job.policies * min(kv_cache, estimate.kv_cache(job, job.rows))
+    if job.samples_during_update:
+        weights += sampling  # The copy's cache is always there. Evaluation's own takes turns with the update.
+        room -= temporaries + job.policies * kv_cache
+    max_tokens, recomputes = _micro_batch(job, kind, room, given)
     return MemoryPlan(
         budget=budget,
         max_tokens=max_tokens,
@@ -82,7 +87,7 @@ def make_plan(job: Job, kind: str, budget: float, given: MemoryOverrides = Memor
         kv_cache=kv_cache,
         weights=weights,
         update=estimate.update(job, max_tokens, recomputes) if job.trains else 0.0,
-        sampling=temporaries + job.policies * min(kv_cache, estimate.kv_cache(job, job.rows)),
+        sampling=sampling,
     )
 
 

@@ -118,6 +118,7 @@ def job_of(config: Config, training: bool, backend: Framework | None = None) -> 
     rows = 0
     if not config.sampler.own_weights:  # A sampler with its own copy of the weights, such as a server, is not counted.
         rows = getattr(config.sampler, "batch_size", SAMPLER_BATCH_SIZE)
+    sampler_copies = len(generator.policies()) if rows and training and config.trainer.asynchronous else 0
     eval_new_tokens = 0
     if config.trainer.eval_every or not training:
         for name in config.evaluation_sets():
@@ -139,7 +140,8 @@ def job_of(config: Config, training: bool, backend: Framework | None = None) -> 
         bits=model.quantize,
         policies=len(generator.policies()),
         critics=sum(part.needs().critics for part in parts),
-        copies=sum(part.needs().frozen_copies for part in parts),
+        copies=sum(part.needs().frozen_copies for part in parts) + sampler_copies,
+        samples_during_update=sampler_copies > 0,
         reference=(training or config.eval.loss) and config.needs().ref_logprobs,
         other_reference=None,
         frozen=tuple(frozen),

@@ -36,6 +36,10 @@ class Replay(Generator):
     _evaluator_is_set_up: bool = field(default=False, init=False, repr=False)
 
     def check(self, config: Config) -> None:
+        if config.trainer.max_lag:
+            raise RlplugError(
+                "generator=replay samples nothing, and follows its run step for step. Set trainer.max_lag=0."
+            )
         self._evaluates = config.trainer.eval_every > 0
         self._task_class = type(config.task)
         folder = existing_path(self.path, "generator.path")

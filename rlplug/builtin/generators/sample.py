@@ -8,6 +8,8 @@ from rlplug import Generator, Group, Request, Runtime, Task
 class Sample(Generator):
     """A group of independent completions to each prompt."""
 
+    concurrent = True
+
     def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
         requests = []
         for task in tasks:

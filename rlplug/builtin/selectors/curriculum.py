@@ -1,9 +1,10 @@
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rlplug import Config, Group, RlplugError, Runtime, Selector, option
+from rlplug import Config, Group, RlplugError, Runtime, Selector, Task, option
 from rlplug.builtin.tasks.mix import Mix
 
 
@@ -20,21 +21,14 @@ class Curriculum(Selector):
     rates: dict[str, float] = field(default_factory=dict, init=False, repr=False)
     """The moving average of each task's pass rate, by the task's id."""
     draws: int = field(default=0, init=False, repr=False)
-    """How often `select` has run. It seeds the draw, since an outer selector may call `select` twice a step."""
+    """How often it has chosen tasks. It seeds the choice, since there may be several in a step."""
 
     def check(self, config: Config) -> None:
         if isinstance(config.task, Mix) and config.task.weights:
             raise RlplugError("selector=curriculum draws by pass rates, and would ignore task.weights. Remove those.")
 
     def select(self, runtime: Runtime) -> list[Group]:
-        tasks = runtime.tasks
-        count = runtime.config.trainer.prompts_per_step
-        rates = np.array([self.rates.get(task.id, 0.5) for task in tasks])  # 0.5 gives an untried task most weight.
-        weights = rates * (1 - rates) + self.floor
-        self.draws += 1
-        rng = runtime.rng("curriculum", runtime.config.task.seed, self.draws)
-        chosen = rng.choice(len(tasks), count, replace=count > len(tasks), p=weights / weights.sum())
-        groups = runtime.rollout([tasks[int(index)] for index in chosen])
+        groups = runtime.rollout(runtime.draw(choose=partial(self._choose, runtime)))
         for group in groups:
             returns = group.returns()
             if not np.isnan(returns).all():
@@ -42,6 +36,15 @@ class Curriculum(Selector):
                 earlier = self.rates.get(group.task.id, rate)
                 self.rates[group.task.id] = self.smoothing * earlier + (1 - self.smoothing) * rate
         return groups
+
+    def _choose(self, runtime: Runtime, count: int) -> list[Task]:
+        tasks = runtime.tasks
+        rates = np.array([self.rates.get(task.id, 0.5) for task in tasks])  # 0.5 gives an untried task most weight.
+        weights = rates * (1 - rates) + self.floor
+        self.draws += 1
+        rng = runtime.rng("curriculum", runtime.config.task.seed, self.draws)
+        chosen = rng.choice(len(tasks), count, replace=count > len(tasks), p=weights / weights.sum())
+        return [tasks[int(index)] for index in chosen]
 
     def state_dict(self) -> dict[str, Any]:
         return {"rates": self.rates, "draws": self.draws}
