@@ -104,7 +104,12 @@ class Network(ABC):
     """A loaded model, written in one back end's framework."""
 
     module: Any
-    """A `torch.nn.Module` or an `mlx.nn.Module`. The back end trains and saves its unfrozen parameters."""
+    """A `torch.nn.Module` or an `mlx.nn.Module`. The back end trains and saves its unfrozen parameters.
+
+    A language model can be called as usual, except under `backend.shard`. On torch it computes in the run's precision,
+    and on MLX with the unrounded weights. A `backward()` of your own adds to the next update's gradient, unless you
+    call the policy's `optimizer.clear()`.
+    """
     vocabulary_size: int | None = None
     """How many tokens a policy chooses among, if it has a vocabulary."""
 
