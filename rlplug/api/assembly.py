@@ -73,6 +73,8 @@ def assemble(
         named = (value if isinstance(value, str) else f"{value} {name}" for name, value in hardware.items())
         logger.info("Running on %s.", ", ".join(named))
         earlier_plan = earlier.info()["memory_plan"] if earlier and training else {}
+        config._task_sets = [data.train, *data.evaluation.values()]
+        stack.callback(setattr, config, "_task_sets", ())
         with blame(config.model):
             plan = config.model.plan_memory(config, training, earlier_plan)
         trainer = config.trainer

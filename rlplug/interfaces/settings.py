@@ -5,7 +5,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -272,6 +272,8 @@ class Config:
 
     _first_seed: int | None = field(default=None, init=False, repr=False, compare=False)
     """The seed that a stored run began with. The core sets this."""
+    _task_sets: Sequence[Sequence[Task]] = field(default=(), init=False, repr=False, compare=False)
+    """The run's tasks, whose images the memory plan leaves room for. The core sets this while the run lasts."""
 
     @property
     def weights_seed(self) -> int:

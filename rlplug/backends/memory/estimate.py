@@ -14,6 +14,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from rlplug.backends.feature_cache import KEPT_BYTES
+from rlplug.backends.lora import is_in_tower
+from rlplug.backends.memory.image_load import ImageLoad
 from rlplug.backends.memory.model_size import ModelSize, Weight
 from rlplug.backends.prefix_tree.tree import DEEP
 from rlplug.backends.scheduler import PREFILL_TOKENS
@@ -27,6 +30,8 @@ LOGIT_COPIES = 5
 """An allowance for how many float32 arrays of the logits' size exist at a time, in a decode step or the head."""
 BACKWARD_FACTOR = 2
 """An allowance: a layer's backward pass holds this many times what the layer saves, for values and gradients."""
+FEATURE_COPIES = 3
+"""How many copies of its images' features a pass holds while it puts them in order."""
 RECURRENT_BYTES = 160
 """An unmeasured allowance for what a recurrent layer saves without a fused kernel, for each token and unit of width."""
 
@@ -85,6 +90,10 @@ class Job:
     """Whether a copy of each policy samples in a second thread, so that its KV cache cannot take turns for memory."""
     has_processors: bool = False
     """Whether sampling runs logits processors."""
+    images: ImageLoad | None = None
+    """None if the tasks have no image. `prompt_tokens` includes theirs."""
+    trains_tower: bool = False
+    """Whether the vision tower trains. Its weights are then among those of `model`."""
 
     @property
     def longest(self) -> int:
@@ -146,7 +155,7 @@ def at_rest(job: Job) -> float:
     total += _references(job)
     for each in job.frozen:
         total += _frozen_weights(job, each.size, each.bits) + _frozen_overhead(job, each.size, each.bits)
-    total /= job.shards
+    total = total / job.shards + _frozen_towers(job)
     if job.has_processors and job.framework == "torch" and not job.on_cpu:
         # Their CUDA graphs go on through the head, and keep its temporaries' memory during the update.
         total += LOGIT_COPIES * FLOAT32 * job.rows * job.model.vocabulary * job.policies
@@ -187,7 +196,7 @@ def update(job: Job, max_tokens: int, recompute: bool) -> float:
         logits = min(logits, job.head_chunk)
     # The head's temporaries and those of one layer's backward pass never exist together.
     temporaries = max(tokens * BACKWARD_FACTOR * _activations(job), LOGIT_COPIES * logits)
-    return gradient + tokens * trained_layers * saved_per_layer + temporaries
+    return gradient + tokens * trained_layers * saved_per_layer + temporaries + _images(job, tokens, job.trains_tower)
 
 
 def _gathered_for_update(job: Job) -> float:
@@ -202,6 +211,7 @@ def sampling(job: Job) -> float:
         return 0.0
     model = job.model
     total = LOGIT_COPIES * FLOAT32 * job.rows * model.vocabulary + PREFILL_TOKENS * _activations(job)
+    total += _images(job, max(PREFILL_TOKENS, job.prompt_tokens), with_gradient=False)
     if job.shards > 1:
         # Each rank holds all the weights of each policy, and one more weight in float32 while that is gathered.
         whole = _frozen_weights(job, model, bits=0) + _frozen_overhead(replace(job, shard=False), model, bits=0)
@@ -222,6 +232,39 @@ def kv_cache(job: Job, rows: int) -> float:
     expansion, state_size = 2, 128  # Mamba-2's usual sizes stand for those of every recurrent layer.
     states = model.recurrent_layers * FLOAT32 * expansion * model.width * state_size
     return float(rows * (keys_and_values + states))
+
+
+def _frozen_towers(job: Job) -> float:
+    """The towers that load with the first image, which are never sharded, and the features that they keep."""
+    if job.images is None:
+        return 0.0
+    models = [each.size for each in job.frozen]
+    if job.other_reference:
+        models.append(job.other_reference)
+    if not job.trains_tower:  # The policy, its reference and its critics share one.
+        models.append(job.model)
+    total = 0.0
+    for model in models:
+        for weight in model.tower.weights:
+            is_linear = len(weight.shape) == 2
+            total += weight.count * (job.itemsize if is_linear else FLOAT32)
+    shares_host_memory = job.on_cpu or job.framework == "mlx"
+    return total + KEPT_BYTES if shares_host_memory else total
+
+
+def _images(job: Job, tokens: int, with_gradient: bool) -> float:
+    """What images add to a pass of so many tokens, at worst: their features, and the tower's activations."""
+    if job.images is None:
+        return 0.0
+    tower = job.model.tower
+    features = FEATURE_COPIES * FLOAT32 * tower.outputs * job.model.width * tokens
+    # An allowance for one block's arrays. The tower takes one image at a time.
+    block = job.images.patches * (8 * FLOAT32 * tower.width + 4 * job.itemsize * tower.mlp_width)
+    if not with_gradient:
+        return features + block
+    # Its blocks are recomputed, so each keeps only its input. The pixels and the projector count as four more.
+    patches = job.images.patches * tokens / job.images.tokens
+    return features + BACKWARD_FACTOR * block + patches * (tower.layers + 4) * FLOAT32 * tower.width
 
 
 def _activations(job: Job, recomputes_cheap_ops: bool = False) -> float:
@@ -262,7 +305,8 @@ def _trained_weights(job: Job) -> list[Weight]:
     # A is [rank, inputs] and B [outputs, rank], so together they have (inputs + outputs) * rank weights.
     adapters = []
     for weight in job.model.weights:
-        if weight.is_block_matrix and (weight.block or 0) >= first:
+        is_tower_matrix = is_in_tower(weight.name) and len(weight.shape) == 2
+        if is_tower_matrix or (weight.is_block_matrix and (weight.block or 0) >= first):
             rows = math.prod(weight.shape[:-2]) * sum(weight.shape[-2:])
             adapters.append(Weight(weight.name, (rows, job.lora_rank), weight.block))
     return adapters

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,25 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class TowerSize:
+    """A vision tower and its projector."""
+
+    weights: tuple[Weight, ...] = ()
+    layers: int = 0
+    width: int = 0
+    mlp_width: int = 0
+    outputs: int = 1
+    """Its vectors for each of an image's tokens. Qwen3-VL has more than one."""
+
+    @property
+    def count(self) -> int:
+        return sum(weight.count for weight in self.weights)
+
+
+@dataclass(frozen=True)
 class ModelSize:
     weights: tuple[Weight, ...]
-    """The weights that a run loads: without vision or audio towers, and with a tied head once."""
+    """The weights that a run loads, with a tied head once. A tower's are among them only if it trains."""
     stored_bits: int
     """Bits for each weight of the blocks' matrices if the files are quantised, and else 0."""
     quant_method: str | None
@@ -54,6 +70,10 @@ class ModelSize:
     """In a mixture of experts, the sum over the experts that one token passes."""
     active_experts: int
     """Experts for each token; 0 in a dense model."""
+    tower: TowerSize = TowerSize()
+
+    def with_trained_tower(self) -> "ModelSize":
+        return replace(self, weights=self.weights + self.tower.weights)
 
     @property
     def count(self) -> int:
@@ -113,7 +133,19 @@ def read_size(folder: Path) -> ModelSize:
         key_width=(_first(config, "num_key_value_heads") or heads) * head,
         mlp_width=mlp,
         active_experts=experts,
+        tower=_tower_size(config.get("vision_config") or {}, stored),
     )
+
+
+def _tower_size(config: Mapping[str, Any], stored: Mapping[str, tuple[str, tuple[int, ...]]]) -> TowerSize:
+    weights = tuple(Weight(name, shape, None) for name, (_, shape) in stored.items() if is_in_tower(name))
+    # A config leaves out the sizes that have their default, so they are read from the blocks' matrices.
+    sides = [
+        side for weight in weights if block_of(weight.name) == 0 and len(weight.shape) == 2 for side in weight.shape
+    ]
+    layers = len({block_of(weight.name) for weight in weights} - {None})
+    outputs = 1 + len(config.get("deepstack_visual_indexes") or ())
+    return TowerSize(weights, layers, min(sides, default=0), max(sides, default=0), outputs)
 
 
 def _types_and_shapes(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -17,6 +17,7 @@ from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.memory import estimate
 from rlplug.backends.memory.devices import DeviceMemory
 from rlplug.backends.memory.estimate import FrozenSize, Job
+from rlplug.backends.memory.image_load import image_load
 from rlplug.backends.memory.model_size import read_size
 from rlplug.backends.memory.plan import MemoryOverrides, MemoryPlan, budget_of, make_plan, refuse_if_too_large
 from rlplug.interfaces.component import blame
@@ -25,7 +26,7 @@ from rlplug.interfaces.settings import Config
 
 logger = logging.getLogger(__name__)
 PROMPT_TOKENS = 512
-"""The length of a prompt that a plan assumes, unless `task.max_prompt_tokens` is set."""
+"""The length of a prompt that a plan assumes besides its images, unless `task.max_prompt_tokens` is set."""
 ADAPTER_RANK = 64
 """The rank that a plan assumes of `model.adapter`, in every block."""
 SAMPLER_BATCH_SIZE = 256
@@ -126,8 +127,11 @@ def job_of(config: Config, training: bool, backend: Framework | None = None) -> 
             own = config.eval.of(name).max_new_tokens or (benchmark.max_new_tokens if benchmark else 0)
             eval_new_tokens = max(eval_new_tokens, own)
 
+    size = read_size(model.folder)
+    images = image_load(model, config._task_sets)
+
     job = Job(
-        model=read_size(model.folder),
+        model=size.with_trained_tower() if model.train_vision else size,
         framework=backend.framework,
         on_cpu=on_cpu,
         itemsize=4 if hardware["precision"] == "fp32" else 2,
@@ -147,11 +151,13 @@ def job_of(config: Config, training: bool, backend: Framework | None = None) -> 
         frozen=tuple(frozen),
         ranks=ranks,
         shard=backend.shards_weights,
-        prompt_tokens=config.task.max_prompt_tokens or PROMPT_TOKENS,
+        prompt_tokens=config.task.max_prompt_tokens or PROMPT_TOKENS + (images.tokens if images else 0),
         new_tokens=generator.max_new_tokens,
         eval_new_tokens=eval_new_tokens,
         rows=rows,
         has_processors=bool(config.processors()),
+        images=images,
+        trains_tower=model.train_vision,
     )
     if job.reference and model.reference:
         folder = model_folder(model.reference, "model.reference", with_code=model.trust_remote_code)

@@ -9,7 +9,8 @@ import pytest
 import torch
 import yaml
 from helpers import forest, update_with
-from hollow import save_hollow_model
+from hollow import save_hollow_model, save_hollow_vision_model
+from vision_families import picture
 
 import rlplug
 from rlplug import RlplugError
@@ -269,3 +270,23 @@ def test_a_longer_evaluation_gets_its_kv_cache_and_costs_the_update_nothing(real
     assert longer.sampling == plan("generator.max_new_tokens=32768").sampling > 2 * usual.sampling
     assert replace(longer, sampling=0) == replace(usual, sampling=0)
     assert plan("eval.max_new_tokens=32768", "trainer.eval_every=0") == usual
+
+
+def test_a_tower_and_its_images_count_only_if_the_tasks_have_some(tmp_path):
+    folder = save_hollow_vision_model(tmp_path)
+
+    def job_on(prompt, *overrides):
+        config = rlplug.configure("backend=torch", "backend.precision=bf16", f"model.name={folder}", LORA, *overrides)
+        config._task_sets = [[rlplug.Task("text", "a")], [rlplug.Task("other", [{"role": "user", "content": prompt}])]]
+        return replace(job_of(config, training=True), on_cpu=False)
+
+    photo = picture(0, 1024, 512)
+    text, frozen, trained = job_on("b"), job_on(f"{photo}{photo}"), job_on(f"{photo}{photo}", "model.train_vision=true")
+    assert text.model.count == pytest.approx(4.02e9, rel=0.01) and text.images is None
+    assert frozen.prompt_tokens == text.prompt_tokens + 1024 and frozen.images.patches == 4096
+    assert estimate.at_rest(frozen) - estimate.at_rest(text) == pytest.approx(2 * 0.415e9, rel=0.01)
+    assert estimate.at_rest(trained) > estimate.at_rest(frozen)
+    assert (
+        estimate.update(trained, 4096, True) > estimate.update(frozen, 4096, True) > estimate.update(text, 4096, True)
+    )
+    assert plan_on(trained, card(84)).total <= budget_of(card(84))
