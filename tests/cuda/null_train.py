@@ -132,6 +132,9 @@ def stand_in_for_images():
         hidden[0, : len(features)] += features
         return hidden
 
+    def without_cudnn(self, patches):
+        return torch.nn.functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
     def as_text(model, vision, placeholder, image, features, row):
         ids = torch.tensor([row], device="cuda").clamp(min=0)
         return model.base_model.language_model(input_ids=ids, use_cache=False).last_hidden_state[0]
@@ -140,6 +143,7 @@ def stand_in_for_images():
     for name in ("get_vision_interpolation_indices_and_weights", "get_vision_position_ids"):
         setattr(qwen, name, partial(uploading, getattr(qwen, name)))
     qwen.Qwen3VLTextModel._deepstack_process = at_the_start
+    qwen.Qwen3VLVisionPatchEmbed.forward = without_cudnn
     image_probe._own_states = as_text
 
 

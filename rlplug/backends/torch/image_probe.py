@@ -45,6 +45,7 @@ def probe_image(
     row = [5, 6, *processor.ids(image), 7, 8, 9]
     # A recomputed norm rounds its output to 16 bits. A block's own `forward` stays, since a hybrid's follows layouts.
     parts = set(model.modules()) - set(layers_of(model))
+    failure: str | None = None
     for probe_dtype in probe_dtypes(dtype):
         with without_recomputation(parts), computing_in(model, probe_dtype, has_16_bit_copy=True):
             try:

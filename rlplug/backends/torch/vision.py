@@ -217,7 +217,7 @@ class Vision:
         if features.shape[1] != count:
             raise RlplugError(
                 f"The tower makes {features.shape[1]} vectors of {nodes.image}, and the processor {count} tokens. "
-                "Check the settings in model.image_processor, and that the processor's files belong to this model."
+                "Check the settings in model.processor_kwargs, and that the processor's files belong to this model."
             )
         return features.float().index_select(1, self._upload(nodes.rows))  # A repeated row's gradients add in float32.
 
