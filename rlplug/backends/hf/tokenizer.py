@@ -143,13 +143,13 @@ class ChatTokenizer(Tokenizer):
     def encode_exchange(self, task: Task, reply: str) -> list[int]:
         """A task's prompt with a finished completion, as a classifier expects it."""
         if isinstance(task.prompt, str):
-            return self._with_images(task.prompt + reply, self._encode_text)
+            return self._with_images(task.prompt + reply, self._inner_encode)
         messages = self._read(task.prompt, may_be_prefilled=True)
         start = messages.pop()["content"] if has_prefill(messages) else ""
         messages += self._control.quoted([{"role": "assistant", "content": start + reply}])
         if not self.inner.chat_template:
             lines = self._control.quoting.unquote("\n".join(message["content"] for message in messages))
-            return self._with_images(lines, partial(self._encode_text, split_special_tokens=True))
+            return self._with_images(lines, partial(self._inner_encode, split_special_tokens=True))
         # The task's `chat_template_kwargs` are meant for the policy's template, and not for this one.
         return self._tokenise(self._template.exchange(messages, self._options({"tools": task.tools})))
 
@@ -233,7 +233,7 @@ class ChatTokenizer(Tokenizer):
     def _encode_text(self, text: str) -> list[int]:
         """Of the special tokens that the tokenizer adds, a prompt gets only BOS, and only if it lacks one."""
         bos = [self.inner.bos_token_id]
-        tokenizer_adds_bos = self._encode_text(text)[:1] == bos
+        tokenizer_adds_bos = self._inner_encode(text)[:1] == bos
         ids = self._tokenise(text)
         if tokenizer_adds_bos and ids[:1] != bos:
             return bos + ids
@@ -259,7 +259,7 @@ class ChatTokenizer(Tokenizer):
                 ids += self._piece_after(ids, piece[1:])
         return ids
 
-    def _encode_text(self, text: str, **options: bool) -> list[int]:
+    def _inner_encode(self, text: str, **options: bool) -> list[int]:
         with _ENCODING:
             return list(self.inner.encode(text, **options))
 
@@ -267,11 +267,11 @@ class ChatTokenizer(Tokenizer):
         """Tokenises a text as the sequel of `before`. Taken alone, SentencePiece would begin it with a space."""
         if before and text:
             for anchor in (self.decode(before[-1:], special=True), "\n"):
-                anchor_ids = self._encode_text(anchor, add_special_tokens=False, **options)
-                ids = self._encode_text(anchor + text, add_special_tokens=False, **options)
+                anchor_ids = self._inner_encode(anchor, add_special_tokens=False, **options)
+                ids = self._inner_encode(anchor + text, add_special_tokens=False, **options)
                 if anchor_ids and ids[: len(anchor_ids)] == anchor_ids:
                     return ids[len(anchor_ids) :]
-        return self._encode_text(text, add_special_tokens=False, **options)
+        return self._inner_encode(text, add_special_tokens=False, **options)
 
     @cached_property
     def _control(self) -> ControlTokens:
