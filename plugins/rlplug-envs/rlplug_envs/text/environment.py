@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlplug import Config, Episode, Prompt, RlplugError, Runtime, Task, Tokenizer, option
-from rlplug.toolkit import check_target, unknown
+from rlplug.toolkit import check_target, unknown, with_pil_images
 from rlplug_envs.hosting import EpisodeWorker, RebuildingEpisodeWorker
 from rlplug_envs.seeds import start_seed
 from rlplug_envs.text.chains import add_rewards
@@ -81,7 +81,7 @@ class Environment(ToolUse):
         row: dict[str, Any] = {"prompt": task.prompt}
         if task.answer is not None:
             row["answer"] = task.answer
-        row |= task.data
+        row |= with_pil_images(task.data)
         if not isinstance(self.env, str):
             row.pop(COLUMN, None)  # As in TRL, it only chooses the environment.
         added_text = await self.worker.call(episode, "reset", self.toolset_of(task), row, start_seed(task, runtime))
