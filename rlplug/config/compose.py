@@ -33,6 +33,7 @@ from rlplug.config.presets import HYDRA, SEARCH_PATH, Arguments, Stack, defaults
 from rlplug.config.secrets import NOT_SECRET, refuse_secrets
 from rlplug.config.stored import stored_layer, value_at
 from rlplug.config.values import convert, describe
+from rlplug.interfaces.compute import on_first_machine
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.hookspecs import UNNAMED
 from rlplug.interfaces.keys import TYPE
@@ -72,7 +73,7 @@ def compose(
     if fork and resumes and stored is None and last(_given(found), "resume") is True:
         stored = _stored(True, _early_path(found, "run_dir", resolver))  # A fork resumes without its parent.
     base = stored
-    if fork and stored is None:
+    if fork and stored is None and on_first_machine():
         parent = find_parent(fork, sweep or _sweep_folder(found))
         base = parent_layer(parent)
         merged = _merge(_fork_layers(arguments, found, resolver, parent), resolver)

@@ -27,6 +27,11 @@ def several_processes() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
+def on_first_machine() -> bool:
+    """False on torchrun's other machines. They only compute for the first, and need none of its files."""
+    return os.environ.get("GROUP_RANK", "0") == "0"
+
+
 @dataclass(kw_only=True)
 class Model(Component, ABC):
     """An architecture and its starting weights. It loads the networks that a run trains."""

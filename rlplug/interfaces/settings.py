@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 from rlplug.interfaces.benchmarks import Benchmark
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.component import Component, blame, components, title, vouches, walk
-from rlplug.interfaces.compute import Backend, Model, Sampler, several_processes
+from rlplug.interfaces.compute import Backend, Model, Sampler, on_first_machine, several_processes
 from rlplug.interfaces.errors import RlplugError, unknown
 from rlplug.interfaces.methods import Advantage, Generator, Loss, Reward, Selector, TaskSource, Tracker
 from rlplug.interfaces.networks import AdamW
@@ -353,6 +353,8 @@ class Config:
 
     def check(self, training: bool = True) -> None:
         """Raises `RlplugError` for a combination of options that cannot work. It runs before any model loads."""
+        if not on_first_machine():
+            return
         self._check_trainer(training)
         self._check_evaluation()
         self._check_benchmarks()

@@ -76,9 +76,12 @@ class ProcessGroup:
 
     def _exchange(self, calls: list[Any] | None) -> list[Any] | None:
         """Scatters rank 0's `calls`, runs this rank's, and gathers the results. Returns None on shutting down."""
-        # Calls from a second thread, as under `trainer.overlap`, would interleave with those of the first.
+        # Calls from a second thread, as in an asynchronous run, would interleave with those of the first.
         if threading.current_thread() is not self._thread:
-            raise RlplugError("A component used a model while it selected turns. Set trainer.overlap=false.")
+            raise RlplugError(
+                "Under torchrun, a component cannot use a model while the run samples ahead. "
+                "Set trainer.max_lag=0 and trainer.overlap=false."
+            )
         if self.broken:  # The other ranks would take this call for a part of the last one.
             raise RlplugError("The other processes of the run can no longer be called.")
         self.broken = True  # Until the call has completed.

@@ -134,7 +134,7 @@ class Rank:
             return network.sample_queue(requests, batch_size) if requests else []
 
     def drop_kv_cache(self, index: int) -> None:
-        if self._shard:
+        if index in self._copies:
             self._copies[index].release()
         else:
             self.networks[index].drop_kv_cache()
