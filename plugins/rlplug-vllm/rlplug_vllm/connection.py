@@ -66,11 +66,14 @@ class Connection:
             self._reader = None
             response.close()
 
-    async def close(self) -> None:
-        """The server aborts the requests that it has not answered."""
+    async def close_stream(self) -> None:
+        """The gateway aborts the requests that it has not answered."""
         if self._reader:
             self._reader.cancel()
             await asyncio.wait([self._reader])
+
+    async def close(self) -> None:
+        await self.close_stream()
         await self._http.close()
 
     async def ask(self, path: str, body: Any = None, *, timeout: float | None, parse: bool = True) -> Any:

@@ -111,10 +111,13 @@ def flags(config: Config, model: Path, exports: Sequence[ExportedWeights]) -> li
         "--max-model-len": "auto",
         "--generation-config": "vllm",
         "--logprobs-mode": logprobs_mode(config),
-        "--max-logprobs": max(20, config.needs().sampler_top_k),
+        "--max-logprobs": max(20, config.needs().sampler_top_k + 1),
         "--middleware": "rlplug_gateway.Gateway",
     }
     switches = ["--disable-uvicorn-access-log"]
+    if "vision_config" in json.loads((model / "config.json").read_bytes()):
+        switches.append("--enable-scale-out")  # The route that takes images.
+        values["--limit-mm-per-prompt"] = '{"video": 0, "audio": 0}'  # It would set memory aside for them.
     if config.model.trust_remote_code:
         switches.append("--trust-remote-code")
     if config.model.has_adapter:

@@ -1,6 +1,7 @@
 """Spreads completions over the servers, and continues those that new weights interrupt. It owns their event loop."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
@@ -13,8 +14,10 @@ import numpy as np
 from rlplug import Request, RlplugError, Stop, Tokenizer, Turn
 from rlplug.toolkit import result_of
 from rlplug_vllm.completions import Ask, Piece
+from rlplug_vllm.images import ImagePrompt, Unplaceable, has_images, image_prompt
 from rlplug_vllm.server import Server
 
+logger = logging.getLogger("rlplug.vllm")
 T = TypeVar("T")
 
 
@@ -25,6 +28,8 @@ class Pool:
         self.servers = servers
         self._tokenizer = tokenizer
         self._sampled_by: WeakKeyDictionary[Turn, Server] = WeakKeyDictionary()
+        self._encoding = asyncio.Lock()
+        self._has_warned = False
         self._is_closed = False
         self._closing_lock = threading.Lock()
         self._loop = asyncio.new_event_loop()
@@ -35,7 +40,7 @@ class Pool:
         """Has every server load the latest weights, in the background."""
         return self._submit(_all([server.update() for server in self.servers]))
 
-    def sample(self, requests: Sequence[Request], server: Server | None = None) -> list[Turn]:
+    def sample(self, requests: Sequence[Request], server: Server | None = None) -> list[Turn | None]:
         future = self._submit(self._sample(requests, server))
         try:
             return result_of(future)
@@ -81,7 +86,7 @@ class Pool:
         await asyncio.gather(*tasks, return_exceptions=True)  # Their callers have the errors.
         await asyncio.gather(*(server.close() for server in self.servers))
 
-    async def _sample(self, requests: Sequence[Request], only: Server | None) -> list[Turn]:
+    async def _sample(self, requests: Sequence[Request], only: Server | None) -> list[Turn | None]:
         """A new prompt goes to the least busy server. Its completions and later turns follow, for the prefix cache."""
         server_of: dict[tuple[int, ...], Server] = {}
         servers = []
@@ -98,7 +103,13 @@ class Pool:
             tasks[-1].add_done_callback(server.on_finished)
         return await _all(tasks)
 
-    async def _complete(self, request: Request, server: Server) -> Turn:
+    async def _prompt(self, ids: list[int]) -> list[int] | ImagePrompt:
+        if not has_images(ids):
+            return ids
+        async with self._encoding:  # One at a time, so that a group's first request encodes its pictures for all.
+            return await asyncio.to_thread(image_prompt, ids, self._tokenizer)
+
+    async def _complete(self, request: Request, server: Server) -> Turn | None:
         sampling = request.sampling_after_stem
         end_ids = sorted(self._tokenizer.end_ids)
         pieces = []
@@ -107,8 +118,13 @@ class Pool:
         async with server.slots:
             while stop is None:
                 rest = replace(sampling, max_new_tokens=sampling.max_new_tokens - len(ids))
-                ask = Ask(request.prompt_ids + ids, rest, _seed(request.seed, len(ids)), end_ids)
-                piece = await server.complete(request.policy, ask)
+                try:
+                    prompt = await self._prompt(request.prompt_ids + ids)
+                    ask = Ask(prompt, rest, _seed(request.seed, len(ids)), end_ids)
+                    piece = await server.complete(request.policy, ask)
+                except Unplaceable as error:
+                    self._report(request, error, is_continued=bool(ids))
+                    return None
                 pieces.append(piece)
                 # The server may have sampled past a stop string, since it looks for them asynchronously.
                 for token in piece.ids:
@@ -121,6 +137,14 @@ class Pool:
         turn = self._joined(request, pieces, ids, stop)
         self._sampled_by[turn] = server
         return turn
+
+    def _report(self, request: Request, error: Unplaceable, is_continued: bool) -> None:
+        """What the policy has sampled must not end the run, so its group is dropped. Any other cause does end it."""
+        if not (is_continued or request.parent or request.stem_length):
+            raise RlplugError(f"Task {request.task.id}: {error}. Use sampler=local.") from error
+        if not self._has_warned:
+            logger.warning("Task %s: %s. Such groups are counted in groups/dropped.", request.task.id, error)
+            self._has_warned = True
 
     def _joined(self, request: Request, pieces: Sequence[Piece], ids: list[int], stop: Stop) -> Turn:
         length = len(ids)

@@ -64,10 +64,11 @@ class ServerProcess:
             self._guard.terminate()
 
     def wait(self) -> None:
+        guard = self._guard
         try:
-            if self._guard:
+            if guard:
                 with suppress(subprocess.TimeoutExpired):
-                    self._guard.wait(2 * rlplug_guard.GRACE_SECONDS)
+                    guard.wait(2 * rlplug_guard.GRACE_SECONDS)
         finally:
             self.kill()
 

@@ -80,6 +80,8 @@ class VLLM(Sampler):
             )
         if len(config.generator.policies()) > 1 and not config.model.has_adapter:
             raise RlplugError("A vLLM server holds one model. For several policies, set model.lora.rank.")
+        if config.model.has_adapter and getattr(config.model, "train_vision", False):
+            raise RlplugError("vLLM would skip the adapter in the vision tower. Turn model.train_vision or LoRA off.")
         if not self.start:
             return
         if self.url != [DEFAULT_URL]:
@@ -161,7 +163,7 @@ class VLLM(Sampler):
                 "sampler.max_gap."
             )
 
-    def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn]:
+    def sample(self, requests: Sequence[Request], runtime: Runtime) -> list[Turn | None]:
         assert self._pool is not None, "the core calls `refresh` first"
         sampling = requests[0].sampling
         if 0 < sampling.temperature < 0.01:
@@ -189,7 +191,7 @@ class VLLM(Sampler):
         python = launch.interpreter(self.python)
         placement = launch.place(config, self.servers, self.gpus_per_server)
         # Whole weights start from the export, which may be laid out or quantised otherwise than the base model.
-        model = config.model.folder.absolute() if config.model.has_adapter else exports.current_model
+        model = exports.base_for_adapters() if config.model.has_adapter else exports.current_model
         command = [python, "-m", launch.ENTRY_POINT, *launch.flags(config, model, list(exports.latest.values()))]
         command += ["--tensor-parallel-size", str(self.gpus_per_server)]
         where = "the CPU"
@@ -245,7 +247,7 @@ class VLLM(Sampler):
         prompt = runtime.encode([{"role": "user", "content": "say something."}])
         sampling = Sampling(max_new_tokens=8)
         requests = [Request(Task("probe", ""), prompt, sampling, policy=policy, seed=seed) for seed in (0, 1)]
-        turns = pool.sample(requests, server)
+        turns = [turn for turn in pool.sample(requests, server) if turn]
         logprobs = runtime.score(turns)["logprobs"]
         gap = np.abs(np.concatenate([logprobs[turn] - turn.sampler_logprobs for turn in turns])).mean()
         if not gap <= self.max_gap:  # Also if it is NaN.

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from rlplug import RlplugError, Sampling
 from rlplug.toolkit import HttpError, Unavailable
-from rlplug_vllm.completions import ROUTE, Ask, Piece, read_piece
+from rlplug_vllm.completions import Ask, Piece
 from rlplug_vllm.connection import Connection
 from rlplug_vllm.process import ServerProcess, cause_of_failure
 from rlplug_vllm.weights import ExportedWeights, WeightExports
@@ -33,6 +33,7 @@ REQUIRED_FLAGS = {
 """For each optional endpoint, how vLLM must be started to have it."""
 HEALTH_SECONDS = 10.0
 """It is short, so that a retry on a frozen server fails quickly."""
+WATCH_SECONDS = 2.0
 UNWATCHED_SECONDS = 5.0
 """No vLLM restarts in less. After a longer time without requests, a server is asked which weights it holds."""
 LONGEST_WAIT = 600.0
@@ -141,11 +142,11 @@ class Server:
             version = self._loaded[policy].version
             interruptions = self._interruptions
             body = ask.body(self._adapter_names.get(policy, self._base_model["id"]))
-            request = asyncio.create_task(self._connection.ask_slow(ROUTE, body))
+            request = asyncio.create_task(self._connection.ask_slow(ask.route, body))
             self._in_flight.add(request)
             request.add_done_callback(self._on_reply)
         try:
-            piece = read_piece(await self._reply(request), ask, version, self.url)
+            piece = ask.read(await self._reply(request), version, self.url)
             if not piece.ids:
                 raise Unavailable(f"{self.url} aborted a request")
             return piece
@@ -218,6 +219,8 @@ class Server:
             self.restarts += 1
             cause = cause_of_failure(process.output())
             logger.warning("A vLLM server has stopped, and is replaced. Its log is %s, with: %s", process.log, cause)
+            process.terminate()
+            await asyncio.to_thread(process.wait)
         await self._start(process)
         await self._connect()
 
@@ -246,7 +249,7 @@ class Server:
 
     async def _connect(self) -> None:
         assert self._connection is not None
-        await self._ask("/health", timeout=HEALTH_SECONDS, parse=False)
+        await self._check_health()
         await self._connection.open(min(HEALTH_SECONDS, self._limits.timeout))
         if not self._base_model:
             await self._read_model()
@@ -254,6 +257,25 @@ class Server:
                 self._limit_sockets()
         elif self._loaded and not await self._holds_our_weights():
             self._forget_weights()
+
+    async def _check_health(self) -> None:
+        assert self._connection is not None
+        try:
+            await self._connection.ask("/health", timeout=min(HEALTH_SECONDS, self._limits.timeout), parse=False)
+        except Unavailable as error:
+            if not error.timed_out:
+                await self._connection.close_stream()  # A vLLM whose engine has died exits once it has no connections.
+            raise
+
+    async def _watch_health(self) -> None:
+        """Raises once the server is known to have failed. One that is only slow to say so may be busy."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            try:
+                await self._check_health()
+            except Unavailable as error:
+                if not error.timed_out:
+                    raise
 
     async def _read_model(self) -> None:
         models = [model for model in (await self._ask("/v1/models"))["data"] if not model.get("parent")]
@@ -354,7 +376,7 @@ class Server:
         logprobs = []
         for sampling in Sampling(max_new_tokens=1, temperature=0), Sampling(max_new_tokens=1, top_k=1):
             ask = Ask(prompt=[5, 9, 7], sampling=sampling, seed=0, end_ids=[])
-            piece = read_piece(await self._ask(ROUTE, ask.body(self._base_model["id"])), ask, 0, self.url)
+            piece = ask.read(await self._ask(ask.route, ask.body(self._base_model["id"])), 0, self.url)
             if not piece.ids:
                 raise Unavailable(f"{self.url} aborted a request")
             logprobs += piece.logprobs
@@ -375,10 +397,16 @@ class Server:
     async def _ask(self, path: str, body: Any = None, timeout: float | None = None, parse: bool = True) -> Any:
         assert self._connection is not None
         timeout = min(timeout or self._limits.timeout, self._limits.timeout)
+        asking = asyncio.create_task(self._connection.ask(path, body, timeout=timeout, parse=parse))
+        watching = asyncio.create_task(self._watch_health())  # vLLM never answers what it had passed to a dead engine.
         try:
-            return await self._connection.ask(path, body, timeout=timeout, parse=parse)
+            await asyncio.wait([asking, watching], return_when=asyncio.FIRST_COMPLETED)
+            return (asking if asking.done() else watching).result()
         except HttpError as error:
             if error.status == 404 and path in REQUIRED_FLAGS:
                 fix = f"Start vLLM with {REQUIRED_FLAGS[path]}, where it can read sampler.weights_dir."
                 raise MissingEndpoint(f"{error} {fix}") from error
             raise
+        finally:
+            asking.cancel()
+            watching.cancel()

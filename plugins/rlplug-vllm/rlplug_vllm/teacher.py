@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rlplug import Config, FrozenModel, RlplugError, Runtime, Scores, Teacher, TopK, Turn, option
+from rlplug import Config, FrozenModel, RlplugError, Runtime, Scores, Teacher, Tokenizer, TopK, Turn, option
 from rlplug.toolkit import HttpError, Unavailable, in_threads, request_json, with_retries
+from rlplug_vllm import images
 
 COMPARED_IDS = 64
 """How many ids are decoded to check that the teacher has the policy's vocabulary."""
@@ -39,7 +40,8 @@ class VLLMTeacher(Teacher):
 
     def load(self, runtime: Runtime) -> FrozenModel:
         name = self.name or self.ask("/v1/models")["data"][0]["id"]
-        model = ServedModel(self, name)
+        assert runtime.tokenizer is not None
+        model = ServedModel(self, name, runtime.tokenizer)
         model.check_vocabulary(runtime)
         return model
 
@@ -66,6 +68,7 @@ class ServedModel(FrozenModel):
 
     options: VLLMTeacher
     name: str
+    tokenizer: Tokenizer
 
     def compute(self, turns: Sequence[Turn], top_k: int, distributions: bool) -> list[Scores]:
         if distributions:
@@ -95,10 +98,19 @@ class ServedModel(FrozenModel):
                 )
 
     def _scores(self, turn: Turn, top_k: int) -> Scores:
-        body = {"model": self.name, "prompt": turn.prompt_ids + turn.ids, "max_tokens": 1, "prompt_logprobs": top_k}
-        reply = self.options.ask("/v1/completions", body)
+        ids = turn.prompt_ids + turn.ids
+        parameters = {"max_tokens": 1, "prompt_logprobs": top_k}
         try:
-            return _parse_scores(reply["choices"][0]["prompt_logprobs"], turn, top_k)
+            if images.has_images(ids):
+                prompt = images.image_prompt(ids, self.tokenizer)
+                reply = self.options.ask(images.ROUTE, prompt.body(self.name, parameters))
+                prompt.check(reply, self.options.url)
+            else:
+                body = {"model": self.name, "prompt": ids, **parameters}
+                reply = self.options.ask("/v1/completions", body)["choices"][0]
+            return _parse_scores(reply["prompt_logprobs"], turn, top_k)
+        except images.Unplaceable as error:
+            raise RlplugError(f"The teacher cannot score task {turn.task.id}: {error}. Use teacher=local.") from error
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise RlplugError(
                 f"The teacher's server did not score task {turn.task.id} ({type(error).__name__}: {error}). "

@@ -75,6 +75,17 @@ class WeightExports:
                 shutil.copytree(model.folder, copy)
         return str(copy)
 
+    def base_for_adapters(self) -> Path:
+        """Links to the base model's files, but for its image processor's settings, which are the run's."""
+        folder = self._folder / "served"
+        folder.mkdir()
+        for file in next(iter(self.latest.values())).folder.glob("*processor_config.json"):
+            shutil.copyfile(file, folder / file.name)
+        for file in self._config.model.folder.absolute().iterdir():
+            if not (folder / file.name).exists():
+                (folder / file.name).symlink_to(file)
+        return folder
+
     def clear(self) -> None:
         if self._folder.exists():
             shutil.rmtree(self._folder)

@@ -103,6 +103,20 @@ def test_a_failed_request_is_sent_again_and_only_a_restarted_server_gets_the_wei
     assert sent == ["/pause", "/collective_rpc", "/reset_prefix_cache", "/resume"] * 2
 
 
+def test_a_pause_that_a_dead_engine_never_answers_is_not_waited_for(train, serve, monkeypatch):
+    def fault(path, body):
+        if "pause" in path:
+            has_died.set()
+            released.wait(60)
+        return 503 if has_died.is_set() else None
+
+    monkeypatch.setattr("rlplug_vllm.server.WATCH_SECONDS", 0.01)
+    has_died, released = threading.Event(), threading.Event()
+    with pytest.raises(RlplugError, match="/health answered 503"):
+        train(*vllm(serve(fault).url), "sampler.retries=0")
+    released.set()
+
+
 def test_a_server_that_cannot_pause_serves_adapters_and_gets_one_again_that_it_has_lost(train, serve):
     def fault(path, body):
         is_lost = training(body) and body["model"] == first.setdefault("name", body["model"])

@@ -15,6 +15,7 @@ import pytest
 import tiny
 from helpers import TASK, Opening, flat_scores, forest, rollouts, turns_of
 from transformers import GenerationConfig
+from vllm_helpers import check_update_in_mid_completion
 
 import rlplug
 from rlplug import Request, RlplugError, Sampling, Stop
@@ -94,14 +95,25 @@ def test_after_an_update_its_logprobs_are_the_trainers(start, vllm, backend, ran
         assert gap(runtime, turns) > 0.1, "the update must be large enough for stale weights or a stale cache to show"
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+def test_an_update_in_mid_completion(start, vllm, rank, tmp_path):
+    check_update_in_mid_completion(start(*vllm, f"model.lora.rank={rank}", "trainer.lr=0.003"), tmp_path, LONG)
+
+
 def test_a_stale_prefix_cache_would_show(start, vllm, monkeypatch):
     from rlplug_vllm.server import Server
 
     runtime, ask = start(*vllm, "trainer.lr=0.01"), Server._ask
+
+    async def keeping_the_cache(server, path, *more, **options):
+        if "prefix" in path:
+            return {"success": True}
+        return await ask(server, path.replace("clear_cache=true", "clear_cache=false"), *more, **options)
+
     turns = runtime.sample(requests := [Request(TASK, LONG, Sampling(6))])
     runtime.policy("default").update(turns, lambda _: lambda outputs: {"loss": outputs["logprobs"].sum()}, "test")
     with monkeypatch.context() as patch:
-        patch.setattr(Server, "_ask", lambda *x, **y: {"success": True} if "prefix" in x[1] else ask(*x, **y))
+        patch.setattr(Server, "_ask", keeping_the_cache)
         assert gap(runtime, runtime.sample(requests)) > 0.01
 
 
@@ -159,6 +171,15 @@ def test_two_sharded_processes_feed_it(toy, vllm, tmp_path):
     assert max(result.series("logprob_gap")) < 1e-3 < min(result.series("grad_norm"))
 
 
+def test_its_top_k_is_the_trainers(start, vllm):
+    runtime = start(*vllm, "loss=score_centering", "generator.temperature=0.7")
+    turns = turns_of(runtime.rollout(runtime.draw()))
+    scores = runtime.score(turns, queries=dict.fromkeys(turns, rlplug.Query(top_k=8)))
+    for turn in turns:
+        np.testing.assert_allclose(turn.sampler_top_logprobs, scores["top_logprobs"][turn], atol=1e-3)
+        np.testing.assert_equal(turn.sampler_top_ids[:, 0], scores["top_ids"][turn][:, 0])
+
+
 def test_a_dead_server_ends_the_run_and_it_resumes_on_a_new_one(train, vllm, server, folder, port, tmp_path):
     """This ends the module's server, so it comes last."""
 
@@ -191,12 +212,3 @@ def test_a_served_teacher_scores_as_a_local_one(start, folder):
     for turn, local in start(f"teacher.name={folder}").teacher().score(turns, top_k=3).items():
         np.testing.assert_allclose(served[turn].logprobs, local.logprobs, atol=1e-3)
         np.testing.assert_allclose(served[turn].top_k.logprobs, local.top_k.logprobs, atol=1e-3)
-
-
-def test_its_top_k_is_the_trainers(start, vllm):
-    runtime = start(*vllm, "loss=score_centering", "generator.temperature=0.7")
-    turns = turns_of(runtime.rollout(runtime.draw()))
-    scores = runtime.score(turns, queries=dict.fromkeys(turns, rlplug.Query(top_k=8)))
-    for turn in turns:
-        np.testing.assert_allclose(turn.sampler_top_logprobs, scores["top_logprobs"][turn], atol=1e-3)
-        np.testing.assert_equal(turn.sampler_top_ids[:, 0], scores["top_ids"][turn][:, 0])

@@ -10,7 +10,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +18,7 @@ import tiny
 from helpers import TASK
 from rlplug_vllm import launch, process
 from rlplug_vllm.process import cause_of_failure
+from vllm_helpers import has_ended, run_in_a_process, sample_during, servers_under, until, update
 
 import rlplug
 from rlplug import Request, RlplugError, Sampling, Stop, configure
@@ -29,44 +29,6 @@ SIZE = len(tiny.VOCABULARY)
 @pytest.fixture
 def vllm(tmp_path):
     return lambda **options: (*stand_in.overrides(tmp_path, **options), "sampler.wait=0")
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def has_ended(child):
-    try:
-        return child.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def servers_under(parent):
-    """The guards, the stand-ins and their children."""
-    guards = [child for child in parent.children() if not has_ended(child) and "rlplug_guard" in str(child.cmdline())]
-    return [each for guard in guards for each in (guard, *guard.children(recursive=True))]
-
-
-def update(runtime):
-    policy = runtime.policy("default")
-    turn = Request(TASK, [5, 6], Sampling(2)).reply([7, 8], [0, 0], "", Stop.LENGTH)
-    policy.update([turn], lambda _: lambda outputs: {"loss": outputs["logprobs"].sum()}, "test")
-    runtime.config.sampler.refresh(runtime)
-
-
-def sample_during(runtime, requests, action):
-    """Calls `action` again and again while the requests are sampled."""
-    sampler = runtime.config.sampler
-    sampler.refresh(runtime)
-    with ThreadPoolExecutor(1) as thread:
-        turns = thread.submit(sampler.sample, requests, runtime)
-        while not turns.done():
-            action()
-        return turns.result()
 
 
 @pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -151,12 +113,6 @@ def test_a_run_keeps_its_key_to_itself_and_leaves_no_process(train, vllm, monkey
     assert key not in seen["commands"]
     assert not any(key.encode() in file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert not list(folder.glob(".weights*"))
-
-
-def run_in_a_process(toy, options, folder, before=""):
-    program = f"{before}\nfrom rlplug.cli import main\nraise SystemExit(main())"
-    arguments = "train", *toy, *options, "reward=length", "reward.length.target=1", f"run_dir={folder}"
-    return subprocess.Popen([sys.executable, "-c", program, *arguments])
 
 
 def test_a_guard_ends_its_server_and_that_ones_children_after_sigkill(tmp_path):
@@ -333,8 +289,9 @@ def test_the_flags_follow_the_run_and_torchruns_variables_stay_behind(on_gpus, t
     config = on_gpus("0", "model.lora.rank=24", "loss=score_centering", "loss.top_k=32")
     assert launch.logprobs_mode(on_gpus("0", "generator.top_p=0.9")) == "raw_logprobs"
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 24}))
-    flags = " ".join(launch.flags(config, Path("base"), [launch.ExportedWeights(tmp_path, 0, True)] * 2))
-    for expected in "--dtype bfloat16", "-mode processed", "-logprobs 32", "-lora-rank 32", "--max-loras 2":
+    (tmp_path / "config.json").write_text("{}")
+    flags = " ".join(launch.flags(config, tmp_path, [launch.ExportedWeights(tmp_path, 0, True)] * 2))
+    for expected in "--dtype bfloat16", "-mode processed", "-logprobs 33", "-lora-rank 32", "--max-loras 2":
         assert expected in flags
     ranked = dict.fromkeys(["RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"], "1")
     environment = launch.environment(os.environ | ranked | {"HF_HOME": "kept"}, sys.executable, ["2", "3"])

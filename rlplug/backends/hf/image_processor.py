@@ -113,6 +113,34 @@ class ImageProcessor:
             ids += next(remaining) if token == self.token_id else [token]
         return ids
 
+    def with_markers(self, ids: Sequence[int]) -> list[int] | None:
+        """The ids with each image's marker in place of its expansion, for a server that expands them itself.
+
+        None if the policy has sampled a marker before an image, since a server would put the image there.
+        """
+        tokenizer = self.inner.tokenizer
+        marker = tokenizer.convert_tokens_to_ids(self.marker)
+        marked: list[int] = []
+        done = 0
+        placements = self.placements(ids)
+        for count, placement in enumerate(placements):
+            expansion = self.ids(placement.image)
+            own = np.flatnonzero(np.array(expansion) < 0)
+            marked += ids[done : placement.positions[0]]
+            # The text at an expansion's edge, such as Gemma's newlines, may have merged with its neighbour's.
+            for token in reversed(expansion[: own[0]]):
+                rest = tokenizer.decode(marked.pop()).removesuffix(tokenizer.decode(token))
+                marked += tokenizer.encode(rest, add_special_tokens=False)
+            if marked.count(marker) > count:
+                return None
+            marked.append(marker)
+            done = placement.positions[-1] + 1
+            for token in expansion[own[-1] + 1 :]:
+                rest = tokenizer.decode(ids[done]).removeprefix(tokenizer.decode(token))
+                marked += tokenizer.encode(rest, add_special_tokens=False)
+                done += 1
+        return marked + list(ids[done:])
+
     def stand_in(self, image: Image) -> tuple[Image, int]:
         """An image of about the same number of tokens, and how many more this one has. It is for estimating lengths.
 

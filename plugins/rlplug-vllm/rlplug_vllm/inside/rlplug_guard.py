@@ -9,10 +9,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 GRACE_SECONDS = 5.0
 """The time that the server gets to free its shared memory and its temporary files."""
+TRACKER_SECONDS = 0.3
 
 
 def main(parent: int, command: list[str]) -> None:
@@ -26,6 +28,10 @@ def main(parent: int, command: list[str]) -> None:
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
             print(f"The server's exit status is {server.wait(GRACE_SECONDS)}.", flush=True)
+        server.kill()
+        # Python's resource tracker outlives this signal, and removes the shared memory of the processes that do not.
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(TRACKER_SECONDS)
     except OSError as error:
         print(f"{type(error).__name__}: {error}", flush=True)
     finally:

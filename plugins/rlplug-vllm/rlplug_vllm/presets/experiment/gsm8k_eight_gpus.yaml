@@ -8,7 +8,7 @@ task: gsm8k
 reward: math
 sampler:
   type: vllm
-  url: [http://127.0.0.1:8000, http://127.0.0.1:8001, http://127.0.0.1:8002, http://127.0.0.1:8003]
+  start: true  # On the GPUs that torchrun leaves.
 generator:
   max_new_tokens: 512
 trainer:

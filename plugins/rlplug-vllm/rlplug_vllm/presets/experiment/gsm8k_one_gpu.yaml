@@ -3,7 +3,9 @@ model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 task: gsm8k
 reward: math
-sampler: vllm
+sampler:
+  type: vllm
+  start: true
 generator:
   max_new_tokens: 512
 trainer:
