@@ -33,7 +33,7 @@ nav:
       - docs/failing-runs.md
   - Scale up:
       - docs/scaling.md
-      # - docs/vllm.md
+      - docs/vllm.md
       - docs/async.md
   - Use the results:
       - docs/export.md

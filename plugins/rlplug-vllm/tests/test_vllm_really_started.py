@@ -9,10 +9,17 @@ import numpy as np
 import psutil
 import pytest
 import tiny
-import vision_families
 from helpers import TASK, flat_scores
 from vision_families import picture
-from vllm_helpers import check_update_in_mid_completion, has_ended, run_in_a_process, servers_under, until, update, vision_model
+from vllm_helpers import (
+    check_update_in_mid_completion,
+    has_ended,
+    run_in_a_process,
+    servers_under,
+    until,
+    update,
+    vision_model,
+)
 
 from rlplug import Query, Request, Sampling, Stop
 
@@ -48,53 +55,47 @@ def test_weights_change_and_the_engine_dies_in_mid_completion(start, vllm, folde
     until(lambda: all(map(has_ended, first)))
 
 
-def test_2048_requests_are_in_flight_under_256_descriptors_and_sigkill_leaves_nothing(toy, vllm, folder, tmp_path):
-    """vLLM has the same limit. It is paused until it has counted all the requests in its own queue."""
-    program = f"""
+COUNTED_RUN = """
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-import re, threading, time, psutil
+import threading, time, psutil
 from rlplug.toolkit import request_json
 from rlplug_vllm.sampler import VLLM
 
-sample = VLLM.sample
-
-def counted(self, requests, runtime):
+def counted(self, requests, runtime, sample=VLLM.sample):
     (server,) = self._processes
     def ask(path, body=None):
-        return request_json(server.url + path, body, timeout=300, key=server.key, parse=False)
-    def resume_when_all_wait():
-        while self._pool.servers[0].assigned < 2048 or len(self._pool.servers[0]._in_flight) < 2048:
-            time.sleep(0.2)
-        while self._pool.servers[0]._connection._gateway_sockets._value < 4:
-            time.sleep(0.2)
-        time.sleep(10)
-        print("Descriptors:", psutil.Process().num_fds(), "Threads:", threading.active_count(), flush=True)
-        ask("/resume", {{}})
-        most = 0
-        while self._pool.servers[0].assigned:
-            counts = re.findall(r"(?m)^vllm:num_requests_(?:running|waiting){{.*}} (.*)", ask("/metrics"))
-            most = max(most, sum(map(float, counts)))
-            time.sleep(0.2)
-        open({str(tmp_path / "most")!r}, "w").write(str(most))
-    ask("/pause?mode=keep", {{}})
-    threading.Thread(target=resume_when_all_wait, daemon=True).start()
+        return request_json(server.url + path, body, timeout=600, key=server.key)
+    def resume_when_all_are_there():
+        while ask("/load")["server_load"] < 2048:
+            time.sleep(0.5)
+        print(f"The run has {psutil.Process().num_fds()} descriptors and {threading.active_count()} threads.")
+        ask("/resume", {})
+    ask("/pause?mode=keep", {})
+    threading.Thread(target=resume_when_all_are_there, daemon=True).start()
     assert all(sample(self, requests, runtime))
+    print("All are answered.", flush=True)
+    (runtime.run_dir / "answered").touch()
     time.sleep(1000)
 
 VLLM.sample = counted
 """
-    sizes = "generator.group_size=128", "trainer.prompts_per_step=16", "sampler.max_requests=2048", "sampler.retries=0"
-    run = run_in_a_process(toy, (*vllm, *sizes, f"model.name={folder}"), tmp_path / "run", program)
+
+
+def test_2048_requests_are_in_flight_under_256_descriptors_and_sigkill_leaves_nothing(toy, vllm, folder, tmp_path):
+    """vLLM has the same limit. It is paused until it has counted all the requests."""
+    sizes = "generator.group_size=128", "trainer.prompts_per_step=16", "generator.max_new_tokens=2"
+    options = "sampler.max_requests=2048", "sampler.retries=0", f"model.name={folder}"
+    counting = "sampler.flags=[--enforce-eager,--enable-server-load-tracking]"
+    run = run_in_a_process(toy, (*vllm[:-1], *sizes, *options, counting), tmp_path, COUNTED_RUN)
     try:
-        until(lambda: (tmp_path / "most").exists() or run.poll() is not None)
+        until(lambda: (tmp_path / "answered").exists() or run.poll() is not None)
         started = servers_under(psutil.Process(run.pid))
+        assert any("EngineCor" in child.name() for child in started)
     finally:
         run.kill()
-    assert run.wait() == -signal.SIGKILL and len(started) > 2
+    assert run.wait() == -signal.SIGKILL
     until(lambda: all(map(has_ended, started)))
-    print(f"vLLM held {(tmp_path / 'most').read_text()} requests. All its {len(started)} processes have ended.")
-    assert float((tmp_path / "most").read_text()) > 2000
 
 
 @pytest.mark.parametrize(("family", "rank"), [("idefics3", 0), ("gemma3", 4)])

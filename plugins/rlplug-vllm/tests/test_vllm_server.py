@@ -41,6 +41,7 @@ def folder(tmp_path_factory):
 def serving(folder, port, *flags):
     program = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
     program += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--dtype", "float32", *flags]
+    program += ["--max-model-len", "auto"]
     with (
         (folder.parent / f"vllm-{time.time():.0f}.log").open("w+") as log,
         subprocess.Popen(

@@ -16,7 +16,7 @@ trainer:
   prompts_per_step: 128
   lr: 1e-6
   max_tokens: 8192
-  overlap: true
+  max_lag: 2
   eval_every: 25
   checkpoint_every: 25
 eval:
