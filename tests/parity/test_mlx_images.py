@@ -13,13 +13,14 @@ import peft
 import pytest
 import torch
 import vision_families
-from helpers import assert_close, quick_if
+from helpers import assert_close, assert_resumes_exactly, quick_if
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForImageTextToText
 from vision_families import FAMILIES, picture, reference_inputs
 
 from rlplug import RlplugError, Sampling
-from rlplug.backends.mlx import towers, trees
+from rlplug.backends.mlx import images, towers, trees
+from rlplug.backends.mlx.arrays import flat
 from rlplug.backends.mlx.lora import trained_names
 from rlplug.backends.prefix_tree import trunks
 from rlplug.doctor.lab import SCORING, gradients_of, logprob_gaps, logprobs_of, make_turn, network_of, requests_for
@@ -147,7 +148,7 @@ def assert_export_scores_alike(runtime, out):
 
 
 WAYS = {"frozen": (), "trained": (TRAINED,), "plain": (PLAIN,), "plain_trained": (PLAIN, TRAINED)}
-QUICK = [("idefics3", "frozen"), ("qwen3_vl", "trained"), ("qwen3_vl", "plain"), ("gemma3", "frozen")]
+QUICK = [("qwen3_vl", "trained"), ("qwen3_vl", "plain"), ("gemma3", "frozen")]
 
 
 @pytest.mark.parametrize(
@@ -287,10 +288,8 @@ def test_the_blocks_below_an_adapter_pass_once_with_their_images(load, folder):
     assert_close(reused, gradients_of(runtime, turns))
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [quick_if(family == "idefics3", family, (TRAINED,)) for family in FAMILIES] + [quick_if(False, "gemma3", ())],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "options"), [*((family, (TRAINED,)) for family in FAMILIES), ("gemma3", ())])
 def test_peft_and_torch_read_the_adapter(load, folder, family, options, tmp_path):
     model = folder(family)
     runtime = load(model, LORA, *options)
@@ -311,6 +310,37 @@ def test_peft_and_torch_read_the_adapter(load, folder, family, options, tmp_path
     if options:
         with pytest.raises(RlplugError, match="also adapts the vision tower"):
             logprobs_of(load(model, f"model.adapter={adapter}"), turns)
+
+
+@pytest.fixture
+def tower_runs(monkeypatch):
+    runs, compute = [], images.Vision._computed
+    monkeypatch.setattr(images.Vision, "_computed", lambda self, image: runs.append(image) or compute(self, image))
+    return runs
+
+
+@pytest.fixture
+def rows(tmp_path):
+    file = tmp_path / "rows.jsonl"
+    for seed in range(3):
+        (tmp_path / f"{seed}.png").write_bytes(picture(seed, 16, 16 + 8 * seed).read())
+    lists = [["0.png"], ["1.png", "2.png"], [], ["2.png"]]
+    file.write_text("\n".join(json.dumps({"prompt": "say a", "images": names, "answer": "a"}) for names in lists))
+    return f"task.path={file}"
+
+
+def test_a_frozen_tower_runs_once_for_the_sampler_the_trainer_and_the_reference(train, folder, rows, tower_runs):
+    train("backend=mlx", f"model.name={folder('qwen3_vl')}", rows, "loss.kl.coef=0.1", "trainer.steps=1")
+    assert len(tower_runs) == len(set(tower_runs)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), (LORA,)])
+def test_a_run_that_trains_the_tower_resumes_exactly(train, folder, rows, options):
+    model = f"model.name={folder('qwen3_vl')}"
+    assert_resumes_exactly(
+        train, "backend=mlx", "backend.precision=bf16", model, rows, TRAINED, "loss.kl.coef=0.1", *options
+    )
 
 
 @pytest.mark.parametrize("options", [quick_if(False, ()), (TRAINED,), quick_if(False, (TRAINED, LORA))])
@@ -388,3 +418,37 @@ assert before == (dict(os.environ), vars(AutoProcessor)["from_pretrained"])
 def test_towers_load_without_torch_or_opencv_and_leave_transformers_as_it_was(folder, without_torch):
     folders = [folder(family) for family in FAMILIES]
     subprocess.run([sys.executable, "-c", ON_A_MAC, *folders], env=without_torch(), check=True)
+
+
+CONVERT = """import sys
+from pathlib import Path
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_vlm.utils import load_model
+source, floats, quantised = map(Path, sys.argv[1:])
+model = load_model(source)
+mx.save_safetensors(str(floats / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+nn.quantize(model, 32, 8, class_predicate=lambda _, x: isinstance(x, nn.Linear) and x.weight.shape[1] % 32 == 0)
+mx.save_safetensors(str(quantised / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma4"])
+def test_files_that_mlx_vlm_has_converted_or_quantised_load(load, folder, family, tmp_path, without_torch):
+    source = folder(family)
+    floats, quantised = (shutil.copytree(source, tmp_path / name) for name in ("floats", "quantised"))
+    subprocess.run([sys.executable, "-c", CONVERT, source, floats, quantised], env=without_torch(), check=True)
+    config = json.loads((source / "config.json").read_text()) | {"quantization": {"group_size": 32, "bits": 8}}
+    (quantised / "config.json").write_text(json.dumps(config))
+
+    runtime = load(source)
+    turns = turns_of(runtime, chats()[:1])
+    np.testing.assert_allclose(logprobs_of(load(floats), turns), logprobs_of(runtime, turns), atol=1e-4)
+    weights = [flat(towers.load_tower(model).parameters()) for model in (quantised, source)]
+    assert_close(*({name: np.array(value) for name, value in each.items()} for each in weights), tolerance=0.02)
+    runtime = load(quantised, LORA, TRAINED)
+    take_a_step(runtime, turns)
+    merged = load(exported(runtime, tmp_path / "merged"))
+    np.testing.assert_allclose(logprobs_of(merged, turns), logprobs_of(runtime, turns), atol=1e-3)

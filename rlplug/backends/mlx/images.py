@@ -112,7 +112,7 @@ class Vision:
         if features.shape[1] != count:
             raise RlplugError(
                 f"The vision tower makes {features.shape[1]} vectors of {image}, for which the processor has {count} "
-                "tokens. Check that model.image_processor fits this model."
+                "tokens. Check that model.processor_kwargs fits this model."
             )
         return features
 

@@ -16,7 +16,7 @@ from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.image_processor import ImageProcessor
 from rlplug.backends.hf.model_files import text_config
 from rlplug.backends.hf.pretrained import Pretrained
-from rlplug.backends.lora import block_of
+from rlplug.backends.lora import block_of, is_in_tower
 from rlplug.backends.mlx import corrections, lora
 from rlplug.backends.mlx.arrays import Arrays, flat, is_float, read
 from rlplug.backends.mlx.configs import config_for_mlx_lm
@@ -24,7 +24,7 @@ from rlplug.backends.mlx.experts import compute_experts_in_float32, router_parts
 from rlplug.backends.mlx.gradients import use_float32_scores_in_training
 from rlplug.backends.mlx.images import FrozenTower
 from rlplug.backends.mlx.modules import mixed, set_training
-from rlplug.backends.mlx.names import WITH_TEXT_MODEL, Names, in_tower
+from rlplug.backends.mlx.names import WITH_TEXT_MODEL, Names
 from rlplug.backends.mlx.rounding import rounded
 from rlplug.backends.mlx.source import Source
 from rlplug.backends.mlx.towers import load_tower
@@ -205,7 +205,7 @@ def _quantise(model: Any, bits: int) -> None:
     layers = []
     for name, layer in model.named_modules():
         is_linear = hasattr(layer, "to_quantized") and not isinstance(layer, nn.Embedding)
-        if not is_linear or block_of(name) is None or name in in_routers or in_tower(name):
+        if not is_linear or block_of(name) is None or name in in_routers or is_in_tower(name):
             continue
         inputs = layer.weight.shape[-1]
         if inputs % 32:  # MLX quantises in groups of at least 32 inputs.

@@ -28,7 +28,7 @@ class Names:
         if config.get("text_config") or config.get("vision_config"):  # The text model is nested one level deeper.
             body = "model.text_model." if model_type in WITH_TEXT_MODEL else "model.language_model."
         rules = [
-            (r"^tower\.", "model."),  # A vision tower that trains.
+            (r"^tower\.", "model."),  # A vision tower, which the model holds only if it trains.
             (r"^language_model\.model\.", body),  # The blocks and embeddings of a wrapped text model.
             (r"^language_model\.", ""),  # Its `lm_head`.
             (r"\.(switch_mlp|experts\.switch_glu)\b", ".experts"),  # A block's experts. Gemma 4 has the second name.
@@ -42,11 +42,6 @@ class Names:
         for pattern, replacement in self.rules:
             name = re.sub(pattern, replacement, name)
         return name
-
-
-def in_tower(name: str) -> bool:
-    """Whether a weight or a module belongs to a vision tower that trains, which the model holds as `tower`."""
-    return name.startswith("tower.")
 
 
 def within_block(name: str) -> str:

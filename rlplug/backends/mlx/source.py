@@ -12,8 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from rlplug.backends.lora import is_in_tower
 from rlplug.backends.mlx.arrays import Arrays
-from rlplug.backends.mlx.names import Names, in_tower, within_block
+from rlplug.backends.mlx.names import Names, within_block
 from rlplug.runs.safetensors_bytes import stored_tensors
 
 QUANTISATION = re.compile(r"(\.(scales|biases|qzeros|g_idx|weight_shape|(weight|input)_scale\w*)|_proj_scales)$")
@@ -120,7 +121,7 @@ class Rearrangement:
 
 def _dequantised_shapes(folder: Path, weights: Arrays) -> dict[str, tuple[int, ...]]:
     """The names and shapes that the files' tensors would have if they were not quantised."""
-    unpacked = {within_block(name): weight.shape for name, weight in weights.items() if not in_tower(name)}
+    unpacked = {(is_in_tower(name), within_block(name)): weight.shape for name, weight in weights.items()}
     shapes: dict[str, tuple[int, ...]] = {}
     for name, tensor in stored_tensors(folder.glob("model*.safetensors")).items():
         if name.endswith("_proj_blocks"):  # MXFP4, which has two weights in a byte.
@@ -128,7 +129,7 @@ def _dequantised_shapes(folder: Path, weights: Arrays) -> dict[str, tuple[int, .
             shapes[name.removesuffix("_blocks")] = experts, 2 * groups * size, outputs
         elif PACKED.search(name) or tensor.dtype == "U32":
             name = PACKED.sub(".weight", name)
-            shapes[name] = unpacked.get(within_block(name), tensor.shape)
+            shapes[name] = unpacked.get((is_in_tower(name), within_block(name)), tensor.shape)
         elif not QUANTISATION.search(name):
             shapes[name] = tensor.shape
     return shapes
