@@ -21,7 +21,7 @@ nav:
       - docs/coming-from.md
       - docs/data.md
       - docs/conversations.md
-      # - docs/images.md
+      - docs/images.md
       - docs/rewards.md
       - docs/code.md
       - docs/backends.md

@@ -18,6 +18,7 @@ from unittest.mock import patch
 import pytest
 import stand_in_hub
 import tiny
+import vision_families
 import yaml
 from helpers import ROOT, quick_if
 from test_tool_training import family_model
@@ -73,6 +74,15 @@ def belongings(tmp_path_factory):
         patch.chdir(folder)
         rlplug.train(*SMALL, "model.lora.rank=2", run_dir="runs/first")
     return folder
+
+
+def add_vision_belongings(folder, page):
+    vision_families.build("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    vision_families.build("qwen3_vl", folder / "Qwen/Qwen3-VL-4B-Instruct")
+    (row,) = blocks(page, "json")
+    (folder / "pictures.jsonl").write_text(row)
+    (folder / "pictures").mkdir()
+    (folder / "pictures/1.png").write_bytes(vision_families.picture(0).read())
 
 
 def blocks(page, language):
@@ -171,6 +181,8 @@ def test_its_commands_and_code_run(name, trains_all, belongings, tmp_path, monke
     for code in (code for each in PAGES for language in ("python", "yaml") for code in blocks(each, language)):
         if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             (folder / named[1]).write_text(code)
+    if name == "docs/images.md":
+        add_vision_belongings(folder, page)
     last_steps = itertools.count(2)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
