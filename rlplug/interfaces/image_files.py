@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +30,9 @@ EXTENSIONS = {
     "JPEG2000": "jp2",
 }
 """The formats that are read, by PIL's names. PIL has more, and for some of those it runs other programs."""
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+"""Without those that a scan may hold: an escaped 0xff, the restart markers, and padding."""
+_JPEG_END = b"\xff\xd9"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TRANSPOSITIONS = {
     2: "FLIP_LEFT_RIGHT",
@@ -51,8 +55,8 @@ def checked(data: bytes) -> tuple[int, int, str]:
         is_sideways = orientation(picture) >= 5
         if picture.format == "PNG":
             picture.verify()  # Its checksums show damage in a small part of the time that decoding takes.
-        elif picture.draft("L", (1, 1)):  # A JPEG is read to its end at an eighth of its size.
-            picture.load()
+        elif picture.format in ("JPEG", "MPO"):
+            _check_jpeg(data)
         else:
             picture.load()
             width, height = picture.size
@@ -121,6 +125,25 @@ def _check_pixels(picture: PIL.Image.Image) -> None:
         raise RlplugError("The image has no pixels.")
     if picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PNG", "PPM")):  # Theirs have 16 bits.
         raise RlplugError("The image has 32 bits a pixel, so nothing says what is white. Convert it to 8 or 16.")
+
+
+def _check_jpeg(data: bytes) -> None:
+    """Decodes what could fail, at an eighth of its size.
+
+    A decoder accepts any bytes in a scan but a marker. So if the first scan runs to the marker that ends the image,
+    it is left out, and only the tables before it are tried. That spares an ordinary photo most of the time.
+    """
+    import PIL.Image
+
+    file = io.BytesIO(data)
+    PIL.Image.open(file, formats=["JPEG"])  # It reads up to the first scan.
+    scan_start = file.tell()
+    marker = _JPEG_MARKER.search(data, scan_start)
+    if marker and marker[0] == _JPEG_END:
+        data = data[:scan_start] + _JPEG_END
+    picture = _opened(data)
+    picture.draft("L", (1, 1))
+    picture.load()
 
 
 def _too_large(size: str) -> RlplugError:

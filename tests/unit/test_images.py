@@ -97,6 +97,24 @@ def test_a_file_that_is_cut_short_is_refused_at_once(kind, options):
             Image.of(data[:length])
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
+def test_a_damaged_jpeg_is_refused_at_once_if_it_could_not_be_decoded_later(options):
+    whole = saved(noise(1, 48, 48), "JPEG", **options)
+    rng = np.random.default_rng(0)
+    refused = 0
+    for start in rng.integers(0, len(whole), 150):
+        damaged = whole[:start] + bytes(rng.choice([255, *rng.integers(0, 256, 3)], 4).tolist()) + whole[start + 4 :]
+        try:
+            image = Image.of(damaged)
+        except RlplugError:
+            refused += 1
+            continue
+        if image.width * image.height < 100_000:  # Its header may now give any size.
+            image.open()
+    assert 0 < refused < 150
+
+
 def test_what_cannot_be_shown_is_refused():
     flipped = bytearray(saved(noise(2), "PNG"))
     flipped[200] ^= 1

@@ -67,6 +67,7 @@ class ImageProcessor:
         """transformers' processor."""
         self.marker: str = str(self.inner.image_token)
         self._expansions: dict[tuple[int, int], _Expansion] = {}
+        self._announced: dict[tuple[int, int], int] = {}
         self._stand_ins: dict[tuple[int, bool], Image] = {}
 
     def ids(self, image: Image) -> list[int]:
@@ -154,11 +155,14 @@ class ImageProcessor:
         return stand_in, tokens - self._announced_tokens(stand_in)
 
     def _announced_tokens(self, image: Image) -> int:
-        try:
-            announced = self.inner._get_num_multimodal_tokens(image_sizes=[[image.height, image.width]])
-        except ValueError as error:
-            raise _refused(image, error) from error
-        return int(announced.num_image_tokens[0])
+        size = image.width, image.height
+        if size not in self._announced:
+            try:
+                announced = self.inner._get_num_multimodal_tokens(image_sizes=[[image.height, image.width]])
+            except ValueError as error:
+                raise _refused(image, error) from error
+            self._announced[size] = int(announced.num_image_tokens[0])
+        return self._announced[size]
 
     def _expansion(self, image: Image) -> _Expansion:
         import PIL.Image

@@ -7,7 +7,8 @@ base64 only where an image is expected: in an image column, and in a message's i
 import filecmp
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -23,6 +24,7 @@ from rlplug.toolkit import (
     HttpError,
     Row,
     Unavailable,
+    equal_parts,
     image_source,
     in_threads,
     is_conversation,
@@ -88,10 +90,12 @@ class ImageCells:
                 return
             indices = [index for index, row in enumerate(batch) if self._may_have_images(row)]
             if indices:
-                converted = in_threads(self._converted, [batch[index] for index in indices], THREADS)
-                for index, row in zip(indices, converted, strict=True):
-                    batch[index] = row
+                in_threads(partial(self._convert_at, batch), equal_parts(indices, THREADS))
             yield from batch
+
+    def _convert_at(self, rows: list[Row], indices: Sequence[int]) -> None:
+        for index in indices:
+            rows[index] = self._converted(rows[index])
 
     def _keys(self, row: Row) -> tuple[str, ...]:
         return image_columns(tuple(row.columns), self.key, self.skipped)
@@ -208,15 +212,25 @@ class ImageCells:
     def _locate(self, beside: Path | None, reference: str) -> Path:
         """A relative path starts beside the rows' file, or as in other trainers, in the working folder."""
         roots = [self.folder.expanduser()] if self.folder else [root for root in (beside, Path()) if root]
-        spellings = dict.fromkeys([reference, reference.replace("\\", "/")])  # As it is written on Windows.
-        paths = [root.absolute() / os.path.expanduser(each) for each in spellings for root in roots]
-        found = [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
+        for spelling in _spellings(os.path.expanduser(reference)):
+            paths = dict.fromkeys(os.path.join(root, spelling) for root in roots)
+            found = [Path(path).absolute() for path in paths if os.path.isfile(path)]
+            if found:
+                break
         option = f"{self.section}.image_folder"
         if not found:
-            raise RlplugError(f"There is no file {paths[0]!s:.300}. If its path starts elsewhere, set {option}.")
+            expected = (roots[0] / reference).absolute()
+            raise RlplugError(f"There is no file {expected!s:.300}. If its path starts elsewhere, set {option}.")
         if len(found) > 1 and not filecmp.cmp(found[0], found[1], shallow=False):
             raise RlplugError(f"The image may be {found[0]} or {found[1]}. Set {option} to the folder that is meant.")
         return found[0]
+
+
+def _spellings(path: str) -> Iterator[str]:
+    """The path as it is, and as it would be here if it was written on Windows or on a Mac."""
+    yield path
+    for form in ("NFC", "NFD"):
+        yield unicodedata.normalize(form, path.replace("\\", "/"))
 
 
 def _is_list(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -85,6 +86,7 @@ class Table:
         return self._padded[key]
 
 
+@lru_cache(maxsize=4096)  # Each row with images asks for its columns' names.
 def folded(name: str) -> str:
     """A column's name without what people vary: case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", name).casefold() or name

@@ -181,6 +181,11 @@ def test_further_media_is_refused_until_it_is_ignored(read, tmp_path, monkeypatc
     assert task.prompt == user(f"{A}Q") and task.data[name] == (B if name == "mask" else value)
 
 
+def test_a_name_with_an_accent_is_found_in_either_spelling(read, tmp_path):
+    (tmp_path / "caf\u00e9.bmp").write_bytes(FILES[0])
+    assert read([{"question": "Q", "image": "cafe\u0301.bmp"}])[0].prompt == user(f"{A}Q")
+
+
 def test_a_path_that_has_two_meanings_is_refused(read, tmp_path, monkeypatch):
     (tmp_path / "a.bmp").write_bytes(FILES[1])
     monkeypatch.chdir(tmp_path / "pictures")
