@@ -223,6 +223,19 @@ def test_settings_that_mlx_vlm_ignores_are_followed(load, family, tmp_path, monk
 
 
 @pytest.mark.slow
+def test_smolvlm2_is_an_idefics3_by_another_name(load, folder, tmp_path):
+    """It takes Idefics3's processor here, since its own needs num2words."""
+    model = shutil.copytree(folder("idefics3"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"model_type": "smolvlm"}
+    config["vision_config"]["model_type"] = "smolvlm_vision"
+    (model / "config.json").write_text(json.dumps(config))
+    runtime = load(model, TRAINED)
+    runtime.tokenizer.images = load(folder("idefics3")).tokenizer.images
+    assert type(stock_model(model)).__name__.startswith("SmolVLM")
+    assert_as_transformers(runtime, model)
+
+
+@pytest.mark.slow
 def test_qwen2_5_vl_loads_with_the_flat_config_that_it_was_published_with(load, folder, tmp_path):
     model = shutil.copytree(folder("qwen2_5_vl"), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
