@@ -242,12 +242,12 @@ def test_a_placeholder_that_the_policy_samples_is_an_ordinary_token(load, family
     assert update_with(runtime, [Group(TASK, turns)])[1]["grad_norm"] > 0
 
 
-def episodes(runtime):
+def episodes(runtime, texts, new_tokens):
     """Two turns. The second brings another image, after a prefix whose pages are cached."""
     runtime.tokenizer.end_ids = frozenset()
-    prompts, turns = [runtime.tokenizer.encode(chat(text)) for text in PROMPTS[1:] + PROMPTS[2:3]], []
+    prompts, turns = [runtime.tokenizer.encode(chat(text)) for text in texts], []
     for _ in range(2):
-        requests = [Request(TASK, ids, Sampling(24), seed=n) for n, ids in enumerate(prompts)]
+        requests = [Request(TASK, ids, Sampling(new_tokens), seed=n) for n, ids in enumerate(prompts)]
         turns += (replies := network_of(runtime).sample_queue(requests, 6))
         more = [runtime.tokenizer.encode(chat(f"{image}?")) for image in (TALL, WIDE)]
         prompts = [turn.prompt_ids + turn.ids + more[n % 2] for n, turn in enumerate(replies)]
@@ -269,15 +269,19 @@ def test_no_rotary_offset_or_page_goes_stale_over_turns_and_preemption(load, fam
     options = f"backend.compile={mode == 'traced'}", f"backend.sync_every={1 if mode == 'eager' else 8}"
     runtime = load(family, *options, "backend.kv_cache_mb=4")
     network, backend = network_of(runtime), runtime.config.backend
-    expected = episodes(runtime)
+    # The quick case is smaller. In the others, it takes more growth to outrun the pages.
+    size, room = ((PROMPTS[1:] + PROMPTS[2:3], 24), 0) if family == "qwen2_5_vl" else ((PROMPTS * 2, 40), 48)
+    expected = episodes(runtime, *size)
     assert gap(runtime, expected) < 1e-4
     assert network._fast_sampler.mode.captured == (mode == "as_on_cuda")
     assert network._fast_sampler.mode.compiled == (mode == "traced")
 
     # So few pages also evict some from within an image.
     footprint, longest = network.cache_footprint(), max(len(turn.prompt_ids + turn.ids) for turn in expected)
-    backend.kv_cache_mb = (footprint.pages_for(longest) * footprint.page_bytes + 9 * footprint.state_bytes) / 2**20
-    turns = episodes(runtime)
+    backend.kv_cache_mb = (
+        footprint.pages_for(longest + room) * footprint.page_bytes + 9 * footprint.state_bytes
+    ) / 2**20
+    turns = episodes(runtime, *size)
     assert backend.metrics()["sampler/preempted"] > 0
     assert [turn.ids for turn in turns] == [turn.ids for turn in expected] and gap(runtime, turns) < 1e-4
     continued = runtime.sample([turn.continuation(3) for turn in turns[-3:]])
@@ -421,3 +425,17 @@ def test_a_reward_model_refuses_what_it_cannot_see(train, folders, rows_file, tm
         train(
             f"model.name={folders('gemma3')}", f"task.path={rows_file}", "reward=model", f"reward.model.name={folder}"
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_mixture_of_experts_replays_its_routes_after_an_image(start, tmp_path, monkeypatch, options, precision):
+    monkeypatch.setitem(FAMILIES, "qwen3_vl_moe", FAMILIES["qwen3_vl"])
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    folder = vision_families.build("qwen3_vl_moe", tmp_path / "model", **experts)
+    runtime = start(f"model.name={folder}", f"backend.precision={precision}", "model.router_replay=true", *options)
+    if precision == "fp32":
+        assert_scores_as(runtime, stock_model(folder), folder, group(runtime).turns[::2])
+    assert gap(runtime, sampled(runtime)) < (1e-4 if precision == "fp32" else 0.1)
+    assert runtime.config.backend.metrics()["routing/mismatch"] == 0

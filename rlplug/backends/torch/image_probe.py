@@ -4,11 +4,13 @@ The probe takes the run's first image. Both sides get the same features, so it c
 it tests is where they go: embeddings, deepstack, per-layer inputs, rotary positions and the attention mask.
 """
 
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from rlplug.backends.hf.image_processor import ImageProcessor
@@ -41,6 +43,11 @@ def probe_image(
     Sampling is probed if there is a `head`, and training on a prefix tree if `tree`.
     """
     name = model.config.model_type
+    if "mm_encoder_outputs" not in inspect.signature(model.base_model.forward).parameters:
+        raise RlplugError(
+            f"In transformers {transformers.__version__}, {name} does not take an image's features as an input. "
+            "Run pip install --upgrade transformers, or use another model."
+        )
     features = vision.features(image)  # In the run's own precision, since the cache keeps them.
     row = [5, 6, *processor.ids(image), 7, 8, 9]
     # A recomputed norm rounds its output to 16 bits. A block's own `forward` stays, since a hybrid's follows layouts.
