@@ -175,7 +175,7 @@ def test_a_filled_in_reward_and_a_rewards_extra_keys_are_marked(page, visit, pla
         visit("group", run="verl", turn=[0, 1])
         scored, timed_out = page.locator(".episode").all()
         assert said(page)[1::2] == ["yes", "yes"] and len(said(page)) == 4
-        expect(scored.locator(".notes")).to_contain_text(re.compile("note (python/)?response.*well done", re.DOTALL))
+        expect(scored.locator(".notes")).to_contain_text(re.compile("info.(python/)?response.*well done", re.DOTALL))
         expect(scored.locator(".filled-in, .filled")).to_have_count(0)
         expect(timed_out.locator(".filled-in")).to_contain_text("filled in")
         expect(page.locator("#episodes .filled")).to_have_text(["0"])
