@@ -27,7 +27,7 @@ PROMPTS = 16
 GROUP_SIZE = 8
 SLOTS = PROMPTS * GROUP_SIZE
 """The server holds one step's completions at a time."""
-TOKEN_SECONDS = 0.005
+TOKEN_SECONDS = 0.008
 MEAN_LENGTH = 128
 SIGMA = 0.8
 MAX_NEW_TOKENS = 4 * MEAN_LENGTH
@@ -52,7 +52,7 @@ class Tied(rlplug.Reward):
 
 
 def simulate(steps, mode):
-    logging.getLogger("rlplug").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         server = stand_in.overrides(
             folder, token_seconds=TOKEN_SECONDS, slots=SLOTS, mean_length=MEAN_LENGTH, sigma=SIGMA
@@ -61,6 +61,7 @@ def simulate(steps, mode):
         loss.mismatch.mode = "token_truncate"
         result = rlplug.train(
             *server,
+            f"sampler.max_requests={SLOTS + 2 * GROUP_SIZE}",  # Each update sends all that are at the server again.
             *("model=scratch", "model.width=32", "model.layers=1", "model.context=1024", "task=countdown"),
             *("backend=torch", "backend.device=cpu", "backend.precision=fp32"),
             *(f"generator.group_size={GROUP_SIZE}", f"generator.max_new_tokens={MAX_NEW_TOKENS}"),
@@ -83,7 +84,7 @@ def simulate(steps, mode):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     with ProcessPoolExecutor(len(MODES)) as pool:
         results = dict(zip(MODES, pool.map(partial(simulate, parser.parse_args().steps), MODES), strict=True))
     for mode, measured in results.items():

@@ -184,6 +184,7 @@ class Pipeline:
 
     def close(self) -> None:
         self._state.ended.set()
+        self._state.pipeline = None  # A cycle of references would keep the run's weights in memory.
         with self._changed:
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._batch or self._error is not None, SECONDS_TO_UNWIND)

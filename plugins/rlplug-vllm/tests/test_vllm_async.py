@@ -1,16 +1,16 @@
 """Whole runs under `trainer.max_lag`, on the stand-in server."""
 
+import multiprocessing
 import random
-import subprocess
-import sys
 import time
 from collections import Counter
 
 import psutil
 import pytest
 import stand_in
+import tiny
 from helpers import rollouts
-from test_vllm_started import SIZE, has_ended, servers_under, until
+from vllm_helpers import has_ended, servers_under, until
 
 import rlplug
 
@@ -40,7 +40,7 @@ def test_each_token_records_its_version_and_none_is_too_old(toy, tmp_path, every
     result = rlplug.train(*overrides(toy, tmp_path, token_seconds=0.003), run_dir=tmp_path / "run")
     for turn in rollouts(result):
         versions = turn.get("versions", [turn["version"]] * len(turn["ids"]))
-        assert versions == stand_in.version_of(turn["sampler_logprobs"], SIZE)
+        assert versions == stand_in.version_of(turn["sampler_logprobs"], len(tiny.VOCABULARY))
         assert turn["lag"] == turn["step"] - 1 - versions[0] <= 4
     assert any("versions" in turn for turn in rollouts(result))
     assert trained_tasks(result) == every_task_once
@@ -53,22 +53,27 @@ def test_after_a_kill_the_run_finishes_and_each_task_has_trained_once(toy, tmp_p
     rng = random.Random(f"{victim}{seed}")
     run_dir = tmp_path / "run"
     options = [*overrides(toy, tmp_path, token_seconds=0.02), f"run_dir={run_dir}"]
-    trainer = subprocess.Popen([sys.executable, "-m", "rlplug", "train", *options], stdout=subprocess.DEVNULL)
+    context = multiprocessing.get_context("forkserver")  # The ten trainers share one import of torch.
+    context.set_forkserver_preload(["rlplug.backends.torch.engine", "transformers.models.llama.modeling_llama"])
+    trainer = context.Process(target=rlplug.train, args=options)
+    trainer.start()
     try:
         step = rng.randint(1, STEPS - 4)
-        until(lambda: (run_dir / f"rollouts/step-{step:06d}.jsonl").exists() or trainer.poll() is not None)
+        while trainer.is_alive() and not (run_dir / f"rollouts/step-{step:06d}.jsonl").exists():
+            time.sleep(0.05)
         time.sleep(rng.uniform(0, 0.4))  # About a step.
         processes = servers_under(psutil.Process(trainer.pid))
         if victim == "trainer":
             trainer.kill()
-            assert trainer.wait() < 0
+            trainer.join()
+            assert trainer.exitcode < 0
         else:
             _, server, _ = processes
             server.kill()
-            while trainer.poll() is None:
+            while trainer.is_alive():
                 processes += later_servers(trainer)
                 time.sleep(0.2)
-            assert trainer.returncode == 0
+            assert trainer.exitcode == 0
     finally:
         trainer.kill()
 
