@@ -88,14 +88,17 @@ def export(
     adapter: bool = False,
     policy: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    best: bool = False,
 ) -> Path:
     """Writes a run's policy as a Hugging Face folder: merged weights or a PEFT adapter, with a model card.
 
-    By default, `dtype` is the 16-bit type that the run trained in, or else the type that its base model is stored in.
+    It takes the run's last checkpoint, or with `best` its best one. By default, `dtype` is the 16-bit type that the run
+    trained in, or else the type that its base model is stored in.
     """
-    from rlplug.api.exporting import export_run
+    from rlplug.api.exporting import best_checkpoint, export_run
 
-    return export_run(run, Path(out).expanduser(), overrides, adapter, policy, dtype)
+    source = best_checkpoint(run) if best else run
+    return export_run(source, Path(out).expanduser(), overrides, adapter, policy, dtype)
 
 
 def push(

@@ -25,7 +25,9 @@ from rlplug.runs.base_dtype import note_base_dtype
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.run_dirs import is_used
 from rlplug.runs.safetensors_bytes import follow_umask
+from rlplug.toolkit.paths import existing_path
 from rlplug.toolkit.terminal import show_log
+from rlplug.training.best_checkpoint import find_best
 from rlplug.training.checkpoints import load_network, policy_folder, reading, run_of, step_of
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,22 @@ def export_run(
             _remove_origins(draft)
             write_card(exported, draft)
     return out
+
+
+def best_checkpoint(run: str | Path) -> Path:
+    show_log()
+    path = existing_path(run, "RUN")
+    if path.resolve().parent.name == "checkpoints":
+        raise RlplugError(f"{run} is one checkpoint. To export the best one, give the run's folder.")
+    found = find_best(RunFolder(path))
+    if found is None:
+        raise RlplugError(
+            f"{run} has no best checkpoint, since no saved step was scored on a validation set. Test data chooses one "
+            "only if the run has trainer.best_metric. Leave out --best, or give a checkpoint's folder."
+        )
+    checkpoint, best = found
+    logger.info("The best checkpoint is %s.", best)
+    return checkpoint
 
 
 def export_as_base(checkpoint: Path, out: Path, overrides: Sequence[str]) -> None:

@@ -31,7 +31,7 @@ from rlplug.runs.result import Result
 from rlplug.runs.run_dirs import claim, fresh_path, is_used, set_records_aside
 from rlplug.toolkit.paths import cache_folder, nearest_paths
 from rlplug.training import checkpoints, disk
-from rlplug.training.best_checkpoint import BestCheckpoint
+from rlplug.training.best_checkpoint import BestCheckpoint, find_best
 from rlplug.training.checkpoints import PendingStep
 from rlplug.training.data import HOW_TO_EVALUATE
 from rlplug.training.parents import find_parent, refuse_inside, remove_copy
@@ -100,8 +100,15 @@ def _run_on_main_rank(config: Config, wait: bool) -> Result:
         else:
             _start(config, folder)
         path = run_dir if run_dir.absolute() == folder.path else folder.path
+        _show_best(folder)
         logger.info("The run is in %s.", path)
         return Result(path, folder.metrics())
+
+
+def _show_best(folder: RunFolder) -> None:
+    found = find_best(folder)
+    if found:
+        logger.info("The best checkpoint is %s. `rlplug export --best` takes that one.", found[1])
 
 
 def _asks_for_more(trainer: Trainer, folder: RunFolder) -> bool:

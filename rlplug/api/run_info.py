@@ -10,6 +10,7 @@ from rlplug.config.values import describe
 from rlplug.interfaces.component import Component
 from rlplug.interfaces.settings import Config
 from rlplug.runs.component_state import hash_state
+from rlplug.training.best_checkpoint import BestCheckpoint
 from rlplug.training.checkpoints import component_states
 
 
@@ -28,6 +29,7 @@ def run_info(parts: Assembly) -> dict[str, Any]:
         **environment(config.backend.hardware()),
         "data": parts.data.summary() | {"benchmarks": benchmarks},
         "split": "hash",
+        "validation_prefixes": list(BestCheckpoint.of(config, parts.data).prefixes),
         "may_change": config.may_change(),
         "packages_of": packages_of(config.parts()),
         "memory_plan": parts.memory_plan,

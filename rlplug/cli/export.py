@@ -9,6 +9,7 @@ from rlplug.toolkit.terminal import say
 
 EXAMPLES = """examples:
   rlplug export runs/first merged
+  rlplug export runs/first best --best
   rlplug export runs/first adapter --adapter --push USER/NAME
   rlplug export merged --push USER/NAME --public    # an export that is written already
 """
@@ -37,6 +38,7 @@ def _export(options: argparse.Namespace) -> Path:
         adapter=options.adapter,
         policy=options.policy,
         dtype=options.dtype,
+        best=options.best,
     )
     say(f"Wrote {folder}.")
     return folder
@@ -49,9 +51,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints; without OUT, an export")
+    parser.add_argument("run", metavar="RUN", help="a run or a checkpoint; with --push and no OUT, an earlier export")
     parser.add_argument("out", nargs="?", metavar="OUT", help="a new or empty folder")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[], help="such as backend=mlx")
+    parser.add_argument("--best", action="store_true", help="take the run's best checkpoint, and not its last")
     parser.add_argument("--adapter", action="store_true", help="write the adapter alone")
     parser.add_argument("--policy", help="which policy, if the run has several")
     parser.add_argument(
@@ -68,6 +71,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(arguments)
     if options.push is None and (options.public or options.replace):
         parser.error("--public and --replace need --push REPO")
-    if options.out is None and (options.push is None or options.adapter or options.policy or options.dtype):
+    shapes_export = options.best or options.adapter or options.policy or options.dtype
+    if options.out is None and (options.push is None or shapes_export):
         parser.error("give OUT, the folder to write the export to")
     return options

@@ -18,7 +18,6 @@ from rlplug.config.stored import value_at
 from rlplug.interfaces.benchmarks import Benchmark
 from rlplug.interfaces.keys import TYPE, flatten, within
 from rlplug.interfaces.settings import EVAL_SAMPLING, HELD_OUT
-from rlplug.interfaces.types import DEFAULT_PASS_REWARD
 from rlplug.runs.changes import last_evaluated
 from rlplug.runs.evaluation_folder import TRAINED_WITH
 from rlplug.toolkit.standard_errors import STDERR
@@ -305,7 +304,7 @@ def _sampled_conditions(run: Run, set_name: str, name: str) -> _Conditions:
     # As in `Config.rewards_of`, from the most specific place.
     places = [f"eval.sets.{set_name}", f"eval.tasks.{set_name}", "eval", "task", ""]
     fix = "Train both with one eval.reward, or compare a reward that they share: --metric eval/reward/NAME/mean."
-    ignores_form = name.startswith("pass@") and pass_reward == DEFAULT_PASS_REWARD
+    ignores_form = name.startswith("pass@") and pass_reward is None
     return conditions | _reward_conditions(run, places, name, fix, ignores_form)
 
 

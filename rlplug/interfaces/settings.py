@@ -94,7 +94,7 @@ class Trainer(AdamW):
     min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
     """The fraction of `lr` that the schedule decays to."""
     eval_every: int = option(10, at_least=0)
-    """Steps between evaluations. The run also evaluates at step 0 and at the end. 0 turns all off."""
+    """Steps between evaluations. The run also evaluates at step 0 and at the end. With 0, it never evaluates."""
     checkpoint_every: int = option(10, at_least=0)
     """Steps between checkpoints. The last step is saved too. At 0, only a signal or an error saves one."""
     keep_checkpoints: int = option(2, at_least=1)
@@ -102,9 +102,10 @@ class Trainer(AdamW):
     keep_optimizer: Literal["all", "latest"] = "all"
     """Which checkpoints keep the optimiser's state. It is two thirds of their size, and only resuming needs it."""
     best_metric: str | None = None
-    """The evaluation metric whose best checkpoint is kept too, such as `eval/NAME/reward`.
+    """The evaluation metric that chooses the best checkpoint, such as `eval/NAME/reward`.
 
-    By default it is the reward, or else the loss, on the training task's held-out part. `eval.tasks` never choose.
+    By default it is the reward, or else the loss, on the training task's held-out part. Only steps that are both
+    evaluated and saved compete.
     """
     best_mode: Literal["min", "max"] | None = None
     """Whether the lowest or the highest `best_metric` is best. By default, the lowest for a loss or a perplexity."""
@@ -185,9 +186,10 @@ class Eval:
     """By default, the generator's."""
     limit: int = option(128, at_least=0)
     """Tasks from each set. 0 takes all, and is the default with named sets and for a model in `rlplug eval`."""
-    pass_reward: float = 1.0
-    """Set it to a value other than 1 to count an episode as correct in pass@k when its total reward reaches that value.
-    At 1, the reward that checks answers decides. A reward of your own that sets `Turn.correct` always decides.
+    pass_reward: float | None = None
+    """If it is set, pass@k counts an episode as correct when its total reward reaches this value.
+
+    By default, the reward that checks the answer decides.
     """
     subset: Literal["random", "first"] = "random"
     """Which tasks `limit` keeps. The random ones follow the set's own seed, and not the run's."""

@@ -28,7 +28,8 @@ PerTurn: TypeAlias = Mapping["Turn", float | Floats]
 """For each turn, one number, or an array with a number for each token of its completion."""
 
 DEFAULT_POLICY = "default"
-DEFAULT_PASS_REWARD = 1.0
+FULL_MARKS = 1.0
+"""The score that counts as correct where no reward says whether the answer is right."""
 
 
 class FunctionCall(TypedDict):
@@ -233,12 +234,9 @@ class Turn(Request):
 
     # A reward may set these, to say more than its score does.
     correct: bool | None = None
-    """Whether the answer is right. If it is set, pass@k uses it in place of the total reward."""
+    """Whether the answer is right. pass@k counts this, unless `eval.pass_reward` is set."""
     correct_by_answer: bool = False
-    """Whether `correct` only says that the answer matches the gold one, whatever else the rewards ask for.
-
-    If the user sets `eval.pass_reward`, pass@k ignores such a `correct` and uses the return.
-    """
+    """Whether `correct` only compares the answer with the gold one, so that another such reward may still accept it."""
     reward_failed: bool = False
     """The reward applies but could not score, as when the task has no tests. The turn's episodes are then unscored.
 
@@ -377,24 +375,26 @@ class Group:
             returns.append(np.nan if failed or not sums else sum(sums))
         return np.array(returns, np.float64)
 
-    def passed(self, pass_reward: float, without: Mapping[str, float] | None = None) -> list[bool]:
-        """Whether each episode counts as correct for pass@k.
+    def passed(self, pass_reward: float | None = None, without: Mapping[str, float] | None = None) -> list[bool]:
+        """Whether each episode counts as correct: its return reaches `pass_reward`, and no turn of it is at fault.
 
-        The episode's last `Turn.correct` decides. Without one, its return must reach `pass_reward`. `without` maps the
-        names of rewards that do not count towards that, such as a format reward, to their weights.
+        Without `pass_reward`, the episode's last `Turn.correct` decides, or else a return of 1. `without` maps the
+        names of rewards that do not count towards the return, such as a format reward, to their weights.
         """
         excluded: float | Floats = 0.0
         if without:
             for name, weight in without.items():
                 excluded = excluded + weight * np.nan_to_num(self.returns(name))
-        reached = self.returns() - excluded >= pass_reward - 1e-6
+        threshold = FULL_MARKS if pass_reward is None else pass_reward
+        reached = self.returns() - excluded >= threshold - 1e-6
 
         passed = []
         for episode, has_reached in zip(self.episodes(), reached, strict=True):
-            judged = [turn for turn in episode if turn.correct is not None]
-            if pass_reward != DEFAULT_PASS_REWARD:  # The user asks for more than a matching answer.
-                judged = [turn for turn in judged if not turn.correct_by_answer]
-            passed.append(bool(judged[-1].correct if judged else has_reached))
+            verdicts = [turn.correct for turn in episode if turn.correct is not None]
+            if pass_reward is None and verdicts:
+                passed.append(bool(verdicts[-1]))
+            else:
+                passed.append(bool(has_reached) and not any(turn.at_fault for turn in episode))
         return passed
 
     def credit(self, values: Sequence[float] | Floats) -> dict[Turn, float]:

@@ -8,6 +8,7 @@ The stored files are left as they are. A resumed run adds files of today's forma
 | 2 | 2f0e424 | `run.json` has `sources`. Towers are not loaded, and LoRA adapts experts |
 | 3 | 41c6e63 | Tasks are in `tasks.jsonl`, and not in each line of a rollout |
 | 4 | | The `REMOVED_OPTIONS` are gone. A checkpoint states its own format. Rows are held out by a hash |
+| | | `eval.pass_reward` is null by default, and 1 is a threshold. `run.json` has `validation_prefixes` |
 
 A *tower* is a multimodal model's encoder for images or audio. A *router* chooses the experts in a mixture of experts.
 """
@@ -28,6 +29,7 @@ from safetensors.numpy import load_file, save_file
 from rlplug.interfaces.methods import Split
 from rlplug.interfaces.networks import Tokenizer
 from rlplug.interfaces.seeding import derive
+from rlplug.interfaces.settings import Eval
 from rlplug.interfaces.types import Floats, Prompt, Task
 from rlplug.runs.safetensors_bytes import copy_tensors, read_metadata, stored_tensors
 
@@ -59,6 +61,7 @@ def upgrade_info(info: dict[str, Any]) -> dict[str, Any]:
     info.setdefault("accepted_changes", [])
     info.setdefault("changes", [])
     info.setdefault("split", "permutation" if info["format"] < 4 else "hash")
+    info.setdefault("validation_prefixes", ["eval/"])  # Earlier, all evaluation sets chose the best checkpoint.
     return info
 
 
@@ -135,7 +138,19 @@ def upgrade_options(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     # declares the code thread-safe, which such a run never claimed, so it is turned off.
     if "lockstep" in stored and _is_removed(cls, "lockstep") and "threads" in options:
         options["threads"] = False
+    if cls is Eval and "top_p" not in stored:  # Before format 4.
+        return _without_default_pass_reward(options)
     return options
+
+
+def _without_default_pass_reward(section: dict[str, Any]) -> dict[str, Any]:
+    """`eval.pass_reward=1` meant that the option was not set. Under another value, a set's own 1 stays a threshold."""
+    if section.get("pass_reward") != 1:
+        return section
+    sets = {}
+    for name, own in section.get("sets", {}).items():
+        sets[name] = own | {"pass_reward": None} if own.get("pass_reward") == 1 else own
+    return section | {"pass_reward": None, "sets": sets}
 
 
 def lost_options(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rlplug.interfaces.component import blame
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.methods import Loss, Reward
 from rlplug.interfaces.settings import HELD_OUT, Eval
-from rlplug.interfaces.types import DEFAULT_PASS_REWARD, Group, Prepared, Task, Turn, turns_of
+from rlplug.interfaces.types import FULL_MARKS, Group, Prepared, Task, Turn, turns_of
 from rlplug.runs.records import before_rewards
 from rlplug.toolkit.standard_errors import STDERR, mean_with_stderr, pass_rates, stderr_of_ratio
 from rlplug.training.metrics import Metrics
@@ -31,7 +31,7 @@ TRAINING_ONLY_METRICS = ("ratio", "logprob_gap", "mismatch_weight")
 """The loss's metrics that `eval.loss` leaves out. They describe an update, and evaluation takes none."""
 NO_PASS_RATES = (
     "The set '%s' has no pass@k, since a weighted sum of rewards does not say whether an answer is right. "
-    "To get it, set eval.pass_reward, or make the reward that checks answers eval.reward."
+    "To get it, set eval.pass_reward to the total that counts as correct."
 )
 
 
@@ -187,9 +187,9 @@ def set_statistics(
     return statistics | pass_rates(passed)
 
 
-def _passed(group: Group, rewards: Mapping[str, Reward], pass_reward: float) -> list[bool] | None:
+def _passed(group: Group, rewards: Mapping[str, Reward], pass_reward: float | None) -> list[bool] | None:
     """Whether each episode is right, or None if that is in doubt for one of them."""
-    if pass_reward != DEFAULT_PASS_REWARD:  # The user has said which return is a pass.
+    if pass_reward is not None:
         return group.passed(pass_reward)
     passed = []
     for episode in group.episodes():
@@ -218,7 +218,7 @@ def _has_full_marks(episode: Sequence[Turn], rewards: Mapping[str, Reward]) -> b
     (name,) = deciding
     scores = [turn.rewards.get(name) for turn in episode]
     total = float(sum(np.sum(score) for score in scores if score is not None))
-    threshold = DEFAULT_PASS_REWARD - 1e-6
+    threshold = FULL_MARKS - 1e-6
     if (total >= threshold) != (total * by_name[name].weight >= threshold):
         return None
     return total >= threshold

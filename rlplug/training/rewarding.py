@@ -233,7 +233,7 @@ def _write_total(turn: Turn, total: RewardOutcome) -> None:
     if total.status is RewardStatus.AT_FAULT:
         turn.at_fault = True
         turn.correct = False
-        turn.correct_by_answer = False  # So that `correct` holds under any `eval.pass_reward`.
+        turn.correct_by_answer = False
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,8 @@ class Saver:
         saved = checkpoints.checkpoints(self._folder.path)
         keep = self._trainer.keep_checkpoints
         if len(saved) > keep:
-            best = self._best.steps(self._folder.metrics(), saved, self._folder.info())
-            checkpoints.prune(self._folder, keep, best)
+            found = self._best.of_stretches(self._folder.metrics(), saved, self._folder.info())
+            checkpoints.prune(self._folder, keep, [best.step for best in found])
         if self._trainer.keep_optimizer == "latest":
             checkpoints.drop_older_moments(self._folder.path)
 

@@ -21,8 +21,10 @@ from safetensors.numpy import load_file
 
 import rlplug
 from rlplug import RlplugError, toolkit
+from rlplug.config.values import describe
 from rlplug.runs.folder import RunFolder
 from rlplug.runs.migrations import FORMAT, changed_prompts
+from rlplug.training.best_checkpoint import find_best
 from rlplug.training.checkpoints import checkpoints
 
 STORED = ROOT / "tests/stored"
@@ -181,6 +183,20 @@ def test_options_that_are_gone_are_named_and_dropped(opened, caplog):
     config = rlplug.configure(run_dir=name, resume=True)
     assert "generator.lockstep=True" in caplog.text and "layout_version" not in caplog.text
     assert not hasattr(config.eval, "count_unscored") and not config.generator.threads
+
+
+def test_a_pass_reward_of_1_is_a_threshold_only_in_a_new_run(opened):
+    name = opened("format-3/torch-dialogue-lora")
+    assert rlplug.configure(run_dir=name, resume=True).eval.pass_reward is None
+    again = f"experiment={name}/config.yaml", "run_dir=new"
+    assert rlplug.configure(*again).eval.pass_reward is None
+    Path(name, "config.yaml").write_text(yaml.safe_dump(describe(rlplug.configure(*again, "eval.pass_reward=1"))))
+    assert rlplug.configure(*again).eval.pass_reward == 1
+
+
+def test_an_earlier_run_has_a_best_checkpoint(opened):
+    checkpoint, best = find_best(RunFolder(Path(opened("format-1/torch-ppo"))))
+    assert checkpoint.name == "step-000002" and best.metrics == ["eval/reward"]
 
 
 def test_runs_that_differ_in_an_option_that_is_gone_stay_apart(opened):

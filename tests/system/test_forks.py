@@ -16,8 +16,10 @@ from safetensors.numpy import load_file
 import rlplug
 from rlplug import RlplugError
 from rlplug.runs.component_state import read_state
+from rlplug.runs.folder import RunFolder
 from rlplug.runs.records import read_records, recorded_files
 from rlplug.runs.task_file import TaskFile
+from rlplug.training.best_checkpoint import find_best
 from rlplug.training.checkpoints import checkpoints
 
 KEEP_ALL = "trainer.checkpoint_every=1", "trainer.keep_checkpoints=9"
@@ -315,6 +317,7 @@ def test_the_best_checkpoint_is_never_chosen_across_measures(train, change, kept
     first = train(*options, "trainer.prompts_per_step=1", "eval.reward.mine=test_forks:ByStep")
     rlplug.train(change, "trainer.steps=5", run_dir=first.run_dir, resume=True)
     assert list(checkpoints(first.run_dir)) == kept
+    assert find_best(RunFolder(first.run_dir))[1].step == kept[-2]
 
 
 @pytest.mark.slow

@@ -239,7 +239,7 @@ def test_verls_accuracy_decides_pass_at_k(function):
     turns = [reply("4", "4"), reply("5", "4")]
     with reward_runtime(*function(code, "verl")) as runtime:
         runtime.config.reward["python"].score_batch(turns, runtime)
-    assert Group(turns[0].task, turns).passed(1.0) == [True, False]
+    assert Group(turns[0].task, turns).passed() == [True, False]
 
 
 def test_a_functions_metrics_and_notes_cannot_spoil_the_runs_own(train, function):

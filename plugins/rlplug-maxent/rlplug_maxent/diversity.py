@@ -8,7 +8,7 @@ from rlplug import Group, RlplugError
 from rlplug_maxent.answers import answering_turn, canonical, gold_answers, last_line, marked_answer
 
 
-def diversity(group: Group, pass_reward: float) -> dict[str, float]:
+def diversity(group: Group, pass_reward: float | None) -> dict[str, float]:
     """distinct@k is the expected number of different right answers among k of the group's episodes.
 
     As for pass@k, an answer that c of n episodes give is among k of them with probability 1 - C(n - c, k) / C(n, k).

@@ -58,7 +58,7 @@ def test_the_shaped_reward(text, score, correct):
     turn = make_turn(text=text)
     turn.reward = PureAccuracy().score(turn)
     assert turn.reward == pytest.approx(score)
-    assert pass_rates([(turn.task.id, Group(turn.task, [turn]).passed(1.0))]) == {"pass@1": correct}
+    assert pass_rates([(turn.task.id, Group(turn.task, [turn]).passed())]) == {"pass@1": correct}
 
 
 def test_the_boxed_reward_and_gold_alternatives():
@@ -74,18 +74,18 @@ def test_the_boxed_reward_and_gold_alternatives():
 def test_distinct_at_k_is_the_mean_over_all_subsets():
     replies = [(r"\boxed{3.0}", 1), ("so\n3", 1), ("<answer>4</answer>", 1), ("5", 0), ("6", None), ("7", 1)]
     group = Group(Task("t", "p", data={"valid_answers": "6"}), [make_turn(text=t, reward=r) for t, r in replies])
-    metrics = diversity(group, 1.0)
+    metrics = diversity(group, None)
     for k in (1, 2, 4, 6):
         expected = np.mean([len(set(chosen) - {0}) for chosen in combinations([3, 3, 4, 0, 0, 7], k)])
         assert (metrics[f"distinct@{k}"], metrics[f"coverage@{k}"]) == pytest.approx((expected, expected / 6))
     group.task.data["valid_answers"] = "many"
     with pytest.raises(RlplugError, match="'many' as valid_answers"):
-        diversity(group, 1.0)
+        diversity(group, None)
 
 
 def test_phrasings_of_the_one_right_answer_are_not_distinct():
     turns = [make_turn(text=text, reward=1) for text in ("7", "The answer is 7", r"\boxed{7}", "3 + 4 = 7")]
-    assert diversity(Group(Task("t", "p", "7"), turns), 1.0)["distinct@4"] == 1
+    assert diversity(Group(Task("t", "p", "7"), turns), None)["distinct@4"] == 1
 
 
 def test_an_evaluation_logs_it(train, toy_file):

@@ -112,7 +112,7 @@ class Scorer(Reward):
                 counter = "timeouts" if failure == "timeout" else "errors"
                 runtime.count(f"reward/{self.label}/{counter}")
             turn.correct = score >= 1
-            # The verdict is the library's, and no mere match of texts. So `eval.pass_reward` must not overrule it.
+            # The verdict is the library's, and no mere match of texts. So `exact` and `math` must not overrule it.
             turn.correct_by_answer = False
             scores[turn] = score if self.partial or math.isnan(score) else float(score >= 1)
         return [scores.get(turn) for turn in turns]

@@ -159,7 +159,7 @@ class Code(Reward):
                 turn.reward_failed = True  # The task or the machine is the cause, and not the program.
             else:
                 turn.correct = grade.score == 1
-                turn.correct_by_answer = False  # Tests decide, so pass@k counts this under any `pass_reward`.
+                turn.correct_by_answer = False  # Tests decide, and a matching answer cannot overrule them.
         return [None if task_id in left_out else grades[task_id, program].score for task_id, program in jobs]
 
     def grade(self, program: str | None, cases: Sequence[Case]) -> ProgramGrade:

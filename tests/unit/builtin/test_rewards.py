@@ -130,7 +130,8 @@ def test_a_completion_that_breaks_a_reward_gets_0_or_its_groups_lowest_and_an_ou
     turns = [make_turn([5, 6], text=text, task=Task(name, "")) for name, texts in groups.items() for text in texts]
     assert rewarded(turns) == [3, -2, -2, None, -2, 5, 7, None, None]
     assert turns[1].token_rewards.tolist() == [0, -2] and turns[1].rewards == {"brittle": -2}
-    assert Group(turns[4].task, turns[4:7]).passed(1.0) == [False, True, True]
+    for threshold in (None, -9):
+        assert Group(turns[4].task, turns[4:7]).passed(threshold) == [False, True, True]
 
 
 @pytest.mark.parametrize(("peers", "expected"), [(["1", "1"], -1), (["1", "0"], 0), (["1", "-0.5"], -0.5)])
@@ -187,14 +188,15 @@ WRONG, RIGHT, UNTIDY = "<think></think><answer>5</answer>", "<think></think><ans
 @pytest.mark.parametrize(
     ("overrides", "pass_reward", "expected"),
     [
-        (["reward=[exact,format]"], 1, [False, True, True]),
-        (["reward=[format,exact]", "reward.exact.weight=0.1", "reward.format.weight=0.1"], 1, [False, True, True]),
+        (["reward=[exact,format]"], None, [False, True, True]),
+        (["reward=[exact,format]"], 1, [True, True, True]),
+        (["reward=[format,exact]", "reward.exact.weight=0.1", "reward.format.weight=0.1"], None, [False, True, True]),
         (["reward=[exact,format]"], 2, [False, True, False]),
-        (["reward=[exact,format]", "reward.exact.verifiers=[format]"], 1, [False, True, False]),
-        (["reward=format"], 1, [True, True, False]),
+        (["reward=[exact,format]", "reward.exact.verifiers=[format]"], None, [False, True, False]),
+        (["reward=format"], None, [True, True, False]),
     ],
 )
-def test_pass_at_k_goes_by_the_answer_unless_the_run_asks_for_more(overrides, pass_reward, expected):
+def test_pass_at_k_goes_by_the_answer_unless_a_threshold_is_set(overrides, pass_reward, expected):
     turns = [reply(text, "4") for text in (WRONG, RIGHT, UNTIDY)]
     with reward_runtime(*overrides) as runtime:
         reward_turns(turns, runtime.config.reward, runtime)

@@ -10,6 +10,7 @@ from scipy.stats import sem
 
 import rlplug
 from rlplug import RlplugError
+from rlplug.cli import main
 from rlplug.interfaces.settings import Eval
 from rlplug.toolkit import mean_with_stderr
 from rlplug.training.checkpoints import checkpoints
@@ -80,6 +81,14 @@ def test_pass_at_k_is_given_only_where_one_score_settles_it(scores, weights, pas
     group.turns[0].rewards = scores
     rewards = {name: rlplug.Reward(weight=weight) for name, weight in weights.items()}
     assert set_statistics([group], Eval(), rewards_of=lambda task: rewards).get("pass@1") == passes
+
+
+@pytest.mark.parametrize(("threshold", "passes"), [(None, 0), (1, 1), (1.5, 0.5), (3, 0)])
+def test_a_threshold_alone_decides_what_passes(threshold, passes):
+    group = make_group([1, 2])
+    for turn in group.turns:
+        turn.correct = False
+    assert set_statistics([group], Eval(pass_reward=threshold), rewards_of=lambda task: {})["pass@1"] == passes
 
 
 def test_a_failure_that_is_not_the_completions_is_no_score():
@@ -274,8 +283,32 @@ def test_a_test_split_is_a_benchmark(toy, toy_file, tmp_path, split, kept):
     options = f"task.path={data}", f"task.eval_split={split}", "generator.max_new_tokens=1"
     rlplug.train(*toy, *saving, *options, reward=ByStep(), run_dir=tmp_path / "run")
     assert list(checkpoints(tmp_path / "run")) == kept
+    if split == "test":
+        with pytest.raises(RlplugError, match="no best checkpoint"):
+            rlplug.export(tmp_path / "run", tmp_path / "out", best=True)
     assert rlplug.component("task", "gsm8k").holds_out_test_split()
     assert not rlplug.component("task", "gsm8k", path=toy_file).holds_out_test_split()
+
+
+@pytest.mark.parametrize(
+    ("options", "best"),
+    [
+        ([], "step 4, with eval/reward -1.000"),
+        (["trainer.best_metric=eval/reward", "trainer.best_mode=min"], "step 2, with eval/reward -9.000"),
+    ],
+)
+def test_the_best_saved_step_is_named_and_exported(train, tmp_path, caplog, options, best):
+    def peaks_between_checkpoints(completions, trainer_state):
+        return [[0, 0, -9, 7, -1, -2][trainer_state.global_step]] * len(completions)
+
+    caplog.set_level("INFO", "rlplug")
+    saving = "trainer.steps=5", "trainer.eval_every=1", "trainer.checkpoint_every=2", "eval.limit=1"
+    run = train(*saving, *options, "trainer.prompts_per_step=1", eval={"reward": peaks_between_checkpoints}).run_dir
+    assert f"The best checkpoint is {best}." in caplog.text
+    assert main(["export", str(run), str(tmp_path / "out"), "--best"]) == 0
+    assert f"Exporting step-00000{best[5]} " in caplog.text
+    with pytest.raises(RlplugError, match="is one checkpoint"):
+        rlplug.export(checkpoints(run)[5], tmp_path / "other", best=True)
 
 
 def test_a_best_metric_that_is_never_logged_is_refused_before_training(train, tmp_path):
