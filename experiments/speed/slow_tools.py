@@ -51,7 +51,7 @@ def main() -> None:
 
     tools = {"type": "tools", "max_turns": TURNS + 1}
     cases = {
-        "tools, a plain function": ("nap", tools | {"functions": [f"{__file__}:nap"]}),
+        "tools, in threads": ("nap", tools | {"functions": [f"{__file__}:nap"], "threads": True}),
         "tools, an async function": ("nap_awaited", tools | {"functions": [f"{__file__}:nap_awaited"]}),
         "an agent on the openai client": ("nap", {"type": "agent", "function": f"{__file__}:agent"}),
     }

@@ -36,7 +36,7 @@ class RewardModel(Reward):
     batch_size: int = option(8, at_least=1)
     trust_remote_code: bool = False
     on_failure: Literal["lowest", "unscored"] = "lowest"
-    """What a completion gets that is too long for the model: the last rank in its group, or no score."""
+    """If a completion is too long for the model, whether it ranks last in its group or gets no score."""
 
     def check(self, config: Config) -> None:
         require(self.config_key, "torch", "torch")  # The pip extra, and then the module.

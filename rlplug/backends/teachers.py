@@ -111,7 +111,7 @@ class SelfTeacher(Teacher):
     The moving average is a further copy of the trained weights, in memory and in each checkpoint.
     """
     rate: float = option(0.05, above=0, at_most=1)
-    """Under "ema", the share of the way to the policy that the teacher moves after each optimiser step."""
+    """With "ema", the teacher becomes (1 - rate) * teacher + rate * policy after each optimiser step."""
 
     def needs(self) -> Needs:
         return Needs(frozen_copies=1 if self.weights == "ema" else 0)

@@ -57,9 +57,9 @@ class Coarse(Local):
     """
 
     bits: int | None = option(None, at_least=2, at_most=16)
-    """Rounds each row of the copy's matrices to signed integers of so many bits, as INT8 inference does. On torch."""
+    """Rounds each row of the copy's matrices to signed integers of this many bits, as INT8 inference does. On torch."""
     every: int = option(1, at_least=1)
-    """The copy takes the policy's weights once in so many steps."""
+    """The number of steps between refreshes of the copy's weights."""
 
     def needs(self) -> Needs:
         return Needs(frozen_copies=1, backend="torch" if self.bits else None)

@@ -141,7 +141,7 @@ class Reward(Component):
     weight: float = option(1.0, finite=True)
     """The factor on this reward in a turn's total."""
     verifiers: dict[str, Reward] = field(default_factory=dict)
-    """Other rewards that gate this one. If any scores a turn below 1, the turn gets `verifier_penalty` instead."""
+    """Rewards that must pass first. If any gives a turn less than 1, this reward gives it `verifier_penalty`."""
     verifier_penalty: float = option(0.0, finite=True)
     """What a turn gets from this reward when one of `verifiers` rejects it."""
 
@@ -209,7 +209,7 @@ class Advantage(Component):
 
 @dataclass(kw_only=True)
 class Loss(Component, ABC):
-    """Gives each token a term to minimise. Define `compute`. The core applies the options below to any loss."""
+    """Gives each token a term to minimise. Define `compute`. Every loss has the options below."""
 
     kind = "loss"
     vanishes: ClassVar[bool] = False
@@ -295,7 +295,7 @@ class TaskSource(Component, ABC):
     """The options that it copies from the training source when it is one of `eval.tasks`, unless they are set."""
 
     seed: int = option(0, at_least=0)
-    """Decides the held-out split. The order of the training tasks follows it and the run's own seed."""
+    """Seeds the held-out split. Together with the run's `seed`, it also shuffles the training tasks."""
     shuffle: bool = True
     """Whether each epoch draws the tasks in a new random order."""
     max_prompt_tokens: int | None = option(None, at_least=1)

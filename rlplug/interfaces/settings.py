@@ -77,16 +77,17 @@ class Trainer(AdamW):
     max_tokens: int | None = option(None, at_least=1)
     """The size of a micro-batch in tokens, prompts included. It never changes the gradient.
 
-    By default, `Model.plan_memory` chooses one that fits the device. A completion's limit is
-    `generator.max_new_tokens`.
+    By default, the run
+    chooses one that fits the device. To limit a completion's length, use `generator.max_new_tokens`.
     """
     max_lag: int = option(0, at_least=0)
-    """Above 0, sampling goes on during updates, and no token trains more than so many updates after it was sampled.
+    """Above 0, training is asynchronous: sampling goes on during updates.
 
-    Such a run cannot be repeated bit for bit.
+    This is the most updates that may pass between sampling a token and training on it. Such a run cannot be repeated
+    bit for bit.
     """
     overlap: bool = False
-    """Samples exactly one step ahead, so that a run repeats bit for bit. `max_lag` takes precedence."""
+    """Samples the next step during this step's update, and still repeats bit for bit. `max_lag` overrides it."""
     warmup_steps: int = option(0, at_least=0)
     """The learning rate rises linearly over this many steps."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -110,7 +111,7 @@ class Trainer(AdamW):
     best_mode: Literal["min", "max"] | None = None
     """Whether the lowest or the highest `best_metric` is best. By default, the lowest for a loss or a perplexity."""
     max_logprob_gap: float = option(0.1, above=0)
-    """The mean difference between the sampler's log-probs and the trainer's above which the run stops.
+    """The run stops if the sampler's log-probs differ from the trainer's by more than this on average.
 
     If `loss.mismatch` corrects for the difference, it only warns.
     """
@@ -173,7 +174,7 @@ class Eval:
     Each is logged under `eval/NAME/`, and `eval/reward` is their mean. A `file` set uses all its rows.
     """
     reward: dict[str, Reward] = field(default_factory=dict)
-    """By default, the training rewards."""
+    """The rewards that score the evaluation. By default, the training rewards."""
     samples: int = option(1, at_least=1)
     """Episodes for each task."""
     temperature: float | None = option(None, at_least=0, finite=True)
@@ -185,7 +186,7 @@ class Eval:
     top_k: int | None = option(None, at_least=0)
     """By default, the generator's."""
     limit: int = option(128, at_least=0)
-    """Tasks from each set. 0 takes all, and is the default with named sets and for a model in `rlplug eval`."""
+    """Tasks per set. 0 takes all, and is the default for `eval.tasks` and `rlplug eval model.name=M`."""
     pass_reward: float | None = None
     """If it is set, pass@k counts an episode as correct when its total reward reaches this value.
 
@@ -194,7 +195,7 @@ class Eval:
     subset: Literal["random", "first"] = "random"
     """Which tasks `limit` keeps. The random ones follow the set's own seed, and not the run's."""
     inherit: bool = True
-    """Whether named sets take the training task's system prompt and template, where they are given none."""
+    """Whether a named set without its own system prompt or template takes the training task's."""
     sets: dict[str, EvalSet] = field(default_factory=dict)
     """Options for single sets, by the sets' names.
 
@@ -241,11 +242,11 @@ class Config:
     resume: bool = False
     """Continues the run in `run_dir` from its last checkpoint, with its stored config."""
     fork: Path | None = None
-    """Another run's checkpoint to go on from, with that run's config under the command's."""
+    """Another run or checkpoint to continue from in a new folder. Its config applies, unless you override it."""
     algorithm: str | None = None
     """The preset (a YAML file of settings) of a method, such as `grpo`."""
     experiment: str | None = None
-    """Presets that override the algorithm's, such as with a model and a task. Several are joined by commas."""
+    """Presets or YAML files whose settings override the algorithm's. Several are joined by commas."""
     model: Model
     backend: Backend
     """The framework that computes, such as torch or MLX."""
@@ -262,7 +263,7 @@ class Config:
     selector: Selector
     """Chooses the groups that each step trains on."""
     tracker: Trackers
-    """Where the run is reported, besides its folder. A list of trackers is held by their labels."""
+    """Where the run is reported, besides its folder. Several trackers are stored by their labels."""
     trainer: Trainer = field(default_factory=Trainer)
     eval: Eval = field(default_factory=Eval)
     accept_changes: bool = False

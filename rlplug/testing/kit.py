@@ -226,7 +226,7 @@ def _exemptions(subject: Subject) -> dict[str, str]:
             raise unknown("check in exempt:", name, names)
     # Only a loss that declares itself 0 at zero advantages is checked for that.
     if subject.kind == "loss" and not section.vanishes:
-        exemptions["vanishes"] = "it is not declared"
+        exemptions["vanishes"] = "the loss does not declare that it is 0 where the advantages are 0"
     return exemptions
 
 

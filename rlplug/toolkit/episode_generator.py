@@ -45,7 +45,7 @@ class EpisodeGenerator(Generator):
     environment always resumes exactly.
     """
     on_failure: Literal["lowest", "unscored"] = "lowest"
-    """What an episode gets that has failed or run out of time: the last rank in its group, or no score."""
+    """If an episode fails or runs out of time, whether it ranks last in its group or gets no score."""
     _tasks_without_a_turn: int | None = field(default=None, init=False, repr=False, compare=False)
     """The tasks that have failed since a rollout last had a turn. None before the first rollout."""
 

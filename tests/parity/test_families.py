@@ -1,6 +1,6 @@
 """Each current family of models, on both back ends, against transformers' own forward pass.
 
-`docs/backends.md` has the table of these results, to which `test_all_weights` holds each family.
+`docs/backends.md` must list each family.
 """
 
 from functools import cache
@@ -9,7 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from families import FAMILIES, HYBRIDS, WITH_EXPERTS, WITH_TOWER, auto_class, save_family
+from families import FAMILIES, WITH_EXPERTS, WITH_TOWER, auto_class, save_family
 from helpers import ROOT, TASK, assert_close, flat_scores, make_turn, quick_if, update_with
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
@@ -96,18 +96,11 @@ def path_of(runtime):
     return "fast" if network.shares_prefixes else "sampling" if network.shares_prompts else "plain"
 
 
-def documented_path(family, backend):
-    table = (ROOT / "docs/backends.md").read_text()
-    cells = next(line for line in table.splitlines() if f"| `{family}` |" in line).split("|")
-    return cells[3 if backend == "backend=torch" else 4].strip()
-
-
 @pytest.mark.parametrize("family", [quick_if(name not in COVERED_ELSEWHERE, name) for name in FAMILIES])
 def test_all_weights(start, family_folder, backend, family, tmp_path):
     folder, turns = family_folder(family), group().turns
     runtime, stock = start(backend, f"model.name={folder}", "trainer.lr=3e-3"), stock_model(family, folder)
-    assert path_of(runtime) == documented_path(family, backend)
-    assert path_of(runtime) == "fast" or (family in HYBRIDS and path_of(runtime) == "sampling")
+    assert path_of(runtime) == "fast" and f"`{family}`" in (ROOT / "docs/backends.md").read_text()
     assert_scores_as(runtime, stock, turns)
     assert_samples_as_it_scores(runtime)
 

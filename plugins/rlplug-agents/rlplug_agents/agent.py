@@ -68,7 +68,7 @@ class Agent(EpisodeGenerator):
     max_turns: int = option(32, at_least=1)
     """The completions that an episode may ask for. `max_new_tokens` bounds each."""
     key_variables: list[str] = field(default_factory=list)
-    """Which of OpenAI's and Anthropic's keys the agent gets, to call other models. By default it gets stand-ins."""
+    """The variables of OpenAI's and Anthropic's keys that the agent may read. By default it gets dummy keys."""
     _worker: AsyncWorker | None = field(default=None, init=False, repr=False, compare=False)
     _listener: socket.socket | None = field(default=None, init=False, repr=False, compare=False)
 

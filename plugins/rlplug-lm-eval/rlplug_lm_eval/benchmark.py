@@ -54,7 +54,7 @@ class LMEval(Benchmark):
     fewshot_path: Path | None = None
     """With `path`, a file of the few-shot examples."""
     include_path: Path | None = None
-    """A folder of your own task files. They go before the harness's."""
+    """A folder of your own task files. They override the harness's."""
     num_fewshot: int | None = option(None, at_least=0)
     """By default, the task's."""
     fewshot_seed: int = option(1234, at_least=0)
@@ -76,7 +76,7 @@ class LMEval(Benchmark):
     truncate: bool = False
     """Cuts the start off a prompt that is too long, as the harness does. By default, the run is refused."""
     bootstrap_iters: int = option(100, at_least=0)
-    """Resamplings for the standard error of a score that is no mean, such as BLEU. 0 leaves those out."""
+    """Resamplings for the standard error of a score that is not a mean, such as BLEU. 0 leaves those out."""
     policy: str | None = None
     """In a run with several policies, the one to score. By default, the first."""
     packages: Path | None = None

@@ -23,7 +23,7 @@ class Branching(Generator):
     concurrent = True
 
     roots: int = option(2, at_least=1, at_most="group_size")
-    """How many of a group's completions are independent. The others are dealt among them in turn."""
+    """How many of a group's completions are independent. The others branch from each of those in turn."""
 
     def generate(self, tasks: Sequence[Task], runtime: Runtime) -> list[Group]:
         requests = [Request(task, runtime.encode(task.prompt, task), self.sampling) for task in tasks]

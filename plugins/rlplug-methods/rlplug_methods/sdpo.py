@@ -20,7 +20,7 @@ class SDPO(Advantage):
     exempt = dict.fromkeys(("direction", "baseline", "missing_rewards"), "rewards only choose what the teacher reads")
 
     pass_reward: float = 1.0
-    """The return from which an episode counts as a success."""
+    """The lowest return that counts as a success."""
     template: str = "A correct solution:\n\n{}\n\nNow solve the question yourself."
     """The teacher's hint. The successful completion replaces `{}`."""
     teacher: str = "teacher"

@@ -62,7 +62,10 @@ class VLLM(Sampler):
     gpus_per_server: int = option(1, at_least=1)
     """With `start`, the size of each server's tensor parallelism."""
     gpu_memory: float | None = option(None, above=0, at_most=1)
-    """With `start`, a server's share of its GPU. By default 0.85, or on the trainer's GPU, its weights and 0.2."""
+    """With `start`, a server's share of its GPU. By default 0.85.
+
+    On the trainer's GPU, the default is room for the weights plus 0.2.
+    """
     flags: list[str] = field(default_factory=list)
     """With `start`, further arguments for vLLM, such as `[--enforce-eager]`. They override the run's."""
     start_timeout: float = option(1800.0, above=0)

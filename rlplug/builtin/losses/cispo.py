@@ -5,7 +5,7 @@ from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput, option
 
 @dataclass
 class CISPO(Loss):
-    """The policy gradient under a capped, constant ratio, so no token drops out (MiniMax 2025, arXiv:2506.13585)."""
+    """The policy gradient times a capped, detached ratio, so no token drops out (MiniMax 2025, arXiv:2506.13585)."""
 
     vanishes = True  # The loss is 0 where the advantages are 0, so such turns skip the forward pass.
 

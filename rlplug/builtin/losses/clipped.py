@@ -5,14 +5,14 @@ from rlplug import Array, ArrayNamespace, Loss, LossInputs, LossOutput, option
 
 @dataclass
 class Clipped(Loss):
-    """PPO's clipped term (Schulman et al. 2017, arXiv:1707.06347)."""
+    """PPO's clipped loss (Schulman et al. 2017, arXiv:1707.06347)."""
 
     vanishes = True  # The loss is 0 where the advantages are 0, so such turns skip the forward pass.
 
     clip_low: float = option(0.2, at_least=0)
     """The ratio is clipped below at 1 - `clip_low`. TRL calls it `epsilon`."""
     clip_high: float = option(0.2, at_least=0)
-    """The ratio is clipped to [1 - clip_low, 1 + clip_high]."""
+    """The ratio is clipped above at 1 + `clip_high`. TRL calls it `epsilon_high`."""
     dual_clip: float | None = option(None, above=1)
     """Caps the ratio where the advantage is negative (Ye et al. 2020, arXiv:1912.09729)."""
 

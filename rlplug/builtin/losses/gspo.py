@@ -6,7 +6,7 @@ from rlplug.builtin.losses.clipped import Clipped
 
 @dataclass
 class GSPO(Clipped):
-    """The clipped term on one ratio a turn, the geometric mean of its tokens' (Zheng et al. 2025, arXiv:2507.18071)."""
+    """PPO's clipped loss on the geometric mean of a completion's ratios (Zheng et al. 2025, arXiv:2507.18071)."""
 
     aggregation: Aggregation = "sequence_mean"
     clip_low: float = option(3e-4, at_least=0)

@@ -5,7 +5,7 @@ from rlplug import ArrayNamespace, Loss, LossInputs, LossOutput
 
 @dataclass
 class PolicyGradient(Loss):
-    """Minus the advantage times the log-prob (Williams 1992). With no ratio, it suits one update a rollout."""
+    """Minus the advantage times the log-prob (Williams 1992). It has no ratio, so take one update per step."""
 
     vanishes = True  # The loss is 0 where the advantages are 0, so such turns skip the forward pass.
 

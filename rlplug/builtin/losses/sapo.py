@@ -11,8 +11,9 @@ class SAPO(Loss):
 
     aggregation: Aggregation = "sequence_mean"
     temperature_positive: float = option(1.0, above=0, finite=True)
+    """The gate's steepness where the advantage is positive."""
     temperature_negative: float = option(1.05, above=0, finite=True)
-    """The gate's steepness for positive and for negative advantages."""
+    """The gate's steepness where the advantage is negative."""
 
     def compute(self, inputs: LossInputs, xp: ArrayNamespace) -> LossOutput:
         ratio = xp.exp(inputs.logprobs - inputs.old_logprobs)

@@ -12,7 +12,7 @@ NO_EDGE = -1
 
 @dataclass(kw_only=True)
 class Choice(Processor):
-    """Allows only one of some texts, in the tokenizer's own spelling, and then an end token."""
+    """Limits the completion to one of a list of texts, in their usual tokens, followed by an end token."""
 
     free_text = ("texts",)  # `${...}` in a text is not interpolated.
 

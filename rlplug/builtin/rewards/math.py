@@ -43,7 +43,7 @@ _DECIMAL_PLACES = 6
 class Math(SlowReward, AnswerReward):
     """1 if math-verify finds the completion's answer equal to the task's, else 0.
 
-    The answer is found as by `exact`. One that is no mathematics, such as 7:30, is also compared as by `exact`.
+    The answer is found as by `exact`. If it is not mathematics, such as 7:30, `exact` compares it too.
     """
 
     timeout: float = option(10.0, above=0)
@@ -53,7 +53,7 @@ class Math(SlowReward, AnswerReward):
     retries: int = option(0, at_least=0)
     """Further attempts at a completion on which math-verify fails."""
     on_failure: Literal["lowest", "unscored"] = "lowest"
-    """What a completion gets on which math-verify hangs or raises: the last rank in its group, or no score."""
+    """If math-verify hangs or raises, whether the completion ranks last in its group or gets no score."""
 
     def new_pool(self) -> WorkerPool:
         function = f"{math_worker.__file__}:compare"

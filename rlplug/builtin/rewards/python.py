@@ -36,12 +36,16 @@ class Python(SlowReward):
     function: str | Callable[..., Any]
     """FILE.py:NAME or module:NAME of the function, or of a factory or class that makes it."""
     style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
-    """Whose signature it has. `trl` is called once a batch with `prompts`, `completions`, `completion_ids`,
-    `trainer_state`, `log_metric`, `log_extra` and a list for each column. `verl` is called once a sample with
-    `data_source`, `solution_str`, `ground_truth` and `extra_info`, and returns a number or a dictionary with `score`.
-    `verl_batch` has those names in the plural. `openrlhf` gets lists of one query, prompt and label, and returns
-    `rewards`, `scores` and `extra_logs`. `mlx_lm_lora` gets `prompts`, `completions`, `answer` and `types`. `answer`,
-    `ground_truth` and the label are the row's own cells of those names, or else the task's answer.
+    """The framework that the function was written for.
+
+    - `trl` is called once a batch with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`,
+      `log_extra` and a list for each column.
+    - `verl` is called once a sample with `data_source`, `solution_str`, `ground_truth` and `extra_info`, and returns a
+      number or a dictionary with `score`. `verl_batch` has those names in the plural.
+    - `openrlhf` gets lists of one query, prompt and label, and returns `rewards`, `scores` and `extra_logs`.
+    - `mlx_lm_lora` gets `prompts`, `completions`, `answer` and `types`.
+
+    `answer`, `ground_truth` and the label are the row's own cells of those names, or else the task's answer.
     """
     kwargs: dict[str, object] = field(default_factory=dict)
     """Further keyword arguments, like verl's `reward_kwargs`, or the arguments of a factory.
@@ -55,7 +59,7 @@ class Python(SlowReward):
     wait: float = option(1.0, at_least=0, finite=True)
     """Seconds before the first retry. It doubles for each further one."""
     on_failure: Literal["lowest", "unscored"] = "lowest"
-    """What a completion gets on which the function times out: the last rank in its group, or no score."""
+    """If the function times out, whether the completion ranks last in its group or gets no score."""
 
     def check(self, config: Config) -> None:
         """Finds a mistyped file or name without running the file."""

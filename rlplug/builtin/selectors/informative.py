@@ -15,7 +15,8 @@ class Informative(Filter):
 
     A group is tied if all its episodes have the same score, so that their advantages are 0.
 
-    It drops no given text, and nothing under a method that learns from tied groups, such as distillation.
+    Nothing is dropped
+    in SFT or DPO, or under a method that learns from tied groups, such as distillation.
     """
 
     score: str | None = None
@@ -24,7 +25,7 @@ class Informative(Filter):
     """A group is kept only if the variance of its episodes' scores is above this."""
     mean_above: float | None = option(None, at_most="mean_below")
     mean_below: float | None = None
-    """With these, a group is kept only if its mean score lies strictly between them."""
+    """A group is kept only if its mean score is strictly between `mean_above` and `mean_below`."""
     max_refills: int = option(3, at_least=0)
     """The most further rollouts in a step. After those, the step trains on the groups that it has."""
 

@@ -12,7 +12,7 @@ class Recent(Filter):
     episodes: int = option(100, at_least=1)
     """The buffer's size. Groups stay whole, and the fresh ones always train."""
     max_age: int = option(4, at_least=0)
-    """For how many more steps a group may train."""
+    """The most steps for which a group stays in the buffer after the step that sampled it."""
     buffer: list[tuple[int, Group]] = field(default_factory=list, init=False, repr=False)
     """Each group with the step that sampled it, oldest first."""
 

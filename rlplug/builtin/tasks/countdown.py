@@ -26,7 +26,7 @@ Question = tuple[tuple[int, ...], int]
 class Countdown(TaskSource):
     """Reach a target with each number once: "3,4,2>14:" is solved by "3+4=7*2=14", and by "4*3=12+2=14".
 
-    An attempt that misses ends with "|". Another may follow, and the last one counts. So longer working helps.
+    An attempt that misses ends with "|". Another may follow, and the last one counts. So longer reasoning helps.
     """
 
     # The defaults that this choice gives to other parts of the config.
@@ -35,7 +35,7 @@ class Countdown(TaskSource):
     levels: list[int] = field(default_factory=lambda: [3])
     """How many numbers a question has: 2, 3 or 4. Demonstrations draw from this list, so a level may be repeated."""
     demonstrations: int = option(0, at_least=0)
-    """For `algorithm=sft`: train on this many random questions, each with a scripted solver's working to imitate."""
+    """For `algorithm=sft`: train on this many random questions, each with a scripted solver's steps to imitate."""
     aim: float = option(0.4, at_least=0, at_most=1)
     """The share of the solver's attempts that aim at the target. The others are valid steps to a random result."""
     retry: float = option(0.2, at_least=0, at_most=1)

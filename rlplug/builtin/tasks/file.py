@@ -87,7 +87,8 @@ class File(RowSource):
     answer_lists: bool | None = None
     """Whether a list such as `["a", "b"]` is several answers, each of them right, or one answer in that order.
 
-    By default a list of texts is several, and `[0, 1]` is one. Only in CSV and TSV is a spelled list taken for a list.
+    By default a list of texts is several, and `[0, 1]` is one. Text in brackets is read as a list only in CSV
+    and TSV.
     """
     row_type: RowType = "prompt"
     """Whether a row also has a completion to imitate, or a chosen and a rejected one. The algorithm sets it."""
@@ -102,14 +103,15 @@ class File(RowSource):
     choices_key: str | None = None
     """The column with a multiple-choice question's choices, if it has none of the usual names."""
     answer_form: AnswerForm | None = None
-    """How the answer names the right choice. An "index" counts from 0, and a "number" from 1. By default, what fits.
+    """How the answer names the right choice. An "index" counts from 0, and a "number" from 1.
 
-    The answer's column may also be `answerKey`, `correct`, `answer_index`, `gold` or `target`.
+    By default, it is inferred from the rows. The answer's column may also be `answerKey`, `correct`, `answer_index`,
+    `gold` or `target`.
     """
     decimal: Literal["comma", "point"] | None = None
-    """The decimal mark of the answers in a CSV, TSV or xlsx file. By default their column shows it."""
+    """The decimal mark of the answers in a CSV, TSV or xlsx file. By default it is inferred from their column."""
     ignore_columns: list[str] = field(default_factory=list)
-    """Columns, or fields of messages, that get no use from their names. Rewards and templates can still read them."""
+    """Columns, or fields of messages, whose names rlplug ignores. Rewards and templates can still read them."""
     image_key: str | None = None
     """The column with a row's image or list of images. By default `images`, `image`, or `image_1`, `image_2` and so on.
 

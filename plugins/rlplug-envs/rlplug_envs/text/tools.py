@@ -216,7 +216,7 @@ class Tools(ToolUse):
     locations = ("functions",)  # A run stores these paths as absolute, and notices when a file changes.
 
     functions: list[str] = field(default_factory=lambda: ["rlplug_envs.text.products:multiply"])
-    """FILE.py:NAME or module:NAME of each."""
+    """The tools, each as FILE.py:NAME or module:NAME. The model reads each one's docstring and type hints."""
 
     def check(self, config: Config) -> None:
         super().check(config)
