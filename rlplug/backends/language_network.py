@@ -283,6 +283,8 @@ class LanguagePolicy(LanguageNetwork):
 
     def decode_until(self, completions: Completions, batch_size: int, should_pause: Callable[[], bool]) -> None:
         self.meet_images(request.prompt_ids for request in completions.requests)
+        if not self.can_pause:  # The probe of its first image has turned the fast path off.
+            return
         with self._scheduling(completions, batch_size) as scheduler:
             scheduler.run_until(should_pause)
 

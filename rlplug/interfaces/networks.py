@@ -147,7 +147,8 @@ class Network(ABC):
     def decode_until(self, completions: Any, batch_size: int, should_pause: Callable[[], bool]) -> None:
         """Goes on with a `toolkit.Completions`, in its order, until all have ended or `should_pause` is true.
 
-        It calls `should_pause` each time that it has added tokens, the last time too.
+        It calls `should_pause` each time that it has added tokens, the last time too. It may also return at once, if
+        `can_pause` has become false.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot pause.")
 

@@ -43,7 +43,10 @@ class Runtime(Protocol):
         """Whether held-out tasks are being sampled."""
 
     def rng(self, *key: int | str) -> np.random.Generator:
-        """A random number generator that depends only on the run's seed, the step and `key`."""
+        """A random number generator that depends only on the run's seed, the step and `key`.
+
+        Under `trainer.max_lag`, each call of a generator or a reward has its own.
+        """
 
     def log(self, name: str, value: float) -> None:
         """Logs a metric of this step. Several values under one name are averaged."""

@@ -126,6 +126,7 @@ class BackgroundSampler:
             session = session[: self._batch_size]
             turns = network.sample_queue([each.request for each in session], self._batch_size)
             for completion, turn in zip(session, turns, strict=True):
+                completion.versions.clear()  # If it had begun while the network could pause, it has started again.
                 self._answer(completion, turn, version)
             return
 

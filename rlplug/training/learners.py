@@ -20,9 +20,14 @@ class WeightsGuard:
     torn: bool = False
     """Whether an optimiser step or an edit began and did not finish. Such half-updated weights must not be saved."""
 
+    @property
+    def is_free(self) -> bool:
+        """Whether this thread may use the weights."""
+        return self.owner in (None, threading.current_thread())
+
     def check_access(self) -> None:
         """Raises `RlplugError` if another thread may be updating the weights."""
-        if self.owner not in (None, threading.current_thread()):
+        if not self.is_free:
             raise RlplugError(
                 "A component uses a policy, a critic or a teacher while it generates or rewards turns, and an update "
                 "may be changing the weights then. Set trainer.max_lag=0 and trainer.overlap=false."

@@ -36,7 +36,6 @@ def step(runtime: LiveRuntime, metrics: Metrics, pipeline: Pipeline) -> list[Gro
     weigh(groups, runtime)
     with metrics.timer("update"):
         update(groups, runtime, metrics)
-    pipeline.updated()
     return groups
 
 

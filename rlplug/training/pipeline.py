@@ -63,6 +63,8 @@ class Pipeline:
         self._batch_size = 1
         self._pauses = 0
         self._error: BaseException | None = None
+        self._is_working = False
+        """Whether the worker is at its batch. One that it has failed on stays in `_batch`, for the checkpoint."""
         self._is_rewarding = False
 
         self._has_started = False
@@ -97,11 +99,6 @@ class Pipeline:
             self._warn_of_selector("draws tasks that it does not roll out, and their completions are wasted")
         self.balance.end_step(self._state.metrics)
 
-    def updated(self) -> None:
-        """Gives the new weights to the sampler, where the completions under way go on with them."""
-        if self._trainer.max_lag and not self._state.is_over(self._trainer):
-            self._publish()
-
     @contextmanager
     def between_steps(self, evaluates: bool) -> Iterator[None]:
         """Surrounds a step's evaluation, hooks and checkpoint, and sets `RunState.in_flight` for the last.
@@ -130,7 +127,7 @@ class Pipeline:
         owner = guard.owner
         try:
             with self._changed:
-                self._wait_until(lambda: not self._batch or self._error is not None)
+                self._wait_until(lambda: not self._is_working)
             guard.owner = None
             yield
         finally:
@@ -187,7 +184,7 @@ class Pipeline:
         self._state.pipeline = None  # A cycle of references would keep the run's weights in memory.
         with self._changed:
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._batch or self._error is not None, SECONDS_TO_UNWIND)
+            self._changed.wait_for(lambda: not self._is_working, SECONDS_TO_UNWIND)
 
     # The trainer's thread.
 
@@ -219,6 +216,7 @@ class Pipeline:
         self._last_versions = versions
 
     def _publish(self) -> None:
+        """Gives the sampler new weights. At the start of a step, since the last can then be saved if that fails."""
         versions = self._versions()
         if versions == self._published:
             return
@@ -345,9 +343,15 @@ class Pipeline:
                     return
                 batch = self._batch = self._next_batch()
                 self._unbatched = [job for job in self._unbatched if job not in batch]
-            if not self._by_task:
-                self._generate(batch)
-            self._reward(batch)
+                self._is_working = True
+            try:
+                if not self._by_task:
+                    self._generate(batch)
+                self._reward(batch)
+            finally:
+                with self._changed:
+                    self._is_working = False
+                    self._changed.notify_all()
 
     def _next_batch(self) -> list[Job]:
         """The jobs that the worker can take now, oldest first. Empty while it must wait."""

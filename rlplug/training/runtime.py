@@ -152,6 +152,8 @@ class LiveRuntime:
         return self._state.evaluating is not None
 
     def rng(self, *key: int | str) -> np.random.Generator:
+        if self.config.trainer.max_lag and self._state.job is not None:  # Many calls then have the same step.
+            key = (*key, self._state.job)
         return np.random.default_rng(derive(self.config.seed, self.step, self._state.evaluating or "", *key))
 
     def log(self, name: str, value: float) -> None:
@@ -184,7 +186,7 @@ class LiveRuntime:
                 f"Set {self.config.trainer.synchronous_setting}."
             )
         count = self.config.trainer.prompts_per_step if count is None else count
-        pipeline = self._state.pipeline
+        pipeline = self._pipeline()
         if pipeline and pipeline.is_selecting:
             return pipeline.draw(count, choose)
         return self.next_tasks(count, choose)
@@ -216,7 +218,7 @@ class LiveRuntime:
         if self.evaluating:
             return self.rewarded(self.generate_for_evaluation(tasks))
 
-        pipeline = self._state.pipeline
+        pipeline = self._pipeline()
         if pipeline and pipeline.is_selecting:
             groups = pipeline.rollout(tasks, self._rollout_now)
         else:
@@ -227,14 +229,20 @@ class LiveRuntime:
         return groups
 
     def _rollout_now(self, tasks: Sequence[Task]) -> list[Group]:
-        with self._alone():
+        pipeline = self._pipeline()
+        with pipeline.paused() if pipeline else nullcontext():  # The worker uses the generator and the rewards too.
             groups = self.generate_for_training(tasks)
             self.reward_for_training(groups)
         return groups
 
-    def _alone(self) -> AbstractContextManager[None]:
-        """Keeps an asynchronous run's worker from using the generator, the rewards and the sampler meanwhile."""
-        return self._state.pipeline.paused() if self._state.pipeline else nullcontext()
+    def _pipeline(self) -> SamplesAhead | None:
+        """Only the trainer's runtime has one. Another thread reaches that through a component that has kept it."""
+        if self._state.pipeline and not self._state.guard.is_free:
+            raise RlplugError(
+                "A component samples or draws in another thread, with a runtime that it has kept. Use the one that "
+                f"its method is given, or set {self.config.trainer.synchronous_setting}."
+            )
+        return self._state.pipeline
 
     def generate_for_training(self, tasks: Sequence[Task]) -> list[Group]:
         groups = self._generate(self.config.generator, tasks)
@@ -445,7 +453,8 @@ class LiveRuntime:
 
         sampler = self.config.sampler
         turns: dict[Request, Turn] = {}
-        with nullcontext() if vouches(sampler, "concurrent", "sample") else self._alone():
+        pipeline = self._pipeline()
+        with pipeline.paused() if pipeline and not vouches(sampler, "concurrent", "sample") else nullcontext():
             # A sampler with a copy of the weights, such as vLLM, first gets the current ones. No job may read them.
             has_copy = sampler.own_weights or self.config.trainer.asynchronous
             if has_copy and self._state.job is None:

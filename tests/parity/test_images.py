@@ -346,6 +346,12 @@ def test_the_probe_sends_a_wrong_fast_path_to_the_plain_one(load, folders, famil
     assert_scores_as(runtime, stock_model(folders(family)), folders(family), group(runtime).turns[:1])
 
 
+def test_an_asynchronous_runs_first_image_follows_the_probe_too(load, monkeypatch):
+    lose_offset(monkeypatch)
+    runtime = load("qwen3_vl", "trainer.max_lag=2")
+    assert gap(runtime, sampled(runtime)) < 1e-4
+
+
 def test_positions_that_ignore_which_tokens_are_an_images_are_refused(load, monkeypatch):
     """That is what transformers computes if `mm_token_type_ids` are lost."""
     lose_token_types(monkeypatch)

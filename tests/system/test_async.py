@@ -120,6 +120,8 @@ USES = {
         turns, lambda _: lambda outputs: {"loss": outputs["logprobs"].sum()}, "selector"
     ),
     "the runtime that setup gave": lambda part, turns: part.runtime.score(turns),
+    "that runtime's sampler": lambda part, turns: part.runtime.sample(turns),
+    "that runtime's draw": lambda part, turns: part.runtime.draw(),
 }
 
 
@@ -317,6 +319,56 @@ def test_a_checkpoint_holds_what_was_in_flight(train, tmp_path, release):
     expected = Counter(trained_tasks(train("trainer.steps=6", "trainer.lr=0")))
     assert Counter(trained_tasks(resumed)) == expected
     assert resumed.series("tokens/total")[-1] == sum(map(len, trained))
+
+
+def test_a_sampler_that_cannot_take_new_weights_loses_no_step(train, tmp_path):
+    class Lost(Local):
+        def refresh(self, runtime):
+            if runtime.policy("default").version == 2:
+                raise ConnectionError
+            super().refresh(runtime)
+
+    with pytest.raises(ConnectionError):
+        train(*LAGGED, "trainer.steps=4", sampler=Lost(), run_dir=tmp_path / "run")
+    assert list(checkpoints(tmp_path / "run")) == [2]
+
+
+def test_after_another_threads_error_a_pause_still_waits_for_the_reward(train):
+    is_rewarding, may_finish = threading.Event(), threading.Event()
+    batches = []
+
+    class Held(Echo):
+        def score_batch(self, turns, runtime):
+            batches.append(turns)
+            if len(batches) == 2:
+                is_rewarding.set()
+                assert may_finish.wait(60)
+            return super().score_batch(turns, runtime)
+
+    class Pausing(rlplug.Selector):
+        def weigh(self, groups, runtime):
+            assert is_rewarding.wait(60)
+            runtime._state.pipeline._in_thread(lambda: 1 / 0)
+            threading.Timer(0.2, may_finish.set).start()
+            with runtime._state.pipeline.paused():  # As before an evaluation.
+                assert may_finish.is_set()
+            return {}
+
+    with pytest.raises(ZeroDivisionError):
+        train(*LAGGED, "trainer.steps=4", selector=Pausing(), reward=Held())
+
+
+def test_the_calls_of_a_concurrent_generator_have_random_numbers_of_their_own(train, monkeypatch):
+    numbers = []
+    generate = Sample.generate
+
+    def draw_and_generate(self, tasks, runtime):
+        numbers.append(runtime.rng("hint").random())
+        return generate(self, tasks, runtime)
+
+    monkeypatch.setattr(Sample, "generate", draw_and_generate)
+    train(*LAGGED, "trainer.steps=1")
+    assert len(set(numbers)) == 4
 
 
 def test_a_fork_draws_the_tasks_in_flight_again(train):

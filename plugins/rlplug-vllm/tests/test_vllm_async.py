@@ -21,8 +21,8 @@ OPTIONS = (
 )
 
 
-def overrides(toy, folder, token_seconds):
-    server = stand_in.overrides(folder, token_seconds=token_seconds, slots=8, mean_length=16, sigma=1.0, engine=1)
+def overrides(toy, folder):
+    server = stand_in.overrides(folder, token_seconds=0.02, slots=8, mean_length=16, sigma=1.0, engine=1)
     return [*toy, *server, *OPTIONS]
 
 
@@ -37,7 +37,8 @@ def every_task_once(start):
 
 
 def test_each_token_records_its_version_and_none_is_too_old(toy, tmp_path, every_task_once):
-    result = rlplug.train(*overrides(toy, tmp_path, token_seconds=0.003), run_dir=tmp_path / "run")
+    """The server is slower than even a busy machine's trainer, so that updates meet running completions."""
+    result = rlplug.train(*overrides(toy, tmp_path), run_dir=tmp_path / "run")
     for turn in rollouts(result):
         versions = turn.get("versions", [turn["version"]] * len(turn["ids"]))
         assert versions == stand_in.version_of(turn["sampler_logprobs"], len(tiny.VOCABULARY))
@@ -52,7 +53,7 @@ def test_each_token_records_its_version_and_none_is_too_old(toy, tmp_path, every
 def test_after_a_kill_the_run_finishes_and_each_task_has_trained_once(toy, tmp_path, every_task_once, victim, seed):
     rng = random.Random(f"{victim}{seed}")
     run_dir = tmp_path / "run"
-    options = [*overrides(toy, tmp_path, token_seconds=0.02), f"run_dir={run_dir}"]
+    options = [*overrides(toy, tmp_path), f"run_dir={run_dir}"]
     context = multiprocessing.get_context("forkserver")  # The ten trainers share one import of torch.
     context.set_forkserver_preload(["rlplug.backends.torch.engine", "transformers.models.llama.modeling_llama"])
     trainer = context.Process(target=rlplug.train, args=options)
