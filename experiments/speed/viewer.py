@@ -35,13 +35,7 @@ VISITS = [
             "the leads": ("/leads", ".leads"),
         },
     ),
-    (
-        "long",
-        {
-            "16 x 8,000 tokens, as the first page": ("/group", ".turn"),
-            "the same, coloured by log-prob": ("/group?colour=logprob", ".turn span[title]"),
-        },
-    ),
+    ("long", {"16 x 8,000 tokens, as the first page": ("/group", ".turn")}),
 ]
 """For each server: its run, and each page's address with what shows that it is ready."""
 MEMORY = "the server's peak memory, in MB"

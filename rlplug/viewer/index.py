@@ -37,7 +37,7 @@ create table tagged (turn integer primary key, tagged_text);
 """
 - A file's turns are those from number `first` to `last`.
 - `start` is the byte offset of a turn's line, and `task` the place of its task in `Index.tasks`.
-- `reward` is the return of the turn's episode. A turn in several has the highest, and the others as JSON.
+- `reward` is the return of the turn's episode. A turn in several has the highest, and any others as JSON.
 - `scores` is set in an episode's last turn: the episode's sum of each reward, as JSON. Filled-in scores are left out.
 - `length` is in tokens, and `text` is case-folded.
 - `tagged_text` is the text with its special tokens. Decoding is slow, so it waits for a search that needs it.
@@ -169,8 +169,8 @@ class Index:
         return self._task_numbers[named]
 
 
-_Outcome = tuple[float | None, str | None, str | None, int]
-"""A turn's `reward`, `other_returns`, `scores` and `unscored`."""
+_Outcome = tuple[float | None, str, str | None, int]
+"""A turn's `reward`, `other_returns`, `scores` and `unscored`. sqlite3 binds None and bool slowly."""
 
 
 def _outcomes(group: Sequence[BriefTurn]) -> list[_Outcome]:
@@ -190,14 +190,14 @@ def _outcomes(group: Sequence[BriefTurn]) -> list[_Outcome]:
     outcomes: list[_Outcome] = []
     for index in range(len(group)):
         highest, *others = sorted(returns[index], reverse=True) or [None]
-        outcomes.append((highest, json.dumps(others) if others else None, scores.get(index), int(index in unscored)))
+        outcomes.append((highest, json.dumps(others) if others else "", scores.get(index), int(index in unscored)))
     return outcomes
 
 
 def _outcome_alone(turn: BriefTurn) -> _Outcome:
     reward = None if turn.reward_failed else turn.reward
     unscored = turn.reward_failed or (turn.graded and reward is None)
-    return reward, None, "{}" if turn.at_fault else str(turn.rewards, "utf-8"), int(unscored)
+    return reward, "", "{}" if turn.at_fault else str(turn.rewards, "utf-8"), int(unscored)
 
 
 def summed_scores(turns_rewards: Iterable[msgspec.Raw | str]) -> dict[str, float]:

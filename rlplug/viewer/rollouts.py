@@ -51,6 +51,7 @@ class BriefTurn(msgspec.Struct, gc=False):
 
 
 _decode_turn = msgspec.json.Decoder(BriefTurn).decode
+_LOGPROBS = b'"sampler_logprobs": ['
 
 
 def brief_groups(file: Path) -> Iterator[list[BriefTurn]]:
@@ -94,7 +95,7 @@ def records_at(file: Path, starts: Sequence[int], tasks: TaskFile) -> list[Recor
             try:
                 records.append(_parse_record(lines.readline()))
             except (ValueError, TypeError) as error:
-                raise RlplugError(f"{file.name} has just been written again. Reload the page.") from error
+                raise RlplugError(f"{file.name} is damaged, or has just been written again.") from error
     named = None  # A group's lines name the same task, which is then looked up once.
     task = {}
     for record in records:
@@ -116,11 +117,18 @@ def whole_group(file: Path, number: int, tasks: TaskFile) -> list[Record] | None
 
 def _parse_turn(line: bytes) -> BriefTurn:
     try:
-        return _decode_turn(line)
+        return _decode_turn(_without_logprobs(line))
     except msgspec.DecodeError:
         # Python writes NaN and lone surrogates, which strict JSON lacks. They become null and "?".
         record = json.loads(line, parse_constant=lambda _: None)
         return _decode_turn(json.dumps(record, ensure_ascii=False).encode(errors="replace"))
+
+
+def _without_logprobs(line: bytes) -> bytes:
+    """They are most of a line, and cutting them out is far quicker than skipping them. A text has no bare quote."""
+    start = line.find(_LOGPROBS)
+    end = line.find(b"]", start)
+    return line[: start + len(_LOGPROBS)] + line[end:] if 0 <= start < end else line
 
 
 def _parse_record(line: bytes) -> Record:

@@ -123,7 +123,7 @@ def _conditions(filters: Filters, index: Index, text: str) -> list[tuple[str, li
     if "max_reward" in given:  # `reward` is the highest of a turn's returns, so a lower one may be the one in range.
         bounds = [given.get("min_reward", float("-inf")), given["max_reward"]]
         in_another = "exists (select 1 from json_each(other_returns) where value between ? and ?)"
-        conditions.append((f"(reward between ? and ? or (other_returns not null and {in_another}))", bounds * 2))
+        conditions.append((f"(reward between ? and ? or (other_returns != '' and {in_another}))", bounds * 2))
     if filters.source is not None:
         numbers = [number for number, task in enumerate(index.tasks) if task.get("source") == filters.source]
         conditions.append(("task in (select value from json_each(?))", [json.dumps(numbers)]))

@@ -54,7 +54,7 @@ function layout(panel) {
     font: { family: "system-ui, sans-serif", color },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    xaxis: { ...axis, ...zoomed("steps"), title: { text: "step", standoff: 4 }, dtick: isShort ? 1 : undefined },
+    xaxis: { ...axis, ...zoomed("steps"), title: { text: "step" }, dtick: isShort ? 1 : undefined },
     yaxis: { ...axis, ...zoomed(`range.${panel.metric}`) },
     margin: { l: 50, r: 15, t: 34, b: 42 },
     shapes: panel.changes.map((step) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: changeLine })),
