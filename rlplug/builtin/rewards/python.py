@@ -38,12 +38,11 @@ class Python(SlowReward):
     style: Literal["trl", "verl", "verl_batch", "openrlhf", "mlx_lm_lora"] = "trl"
     """The framework that the function was written for.
 
-    - `trl` is called once a batch with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`,
-      `log_extra` and a list for each column.
-    - `verl` is called once a sample with `data_source`, `solution_str`, `ground_truth` and `extra_info`, and returns a
-      number or a dictionary with `score`. `verl_batch` has those names in the plural.
-    - `openrlhf` gets lists of one query, prompt and label, and returns `rewards`, `scores` and `extra_logs`.
-    - `mlx_lm_lora` gets `prompts`, `completions`, `answer` and `types`.
+    `trl` is called once a batch with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`,
+    `log_extra` and a list for each column. `verl` is called once a sample with `data_source`, `solution_str`,
+    `ground_truth` and `extra_info`, and returns a number or a dictionary with `score`. `verl_batch` has those names in
+    the plural. `openrlhf` gets lists of one query, prompt and label, and returns `rewards`, `scores` and `extra_logs`.
+    `mlx_lm_lora` gets `prompts`, `completions`, `answer` and `types`.
 
     `answer`, `ground_truth` and the label are the row's own cells of those names, or else the task's answer.
     """
