@@ -264,7 +264,12 @@ def test_a_killed_process_ends_the_run_with_the_cause_and_it_resumes(toy, train,
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [("backend=mlx", "runs in one process"), ("-m seed=0,1", "starts its own processes")]
+    ("arguments", "message"),
+    [
+        ("backend=mlx", "runs in one process"),
+        ("-m seed=0,1", "starts its own processes"),
+        ("trainer.max_lag=2", "needs servers that sample"),
+    ],
 )
 def test_what_cannot_run_under_torchrun_says_so(toy, monkeypatch, capsys, arguments, message):
     from rlplug.cli import main

@@ -44,6 +44,14 @@ def test_the_graphs_of_logits_processors_count_on_a_gpu(real_job):
     assert estimate.at_rest(replace(processed, on_cpu=True)) == estimate.at_rest(replace(free, on_cpu=True))
 
 
+def test_a_sharded_rank_plans_for_a_whole_batch_and_the_whole_model(real_job, monkeypatch):
+    alone = real_job("8B")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    sharded = real_job("8B", "backend.shard=true")
+    assert sharded.rows == alone.rows
+    assert estimate.sampling(sharded) - estimate.sampling(alone) > 2 * alone.model.count
+
+
 def card(gb):
     return DeviceMemory("cuda", gb * 1e9, gb * 1e9)
 
