@@ -150,6 +150,11 @@ class Reward(Component):
         """The reward's name in `Turn.rewards` and in metrics: `exact` for the config key `reward.exact`."""
         return self.config_key.rpartition(".")[2]
 
+    @property
+    def needs_main_thread(self) -> bool:
+        """Whether it may use signals, as math-verify does. An asynchronous run then rewards on the trainer's thread."""
+        return False
+
     def score(self, turn: Turn) -> float | Floats | None:
         """Returns a number, an array with a number for each token, or None if this reward does not apply."""
         raise NotImplementedError(f"{type(self).__name__} must define score or score_batch.")

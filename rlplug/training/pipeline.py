@@ -27,6 +27,7 @@ from dataclasses import replace
 from rlplug.interfaces.component import Component, blame, title, vouches
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.interrupts import in_background, poll
+from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.runtime import Choose
 from rlplug.interfaces.types import Group, Task, turns_of
 from rlplug.training.balance import Balance, Cause
@@ -52,6 +53,8 @@ class Pipeline:
         self._in_lockstep = not config.trainer.max_lag
         self._by_task = not self._in_lockstep and vouches(config.generator, "concurrent", "generate")
         self._has_stateful_parts = any(_is_stateful(part) for part in config.parts().values())
+        rewards = [part for part in config.parts().values() if isinstance(part, Reward)]
+        self._trainer_rewards = any(reward.needs_main_thread for reward in rewards)
         self.balance = Balance()
 
         self._changed = threading.Condition()
@@ -66,6 +69,7 @@ class Pipeline:
         self._is_working = False
         """Whether the worker is at its batch. One that it has failed on stays in `_batch`, for the checkpoint."""
         self._is_rewarding = False
+        self._batch_awaits_trainer = False
 
         self._has_started = False
         self._published: dict[str, int] = {}
@@ -127,7 +131,7 @@ class Pipeline:
         owner = guard.owner
         try:
             with self._changed:
-                self._wait_until(lambda: not self._is_working)
+                self._wait_until(lambda: not self._is_working and not self._batch_awaits_trainer)
             guard.owner = None
             yield
         finally:
@@ -291,11 +295,26 @@ class Pipeline:
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
+            if self._batch_awaits_trainer:
+                self._reward_here()
+                continue
             cause = self._cause_of_waiting()
             start = time.perf_counter()
             self._changed.wait(0.1)
             self.balance.trainer_waited(cause, time.perf_counter() - start)
             poll()
+
+    def _reward_here(self) -> None:
+        """Does the worker's part for rewards that need the main thread."""
+        self._batch_awaits_trainer = False
+        start = time.perf_counter()
+        try:
+            self._reward(self._batch)
+        except BaseException as error:
+            self._error = self._error or error  # The draw that needs these groups raises it.
+            if not isinstance(error, Exception):
+                raise
+        self.balance.trainer_waited(Cause.REWARDS, time.perf_counter() - start)
 
     def _cause_of_waiting(self) -> Cause:
         if self._is_rewarding:
@@ -347,7 +366,10 @@ class Pipeline:
             try:
                 if not self._by_task:
                     self._generate(batch)
-                self._reward(batch)
+                if self._trainer_rewards:
+                    self._batch_awaits_trainer = True
+                else:
+                    self._reward(batch)
             finally:
                 with self._changed:
                     self._is_working = False
@@ -355,7 +377,7 @@ class Pipeline:
 
     def _next_batch(self) -> list[Job]:
         """The jobs that the worker can take now, oldest first. Empty while it must wait."""
-        if self._pauses or self._error is not None:
+        if self._pauses or self._batch or self._error is not None:
             return []
         if not self._by_task:
             return [job for job in self._unbatched if job.batch == self._unbatched[0].batch]

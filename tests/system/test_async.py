@@ -467,6 +467,14 @@ def test_a_selector_that_samples_from_weights_of_its_own_is_refused(train):
         train(*LAGGED, selector=Perturbing())
 
 
+@pytest.mark.parametrize("mode", ["trainer.max_lag=4", "trainer.overlap=true"])
+def test_a_reward_function_in_this_process_can_use_signals(train, mode):
+    def on_main_thread(completions):
+        return [float(threading.current_thread() is threading.main_thread())] * len(completions)
+
+    assert train(mode, "trainer.steps=3", reward=on_main_thread).series("reward/mean") == [1, 1, 1]
+
+
 class Wrapped(Local):
     def sample(self, requests, runtime):
         return super().sample(requests, runtime)

@@ -69,7 +69,7 @@ def test_after_a_kill_the_run_finishes_and_each_task_has_trained_once(toy, tmp_p
             trainer.join()
             assert trainer.exitcode < 0
         else:
-            _, server, _ = processes
+            (server,) = [each for each in processes if is_server(each)]
             server.kill()
             while trainer.is_alive():
                 processes += later_servers(trainer)
@@ -85,6 +85,10 @@ def test_after_a_kill_the_run_finishes_and_each_task_has_trained_once(toy, tmp_p
     assert max(turn["lag"] for turn in rollouts(result)) <= 4
     until(lambda: all(map(has_ended, processes)))
     assert not servers_under(psutil.Process())
+
+
+def is_server(process):
+    return process.cmdline()[1:2] == [stand_in.__file__]
 
 
 def later_servers(trainer):

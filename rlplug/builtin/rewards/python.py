@@ -60,6 +60,10 @@ class Python(SlowReward):
     on_failure: Literal["lowest", "unscored"] = "lowest"
     """If the function times out, whether the completion ranks last in its group or gets no score."""
 
+    @property
+    def needs_main_thread(self) -> bool:
+        return callable(self.function) or not self.timeout  # It then has no worker process.
+
     def check(self, config: Config) -> None:
         """Finds a mistyped file or name without running the file."""
         if callable(self.function):
