@@ -22,6 +22,7 @@ from rlplug.training.data import Data, EvaluatedTasks, load_data, prepare_data
 from rlplug.training.learners import GuardedPolicy
 from rlplug.training.pipeline import Pipeline
 from rlplug.training.runtime import LiveRuntime, RunState
+from rlplug.training.task_images import check_image_readers
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ def assemble(
         with blame(config.model):
             tokenizer = config.model.tokenizer()
         data = prepare_data(data, config, tokenizer, training or dry, earlier, evaluates)
+        if tokenizer is not None:
+            check_image_readers(config, data.train if training else (), data.evaluation)
         named = (value if isinstance(value, str) else f"{value} {name}" for name, value in hardware.items())
         logger.info("Running on %s.", ", ".join(named))
         earlier_plan = earlier.info()["memory_plan"] if earlier and training else {}

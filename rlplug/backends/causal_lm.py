@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rlplug.backends.frameworks import Framework
 from rlplug.backends.hf.adapter_files import write_adapter
 from rlplug.backends.hf.hub import fetch, model_folder
 from rlplug.backends.hf.image_processor import export_processor
@@ -20,6 +21,7 @@ from rlplug.backends.router_replay import refuse
 from rlplug.interfaces.compute import Backend
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.hookspecs import hookimpl
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.networks import Network
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.settings import Config
@@ -63,6 +65,11 @@ class CausalLM(Pretrained):
             refuse("it reads the experts from the run's own network, and needs sampler=local in a synchronous run")
         self.lora.check()
         config.backend.check_language_model(self)
+
+    def check_images(self, image: Image, config: Config) -> None:
+        self.text.images.count(image)  # It refuses a model without a tower.
+        if isinstance(config.backend, Framework):
+            config.backend.check_tower(self)
 
     @hookimpl
     def rlplug_run_start(self, runtime: Runtime) -> None:
@@ -109,13 +116,21 @@ class CausalLM(Pretrained):
         if not self.loads_all_weights or self.has_adapter:
             return self.load(backend)
         frozen = FrozenLM(name=str(self.folder), quantize=self.quantize, trust_remote_code=self.trust_remote_code)
+        frozen.processor_kwargs = self.processor_kwargs  # Under torchrun, each rank makes its own tokenizer.
         frozen.text = self.text
         return frozen.load(backend)
+
+    def load_reader(self, backend: Backend, writer: ChatTokenizer) -> Network:
+        """`load_frozen`, for a model that reads the ids which another model's tokenizer makes."""
+        network = self.load_frozen(backend)
+        if isinstance(network, LanguageNetwork):
+            network.tokenizer.writer = writer
+        return network
 
     def load_reference(self, backend: Backend, policy: Network) -> Network:
         """The model that KL is measured from: `model.reference`, or the cheapest exact copy of the starting policy."""
         if self.reference is not None:
-            return self._other_model(self.reference).load_frozen(backend)
+            return self._other_model(self.reference).load_reader(backend, self.text)
         if isinstance(policy, LanguageNetwork):
             if self.has_adapter:
                 return Snapshot(policy)

@@ -147,6 +147,9 @@ class Framework(Backend):
         if model.quantize not in supported:
             raise RlplugError(f"With backend={self.framework}, model.quantize is one of {supported}.")
 
+    def check_tower(self, model: Pretrained) -> None:
+        """Raises `RlplugError` if this back end cannot run the model's vision tower. It reads no weights."""
+
     def load_language_model(self, model: Pretrained, critic: bool) -> Network:
         self.check_language_model(model)  # A back end that wraps this one may not have passed the check on.
         network = self.engine.load(model, critic)

@@ -12,13 +12,15 @@ from rlplug.backends.hf.hub import model_folder
 from rlplug.backends.hf.tokenizer import ChatTokenizer
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.methods import Reward
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.settings import Config
 from rlplug.interfaces.types import Turn
-from rlplug.toolkit import name_tasks
+from rlplug.toolkit import images_in, name_tasks
 
 logger = logging.getLogger(__name__)
+BLIND = "A reward model reads only text, and cannot see the images. Use a judge or a reward function for those tasks."
 
 
 @dataclass(kw_only=True)
@@ -41,6 +43,9 @@ class RewardModel(Reward):
     def check(self, config: Config) -> None:
         require(self.config_key, "torch", "torch")  # The pip extra, and then the module.
 
+    def check_images(self, image: Image, config: Config) -> None:
+        raise RlplugError(BLIND)
+
     def frozen_models(self, config: Config) -> list[FrozenLM]:
         """Has the memory plan leave room for the classifier, as for a language model with 32-bit weights."""
         if self.device == "cpu" and config.backend.hardware()["device"] != "cpu":
@@ -62,13 +67,10 @@ class RewardModel(Reward):
             raise RlplugError(f"{self.name} has {outputs} outputs. Set {self.config_key}.output to one, from 0.")
 
     def score_batch(self, turns: Sequence[Turn], runtime: Runtime) -> list[float | None]:
-        ids = {turn: self._tokenizer.encode_exchange(turn.task, turn.text) for turn in turns}
-        with_images = [turn for turn in turns if min(ids[turn], default=0) < 0]
+        with_images = [turn for turn in turns if images_in(turn.task.prompt)]  # A generator may make its own tasks.
         if with_images:
-            raise RlplugError(
-                f"The reward '{self.label}' reads only text, and cannot see the images of {name_tasks(with_images)}. "
-                "Use a judge or a reward function for those."
-            )
+            raise RlplugError(f"{self.config_key} cannot score {name_tasks(with_images)}. {BLIND}")
+        ids = {turn: self._tokenizer.encode_exchange(turn.task, turn.text) for turn in turns}
         # 10**9 stands for no limit, where the model's config gives none.
         limit = min(self._tokenizer.context_length or 10**9, self._tokenizer.inner.model_max_length)
         too_long = [turn for turn in turns if len(ids[turn]) > limit]

@@ -1,7 +1,7 @@
 """`teacher=local` and `teacher=self`, which compute on the run's own back end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from rlplug.interfaces.bounds import option
 from rlplug.interfaces.compute import Model
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.frozen import FrozenModel, FrozenNetwork
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.learners import Policy
 from rlplug.interfaces.networks import Network
 from rlplug.interfaces.runtime import Runtime
@@ -56,15 +57,26 @@ class LocalTeacher(Teacher):
         """Has the memory plan leave room for the teacher."""
         return [self._model]
 
+    def check_images(self, image: Image, config: Config) -> None:
+        model = self._with_processor_of(config.model)
+        writer = config.model.tokenizer()
+        if isinstance(writer, ChatTokenizer):  # `load` refuses any other.
+            model.text.writer = writer
+            model.check_images(image, config)
+
     def load(self, runtime: Runtime) -> FrozenModel:
         backend = runtime.config.backend
         if not isinstance(runtime.tokenizer, ChatTokenizer):
             raise RlplugError(f"{self.config_key}=local needs model=causal_lm.")
-        # The teacher reads the policy's ids, so it must make as many tokens of each image.
-        self._model.processor_kwargs = getattr(runtime.config.model, "processor_kwargs", {})
-        backend.check_language_model(self._model)
-        self._check_tokens(self._model.text, runtime.tokenizer)
-        return FrozenNetwork(self._model.load(backend), _first_policy(runtime), self._model.text.context_length)
+        model = self._with_processor_of(runtime.config.model)
+        backend.check_language_model(model)
+        self._check_tokens(model.text, runtime.tokenizer)
+        network = model.load_reader(backend, runtime.tokenizer)
+        return FrozenNetwork(network, _first_policy(runtime), model.text.context_length)
+
+    def _with_processor_of(self, policy: Model) -> FrozenLM:
+        """The teacher reads the policy's ids, so it must make the same tokens of each image."""
+        return replace(self._model, processor_kwargs=getattr(policy, "processor_kwargs", {}))
 
     @cached_property
     def _model(self) -> FrozenLM:

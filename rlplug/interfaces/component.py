@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from rlplug.interfaces.errors import RlplugError
+from rlplug.interfaces.images import Image
 from rlplug.interfaces.keys import join
 from rlplug.interfaces.runtime import Runtime
 from rlplug.interfaces.types import Needs
@@ -63,6 +64,12 @@ class Component:
 
     def check(self, config: Any) -> None:
         """Raises `RlplugError` if this component cannot work under the run's `Config`. No model is loaded yet."""
+
+    def check_images(self, image: Image, config: Any) -> None:
+        """Raises `RlplugError` if this model, teacher or reward cannot see `image`, one of its tasks' images.
+
+        No model is loaded yet. It is not called if the tasks have no images.
+        """
 
     def frozen_models(self, config: Any) -> list[Any]:
         """Each `Model` that it will load with `load_frozen`, so that `Model.plan_memory` leaves room for it."""

@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rlplug.interfaces.images import TAG
 from rlplug.interfaces.seeding import derive
 from rlplug.interfaces.types import Prompt, Task
 from rlplug.runs.records import plain
@@ -145,8 +146,12 @@ def _texts(prompt: Prompt, roles: Sequence[str]) -> list[str]:
 
 
 def _normalised(texts: Sequence[str]) -> str:
-    """The texts as one, without white space, case, and Unicode's invisible characters and second spellings."""
+    """The texts as one, without white space, case, and Unicode's invisible characters and second spellings.
+
+    Its images come first, since one data set has a picture before its question and another has it after.
+    """
     text = "".join(texts)
+    text = "".join(tag[0] for tag in TAG.finditer(text)) + TAG.sub("", text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(INVISIBLE)
     return "".join(text.casefold().split())

@@ -28,9 +28,10 @@ from rlplug.runs.migrations import earlier_splitter
 from rlplug.toolkit.questions import partition_by_question
 from rlplug.toolkit.row_source import RowSource, splitting_by
 from rlplug.training.ancestors import unseen_sets
-from rlplug.training.prompt_lengths import fitting, require_vision
+from rlplug.training.prompt_lengths import fitting
 from rlplug.training.reward_checks import check_rewards
 from rlplug.training.run_history import History, hash_tasks
+from rlplug.training.task_images import require_vision, with_image_tags
 
 logger = logging.getLogger(__name__)
 EvaluatedTasks: TypeAlias = Literal["own", "held_out", "all"]
@@ -181,12 +182,12 @@ def _whole_split(source: TaskSource, evaluation: Eval) -> Split:
 
 
 def _checked(tasks: Sequence[Task], source: TaskSource) -> Sequence[Task]:
-    """Returns `tasks`, after refusing an empty set or repeated ids."""
+    """Returns `tasks` with their images as tags, after refusing an empty set or repeated ids."""
     if not tasks:
         raise RlplugError(f"The {title(source)} has no tasks to give. Check its data.")
     if len({task.id for task in tasks}) < len(tasks):
         raise RlplugError(f"The {title(source)} gave two tasks the same id. Make the ids distinct.")
-    return tasks
+    return with_image_tags(tasks)
 
 
 def _inherited_options(eval_source: TaskSource, train_source: TaskSource) -> dict[str, Any]:

@@ -9,7 +9,7 @@ measured with stand-ins for its images, and with its own only if it is then near
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -42,8 +42,8 @@ def fitting(
     least = np.zeros(len(tasks), np.int64)
     most = np.zeros(len(tasks), np.int64)
     for index, task in enumerate(tasks):
-        if _has_images(task):
-            with _naming(task):
+        if has_images(task):
+            with naming(task):
                 quick_tasks[index], least[index], most[index] = _with_stand_ins(task, tokenizer)
 
     lengths: dict[int, int] = {}
@@ -62,37 +62,23 @@ def fitting(
     too_long = {index for index, tokens in lengths.items() if tokens + least[index] > limit}
     near = [index for index, tokens in lengths.items() if tokens + least[index] <= limit < tokens + most[index]]
     for index in tracked(near, "Measuring images", quiet=100):
-        with _naming(tasks[index]):
+        with naming(tasks[index]):
             if length(tasks[index]) > limit:
                 too_long.add(index)
     return [task for index, task in enumerate(tasks) if index not in too_long]
 
 
-def require_vision(tasks: Iterable[Task], set_name: str, tokenizer: Tokenizer) -> None:
-    """Refuses images for a model that cannot see them."""
-    task = next(filter(_has_images, tasks), None)
-    if task is None:
-        return
-    digest = TAG.findall("".join(_all_texts(task)))[0]
-    with _naming(task, f" of {set_name}"):
-        if min(tokenizer.encode(str(Image.with_hash(digest))), default=0) >= 0:
-            raise RlplugError(f"It has an image, and {type(tokenizer).__name__} reads only text. Use another model.")
-
-
 @contextmanager
-def _naming(task: Task, place: str = "") -> Iterator[None]:
+def naming(task: Task, place: str = "") -> Iterator[None]:
+    """Names the task in an error from within."""
     try:
         yield
     except RlplugError as error:
         raise RlplugError(f"Task {task.id}{place}: {error}") from error
 
 
-def _has_images(task: Task) -> bool:
-    return any(map(TAG.search, _all_texts(task)))
-
-
-def _all_texts(task: Task) -> list[str]:
-    return [text for prompt in (task.prompt, *task.completions) for text in _texts(prompt)]
+def has_images(task: Task) -> bool:
+    return any(TAG.search(text) for prompt in (task.prompt, *task.completions) for text in _texts(prompt))
 
 
 def _with_stand_ins(task: Task, tokenizer: Tokenizer) -> tuple[Task, int, int]:

@@ -104,6 +104,12 @@ def test_the_processors_settings_apply_and_are_exported(family, options, folders
     assert ChatTokenizer(folders(family), False, adapter=tmp_path).encode(chat) == ids
 
 
+def test_a_setting_that_the_processor_would_override_is_refused(folders):
+    tokenizer = ChatTokenizer(folders("gemma3"), False, image_options={"do_pan_and_scan": True})
+    with pytest.raises(RlplugError, match="sets do_pan_and_scan to False"):
+        tokenizer.encode(str(picture(0)))
+
+
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_think", "gemma3", "gemma4", "smolvlm"])
 def test_a_published_template_writes_a_tools_picture_where_the_model_sees_it(name, folders, tmp_path):
     import trl

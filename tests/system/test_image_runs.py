@@ -25,6 +25,7 @@ from rlplug.runs.component_state import read_state, write_state
 from rlplug.runs.folder import RunFolder
 from rlplug.toolkit import Call, WorkerPool, read_rollouts, with_pil_images
 from rlplug.training import prompt_lengths
+from rlplug.training.task_images import require_vision
 
 REWARD = """
 import PIL.Image
@@ -180,7 +181,7 @@ def test_a_plugins_tokenizer_cannot_read_an_image_as_text():
             return bytes(ids).decode()
 
     with pytest.raises(RlplugError, match=r"Task b of x: .*Bytes reads only text"):
-        prompt_lengths.require_vision([Task("a", "1"), Task("b", f"{picture(0)}")], "x", Bytes())
+        require_vision([Task("a", "1"), Task("b", f"{picture(0)}")], "x", Bytes())
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("idefics3", marks=pytest.mark.slow)])

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from rlplug import Config, Request, Reward, RlplugError, Runtime, Sampling, Task, Turn, component, option
+from rlplug import Config, Image, Request, Reward, RlplugError, Runtime, Sampling, Task, Turn, component, option
 from rlplug.toolkit import (
     CompletionReader,
     HttpError,
@@ -126,6 +126,15 @@ class Judge(Reward):
             raise RlplugError(f"{key}.key_variable must be the name of an environment variable that is set.")
         if self.url is None and config.trainer.asynchronous:
             raise RlplugError(f"In asynchronous training the judge must be on a server. Set {key}.url.")
+
+    def check_images(self, image: Image, config: Config) -> None:
+        if self.url is not None or not self.show_images:
+            return
+        (model,) = self.frozen_models(config)
+        try:
+            model.check_images(image, config)
+        except RlplugError as error:
+            raise RlplugError(f"{error} Or set {self.config_key}.show_images=false.") from error
 
     def frozen_models(self, config: Config) -> list[Any]:
         """The local judge, if there is one, so that the core leaves device memory for it."""

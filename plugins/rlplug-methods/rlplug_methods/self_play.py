@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlplug import Config, Generator, Group, Prompt, Request, RlplugError, Runtime, Task, Tokenizer, Turn, option
-from rlplug.toolkit import CompletionReader
+from rlplug.toolkit import CompletionReader, images_in
 from rlplug_methods.batching import sample_into
 from rlplug_methods.majority import EVALUATION_FIX, exact_reward, largest_agreement
 
@@ -17,6 +17,8 @@ class SelfPlay(Generator):
 
     A solution gets 1 if it gives the majority's answer. With p the share of its solutions that do, a problem gets
     1 - |2p - 1|, which is highest for those that the solver is unsure of.
+
+    The solver sees the task's images, since a problem that was proposed beside them can only be about those.
 
     A group is a forest: `group_size` problems, each the parent of its `solutions`.
 
@@ -67,7 +69,7 @@ class SelfPlay(Generator):
         return 2 * self.max_new_tokens  # A problem and its solution.
 
     def prompt_length(self, task: Task, tokenizer: Tokenizer, **template_options: Any) -> int:
-        prompts = [task.prompt, _asking(task, self.proposer, _question(task)), _asking(task, self.solver, "")]
+        prompts = [task.prompt, _asking(task, self.proposer, _question(task)), self._solver_prompt(task, "")]
         return max(len(tokenizer.encode(prompt, **template_options)) for prompt in prompts)
 
     def _opening(self, task: Task, runtime: Runtime) -> Request:
@@ -82,10 +84,14 @@ class SelfPlay(Generator):
             problem = (self._reader.after_reasoning(proposal) or "").strip()
             if problem:
                 task = proposal.task
-                prompt_ids = runtime.encode(_asking(task, self.solver, runtime.quote(problem)), task)
+                prompt_ids = runtime.encode(self._solver_prompt(task, runtime.quote(problem)), task)
                 request = Request(task, prompt_ids, self.sampling, parent=proposal, role="solver", graded=False)
                 requests += [request] * self.solutions
         return requests
+
+    def _solver_prompt(self, task: Task, problem: str) -> Prompt:
+        images = "".join(map(str, images_in(_question(task))))
+        return _asking(task, self.solver, images + problem)
 
     def _reward(self, group: Group) -> None:
         for proposal in group.turns[: self.group_size]:

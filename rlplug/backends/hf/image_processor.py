@@ -42,18 +42,29 @@ class Placement:
 
 @dataclass(frozen=True)
 class _Expansion:
-    """What the marker of an image of some size becomes."""
+    """What the marker of an image of some size becomes. It is small, since one is kept for each size."""
 
-    ids: list[int]
+    short_ids: list[int]
+    """With each run of placeholders written once."""
     short_text: str
-    """The text of `ids`, with each run of placeholders written once, which is much quicker to tokenise."""
+    """Their text, which is much quicker to tokenise than the whole."""
     runs: list[int]
     """The length of each such run."""
 
 
 class ImageProcessor:
-    def __init__(self, folder: Path, adapter: Path | None, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        """`options` change the settings of transformers' processor, which are the adapter's if it has any."""
+    def __init__(
+        self,
+        folder: Path,
+        adapter: Path | None,
+        tokenizer: Any,
+        options: Mapping[str, Any],
+        writer: "ImageProcessor | None" = None,
+    ) -> None:
+        """`options` change the settings of transformers' processor, which are the adapter's if it has any.
+
+        `writer` is the policy's processor, if this model reads the policy's ids. The two must then expand alike.
+        """
         config = read_settings(folder / "config.json")
         token_id = config.get("image_token_id", config.get("image_token_index"))
         if "vision_config" not in config or token_id is None:
@@ -66,17 +77,26 @@ class ImageProcessor:
         self.inner: Any = _load(folder, _settings_folder(folder, adapter), tokenizer, options)
         """transformers' processor."""
         self.marker: str = str(self.inner.image_token)
+        self._writer = writer
         self._expansions: dict[tuple[int, int], _Expansion] = {}
         self._announced: dict[tuple[int, int], int] = {}
         self._stand_ins: dict[tuple[int, bool], Image] = {}
 
     def ids(self, image: Image) -> list[int]:
         """What the image's marker expands to."""
-        return [image.token if token == self.token_id else token for token in self._expansion(image).ids]
+        return self._expanded(self._expansion(image).short_ids, [image])
 
     def count(self, image: Image) -> int:
         """How many vectors the tower makes of the image."""
         return sum(self._expansion(image).runs)
+
+    def check_vectors(self, image: Image, vectors: int) -> None:
+        """Refuses a tower's output unless it has a vector for each of the image's tokens."""
+        if vectors != self.count(image):
+            raise RlplugError(
+                f"The tower makes {vectors} vectors of {image}, and the processor {self.count(image)} tokens. "
+                "Check the settings in model.processor_kwargs, and that the processor's files belong to this model."
+            )
 
     def inputs(self, image: Image) -> dict[str, NDArray[Any]]:
         """The tower's inputs for this one image, such as `pixel_values` and `image_grid_thw`."""
@@ -102,9 +122,12 @@ class ImageProcessor:
 
     def tokenise(self, text: str, tokenise: Callable[[str], list[int]]) -> list[int]:
         """The ids of a text with tags. It is tokenised whole, since an expansion may merge with its neighbours."""
-        images = images_in_text(text)
+        short_text = TAG.sub(lambda tag: self._expansion(Image.with_hash(tag[1])).short_text, text)
+        return self._expanded(tokenise(short_text), images_in_text(text))
+
+    def _expanded(self, short_ids: list[int], images: list[Image]) -> list[int]:
+        """The ids with a run of its image's token in place of each placeholder."""
         runs = [[image.token] * length for image in images for length in self._expansion(image).runs]
-        short_ids = tokenise(TAG.sub(lambda tag: self._expansion(Image.with_hash(tag[1])).short_text, text))
         if short_ids.count(self.token_id) != len(runs):
             placeholder = self.inner.tokenizer.decode([self.token_id])
             raise RlplugError(f"A prompt has more {placeholder} placeholders than images. Give an image for each.")
@@ -181,7 +204,10 @@ class ImageProcessor:
             short_text = self.inner.tokenizer.decode(short_ids, clean_up_tokenization_spaces=False)
             if not runs or self.inner.tokenizer.encode(short_text, add_special_tokens=False) != short_ids:
                 raise RlplugError(f"rlplug cannot read how {type(self.inner).__name__} places an image.")
-            self._expansions[size] = _Expansion(ids, short_text, runs)
+            expansion = _Expansion(short_ids, short_text, runs)
+            if self._writer:
+                _require_equal(expansion, self._writer._expansion(image), image)
+            self._expansions[size] = expansion
         return self._expansions[size]
 
     def _process(self, image: Image, pixels: Any) -> Any:
@@ -220,6 +246,16 @@ def _settings_folder(base: Path, adapter: Path | None) -> Path:
     return base
 
 
+def _require_equal(readers: _Expansion, writers: _Expansion, image: Image) -> None:
+    """Counting a context's tokens is not enough: twice as many as the reader makes would pass for two images."""
+    if (readers.short_ids, readers.runs) != (writers.short_ids, writers.runs):
+        raise RlplugError(
+            f"A teacher or a reference makes other tokens of an image of {image.width}x{image.height} pixels than the "
+            f"policy, whose ids it reads: {sum(readers.runs)} in place of {sum(writers.runs)}. Choose a model with the "
+            "policy's processor, or give the settings in which they differ as model.processor_kwargs."
+        )
+
+
 def _refused(image: Image, error: ValueError) -> RlplugError:
     return RlplugError(
         f"The model's processor refuses an image of {image.width}x{image.height} pixels ({first_line(error)}). "
@@ -248,10 +284,21 @@ def _load(folder: Path, settings_folder: Path, tokenizer: Any, options: Mapping[
     parts = family.get_attributes()
     own_names = [name for name in inspect.signature(family).parameters if name not in (*parts, "kwargs")]
     _check_names(options, [*own_names, *image_processor.valid_kwargs.__annotations__])
+    _check_not_overridden(options, family)
     settings |= options
     arguments = {name: settings[name] for name in own_names if name in settings} | dict.fromkeys(parts)
     # Some processors add tokens to the tokenizer that they are given.
     return ForImages(**arguments | {"image_processor": image_processor, "tokenizer": copy.deepcopy(tokenizer)})
+
+
+def _check_not_overridden(options: Mapping[str, Any], family: Any) -> None:
+    """Some processors pass settings of their own with each image, as Gemma 3's does for `do_pan_and_scan`."""
+    for name, value in getattr(family, "images_kwargs", {}).items():
+        if options.get(name, value) != value:
+            raise RlplugError(
+                f"model.processor_kwargs: {family.__name__} sets {name} to {value} whatever its files say, so an "
+                "export would not follow yours. Remove it."
+            )
 
 
 def _check_names(options: Mapping[str, Any], known: list[str]) -> None:

@@ -58,6 +58,8 @@ class ChatTokenizer(Tokenizer):
         self._folder = folder
         self._adapter = adapter
         self._image_options = image_options or {}
+        self.writer: ChatTokenizer | None = None
+        """The policy's tokenizer, if this model reads the ids which that one makes, as a teacher does."""
         config = text_config(folder)
         self.context_length = config.get("max_position_embeddings") or config.get("n_positions")
         self.start_id = self.inner.eos_token_id if self.inner.bos_token_id is None else self.inner.bos_token_id
@@ -75,7 +77,8 @@ class ChatTokenizer(Tokenizer):
     @cached_property
     def images(self) -> ImageProcessor:
         """The model's processor. It loads with the first image, and refuses a model that has no vision tower."""
-        return ImageProcessor(self._folder, self._adapter, self.inner, self._image_options)
+        writer = self.writer.images if self.writer else None
+        return ImageProcessor(self._folder, self._adapter, self.inner, self._image_options, writer)
 
     def encode(self, prompt: Prompt, **template_options: Any) -> list[int]:
         options = self._options(template_options)

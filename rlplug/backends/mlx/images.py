@@ -23,7 +23,6 @@ from rlplug.backends.mlx.corrections import embedding_scale
 from rlplug.backends.mlx.modules import body_of, embedding_of, extend, extended
 from rlplug.backends.mlx.towers import Tower
 from rlplug.backends.prefix_tree import Ints, Tree
-from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.images import Image
 
 THUMBNAIL = 1, 2, 3
@@ -108,12 +107,7 @@ class Vision:
 
     def _computed(self, image: Image) -> mx.array:
         features = self._tower(self._processor.inputs(image))
-        count = self._processor.count(image)
-        if features.shape[1] != count:
-            raise RlplugError(
-                f"The vision tower makes {features.shape[1]} vectors of {image}, for which the processor has {count} "
-                "tokens. Check that model.processor_kwargs fits this model."
-            )
+        self._processor.check_vectors(image, features.shape[1])
         return features
 
     def _grid(self, image: Image) -> Ints:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlplug.backends.frameworks import Engine, Framework, require
+from rlplug.backends.hf.pretrained import Pretrained
 from rlplug.backends.memory.planning import plan_run
 from rlplug.interfaces.bounds import option
 from rlplug.interfaces.compute import Backend
@@ -29,6 +30,11 @@ class MLX(Framework):
         from rlplug.backends.mlx.engine import MLXEngine
 
         return MLXEngine(self, self.cache_limit_mb)
+
+    def check_tower(self, model: Pretrained) -> None:
+        from rlplug.backends.mlx.towers import check_tower
+
+        check_tower(model.folder)
 
     def plan_memory(self, config: Config, training: bool, earlier: Mapping[str, Any]) -> dict[str, Any]:
         """Chooses the micro-batch size, activation checkpointing and the KV cache's size to fit the device."""

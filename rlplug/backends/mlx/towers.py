@@ -244,7 +244,7 @@ TOWERS: dict[str, type[Tower]] = {
 """By `model_type`. A family is listed only if a test holds it to transformers."""
 
 
-def _check_tower(folder: Path) -> None:
+def check_tower(folder: Path) -> None:
     """Refuses images unless MLX can run this model's tower."""
     config = read_config(folder)
     model_type = config.get("model_type")
@@ -257,7 +257,7 @@ def _check_tower(folder: Path) -> None:
 
 def load_tower(folder: Path) -> Tower:
     """The tower with the files' weights, as they are stored. They are read only when they are first evaluated."""
-    _check_tower(folder)
+    check_tower(folder)
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder).to_dict()

@@ -28,7 +28,6 @@ from rlplug.backends.torch.kernels.cpu import pack_frozen_linears
 from rlplug.backends.torch.loading import load_tower
 from rlplug.backends.torch.towers import decoder_of, tower_modules
 from rlplug.backends.torch.transfers import upload
-from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.images import Image
 
 _LOADING_LOCK = threading.Lock()
@@ -213,12 +212,7 @@ class Vision:
 
     def _rows_of(self, nodes: prefix_tree.ImageNodes) -> Tensor:
         features = self.features(nodes.image).stacked()
-        count = self._tokenizer.images.count(nodes.image)
-        if features.shape[1] != count:
-            raise RlplugError(
-                f"The tower makes {features.shape[1]} vectors of {nodes.image}, and the processor {count} tokens. "
-                "Check the settings in model.processor_kwargs, and that the processor's files belong to this model."
-            )
+        self._tokenizer.images.check_vectors(nodes.image, features.shape[1])
         return features.float().index_select(1, self._upload(nodes.rows))  # A repeated row's gradients add in float32.
 
     @property

@@ -229,6 +229,12 @@ def test_one_text_with_other_pictures_is_another_question(tmp_path, options):
     assert {task.data["image"] for task in shared} == trained & {Image.of(file_of(seed)) for seed in range(20)}
 
 
+def test_a_picture_before_or_after_one_text_is_one_question(tmp_path):
+    rows = [{"question": text, "image": uri(file_of(0))} for text in ("<image>\nWhat is it?", "What is it? <image>")]
+    before, after = read_rows(tmp_path, rows)
+    assert partition_by_question([before], [after]) == ([before], [])
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
 def test_the_files_of_all_rows_are_never_in_memory_at_once(tmp_path, monkeypatch, name):
     monkeypatch.setattr("rlplug.toolkit.rows.CHUNK_BYTES", 50_000)
