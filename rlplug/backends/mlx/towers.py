@@ -50,7 +50,7 @@ class Tower(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        vars(self)["config"] = config  # Plain assignment registers a dictionary as a child.
+        self.__dict__["config"] = config  # Plain assignment registers a dictionary as a child.
 
     def __call__(self, inputs: Inputs) -> mx.array:
         """[kinds, tokens, width]: first the features that replace embeddings, and then any to add after each block."""
