@@ -121,7 +121,7 @@ def with_tower(llama: Path, folder: Path) -> Path:
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]},
     }
     patches = {"patch_size": PATCH_SIZE, "temporal_patch_size": 2}
-    vision = patches | {"depth": 1, "num_heads": 1, "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE}
+    vision: dict[str, Any] = patches | {"depth": 1, "num_heads": 1, "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE}
     vision |= {"out_hidden_size": width, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     config: dict[str, Any] = {key: tokenizer.token_to_id(token) for key, token in VISION_TOKENS.items()}
     config |= {
@@ -156,7 +156,7 @@ def _tower_weights(width: int) -> dict[str, Floats]:
     for merger in ("merger", "deepstack_merger_list.0"):
         shapes |= {f"{merger}.linear_fc1": (merged, merged), f"{merger}.linear_fc2": (width, merged)}
     rng = np.random.default_rng(3)
-    weights = {"model.visual.pos_embed.weight": rng.normal(0, 0.5, (16, size))}
+    weights: dict[str, Floats] = {"model.visual.pos_embed.weight": rng.normal(0, 0.5, (16, size))}
     for name, shape in shapes.items():
         weights[f"model.visual.{name}.weight"] = np.ones(shape) if "norm" in name else rng.normal(0, 0.1, shape)
         weights[f"model.visual.{name}.bias"] = np.zeros(shape[0])

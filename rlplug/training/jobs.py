@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplug.interfaces.types import Group, Task, turns_of
+from rlplug.interfaces.types import Group, Task, Turn, turns_of
 from rlplug.runs.component_state import snapshot
 from rlplug.runs.records import task_lines
 from rlplug.training.metrics import Metrics
@@ -60,10 +60,12 @@ def restored_jobs(saved: Sequence[Mapping[str, Any]], tasks: Sequence[Task]) -> 
     """The jobs of a checkpoint, from their `saved`."""
     jobs = []
     for fields, task in zip(saved, as_loaded([fields["task"] for fields in saved], tasks), strict=True):
-        job = Job(**{name: value for name, value in fields.items() if name != "metrics"} | {"task": task})
+        arguments = {name: value for name, value in fields.items() if name not in ("metrics", "task")}
+        job = Job(task=task, **arguments)
         if job.groups is not None:
             job.metrics.load_state_dict(fields["metrics"])
-            for holder in (*job.groups, *turns_of(job.groups)):
+            holders: list[Group | Turn] = [*job.groups, *turns_of(job.groups)]
+            for holder in holders:
                 if holder.task == fields["task"]:
                     holder.task = task
             job.save()

@@ -82,7 +82,7 @@ class Index:
             for name, split in self._indexed:
                 if name == viewed.name and split not in present:
                     self._keep_only(self._indexed[name, split], ())
-        left_out = {}
+        left_out: dict[str, str] = {}
         for split in splits:
             left_out |= viewed.linked_files(split)
             with self._lock:
@@ -189,7 +189,8 @@ def _outcomes(group: Sequence[BriefTurn]) -> list[_Outcome]:
             unscored.update(path)
     outcomes: list[_Outcome] = []
     for index in range(len(group)):
-        highest, *others = sorted(returns[index], reverse=True) or [None]
+        highest = max(returns[index], default=None)
+        others = sorted(returns[index], reverse=True)[1:]
         outcomes.append((highest, json.dumps(others) if others else "", scores.get(index), int(index in unscored)))
     return outcomes
 

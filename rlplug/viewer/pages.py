@@ -75,7 +75,7 @@ class Pages:
     def step(self, query: Query, _: Filters) -> Content:
         viewed = self._chosen_run(query)
         files = viewed.rollout_files(query.set)
-        rows = []
+        rows: list[Any] = []
         left_out = viewed.linked_files(query.set)
         if query.step in files:
             rows, problem = group_rows(files[query.step], TaskFile(viewed.run.path))

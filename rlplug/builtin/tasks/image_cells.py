@@ -250,7 +250,7 @@ def _may_hold_image(value: Any) -> bool:
 
 def _parsed_if_messages(cell: Any) -> Any:
     """Messages that are written as text, if they have image parts. Any other cell stays as it is."""
-    parsed = parse_literal(cell) if isinstance(cell, str) and _may_hold_image(cell) else None
+    parsed: Any = parse_literal(cell) if isinstance(cell, str) and _may_hold_image(cell) else None
     if not is_conversation(parsed):
         return cell
     parts = [part for message in parsed if _is_list(message.get("content")) for part in message["content"]]

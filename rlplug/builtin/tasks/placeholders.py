@@ -33,8 +33,8 @@ def with_images(row: Row, images: RowImages, prompt: Prompt, completions: list[P
     """A conversation may have further placeholders after its prompt. The two of a pair share the same images."""
     if not _PLACEHOLDER.search(text_of(prompt, *completions)):
         return _before_the_question(row, images, prompt), completions
-    for conversation in [(prompt, completion) for completion in completions] or [(prompt,)]:
-        problem = _mismatch(images, text_of(*conversation))
+    for completion in completions or [""]:
+        problem = _mismatch(images, text_of(prompt, completion))
         if problem:
             raise RlplugError(f"{row.place} {problem}. Give each image one placeholder.")
     for completion in completions:

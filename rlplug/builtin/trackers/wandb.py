@@ -152,7 +152,7 @@ def _table(samples: Sequence[Sample]) -> Any:
     import wandb
 
     if not any(sample.images for sample in samples):
-        return wandb.Table(columns=COLUMNS, data=[sample.cells() for sample in samples])
+        return wandb.Table(columns=[*COLUMNS], data=[sample.cells() for sample in samples])
     distinct = dict.fromkeys(image for sample in samples for image in sample.images)
     shown = {image: _thumbnail(image) for image in distinct}
     data = [[*sample.cells(), [shown[image] for image in sample.images]] for sample in samples]

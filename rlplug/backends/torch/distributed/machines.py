@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -19,7 +20,7 @@ def first_rank_here() -> int:
     return dist.get_rank() - int(os.environ.get("LOCAL_RANK", 0))
 
 
-def interface_to_others(store: dist.Store, rank: int, size: int) -> str:
+def interface_to_others(store: Any, rank: int, size: int) -> str:
     """The name of the interface that leads to the first machine, or on that one, to the others. All ranks call this.
 
     Left alone, gloo binds what the host's name resolves to, which is loopback on Debian and Ubuntu. The user's

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from rlplug.backends.torch.distributed.links import LinkWatch, keeping_alive
 from rlplug.backends.torch.distributed.machines import interface_to_others, several_machines
@@ -137,9 +138,10 @@ def _join(device_name: str) -> _Joined:
     if os.environ["RANK"] == "0" and find_device(device_name).type == "mps":
         raise RlplugError("torch cannot spread work over MPS. Run one process, without torchrun.")
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
+        store, rank, size = next(rendezvous("env://", timeout=JOIN_TIMEOUT))
         # torchrun's store outlives the processes that it restarts.
-        store = dist.PrefixStore(f"rlplug/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        prefix = f"rlplug/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         interface = interface_to_others(store, rank, size)
         if rank == 0:
             store.set("device", device_name)
@@ -152,7 +154,8 @@ def _join(device_name: str) -> _Joined:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     os.environ["GLOO_SOCKET_IFNAME"] = interface
-    with keeping_alive() if several_machines() else nullcontext([]) as connections:
+    watched: AbstractContextManager[list[socket.socket]] = keeping_alive() if several_machines() else nullcontext([])
+    with watched as connections:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
         group = dist.new_group(backend="gloo", timeout=CALL_TIMEOUT)
