@@ -121,7 +121,12 @@ def with_tower(llama: Path, folder: Path) -> Path:
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]},
     }
     patches = {"patch_size": PATCH_SIZE, "temporal_patch_size": 2}
-    vision: dict[str, Any] = patches | {"depth": 1, "num_heads": 1, "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE}
+    vision: dict[str, Any] = patches | {
+        "depth": 1,
+        "num_heads": 1,
+        "hidden_size": HEAD_SIZE,
+        "intermediate_size": HEAD_SIZE,
+    }
     vision |= {"out_hidden_size": width, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     config: dict[str, Any] = {key: tokenizer.token_to_id(token) for key, token in VISION_TOKENS.items()}
     config |= {
