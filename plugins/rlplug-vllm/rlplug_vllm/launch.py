@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from rlplug import Config, RlplugError
 from rlplug.toolkit import visible_gpus
@@ -70,9 +71,10 @@ def _trainers_gpus(config: Config) -> set[int]:
 
 def shared_gpu_share(config: Config, gpus_per_server: int, gpu_bytes: float) -> float:
     """The share of the trainer's GPU that holds a server's weights and leaves it room to work."""
-    stored_bytes = sum(file.stat().st_size for file in config.model.folder.glob("*.safetensors"))
+    model: Any = config.model
+    stored_bytes = sum(file.stat().st_size for file in model.folder.glob("*.safetensors"))
     itemsizes = {"float32": 4, "bfloat16": 2, "float16": 2}
-    weights = stored_bytes * itemsizes[dtype_of(config)] / itemsizes.get(config.model.base_dtype(), 2)
+    weights = stored_bytes * itemsizes[dtype_of(config)] / itemsizes.get(model.base_dtype(), 2)
     return min(round(weights / gpus_per_server / gpu_bytes + WORKING_SHARE, 2), OWN_GPU_SHARE)
 
 
@@ -118,7 +120,7 @@ def flags(config: Config, model: Path, exports: Sequence[ExportedWeights]) -> li
     if "vision_config" in json.loads((model / "config.json").read_bytes()):
         switches.append("--enable-scale-out")  # The route that takes images.
         values["--limit-mm-per-prompt"] = '{"video": 0, "audio": 0}'  # It would set memory aside for them.
-    if config.model.trust_remote_code:
+    if getattr(config.model, "trust_remote_code", False):
         switches.append("--trust-remote-code")
     if config.model.has_adapter:
         switches.append("--enable-lora")

@@ -16,8 +16,10 @@ from rlplug_vllm.inside.rlplug_gateway import KEY_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 ERROR_LINE = re.compile(r"(\b[A-Z]\w*(Error|Exception)|\berror|Error while finding module .*?): .*")
-ECHOES = re.compile(r"root cause|see stack trace|EngineDeadError", re.IGNORECASE)
+ECHOES = re.compile(r"root cause|see stack trace|check the logs|EngineDeadError", re.IGNORECASE)
 """Errors with which one of vLLM's processes only reports that another has failed."""
+DECORATION = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\)|\b(ERROR|WARNING) \d.*?\]")
+"""Colours, and the process and the source that vLLM puts before a line."""
 LONGEST_CAUSE = 500
 
 
@@ -94,13 +96,13 @@ def free_port() -> int:
 
 def cause_of_failure(output: str) -> str:
     """The last error in a server's output that is not an echo of another, or else its last lines."""
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines()
+    lines = [DECORATION.sub("", line).strip() for line in output.splitlines()]
     cause = " ".join(lines[-2:])
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        if "validation error" in line:  # pydantic gives the reason on the next line.
+            line += f": {following}"
         error = ERROR_LINE.search(line)
         if error and not ECHOES.search(line):
             cause = error[0]
-            if "validation error" in cause:  # pydantic gives the reason on the next line.
-                cause += ": " + following[error.start() :].strip()
     printable = "".join(filter(str.isprintable, cause))
     return printable if len(printable) <= LONGEST_CAUSE else printable[:LONGEST_CAUSE] + "…"

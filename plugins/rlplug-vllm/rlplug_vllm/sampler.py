@@ -197,8 +197,11 @@ class VLLM(Sampler):
         model = exports.base_for_adapters() if config.model.has_adapter else exports.current_model
         command = [python, "-m", launch.ENTRY_POINT, *launch.flags(config, model, list(exports.latest.values()))]
         command += ["--tensor-parallel-size", str(self.gpus_per_server)]
-        where = "the CPU"
-        if placement.gpus[0]:
+        if not placement.gpus[0]:
+            where = "the CPU"
+            # vLLM 0.32's engine crashes there when it splits the prompt of a request that has a seed.
+            command.append("--no-enable-chunked-prefill")
+        else:
             share = self.gpu_memory or (self._planned_share if placement.shared else launch.OWN_GPU_SHARE)
             if share is None:
                 raise RlplugError("vLLM must share the trainer's GPU. Set sampler.gpu_memory to its share of it.")

@@ -4,6 +4,7 @@ import shutil
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlplug import Config, Runtime
 
@@ -66,7 +67,7 @@ class WeightExports:
 
         For a hub name this is a copy of the trainer's files, since vLLM reloads `main` whatever its --revision.
         """
-        model = self._config.model
+        model: Any = self._config.model
         if served != model.name or Path(served).exists():
             return served
         copy = self._folder / "base"
@@ -81,7 +82,8 @@ class WeightExports:
         folder.mkdir()
         for file in next(iter(self.latest.values())).folder.glob("*processor_config.json"):
             shutil.copyfile(file, folder / file.name)
-        for file in self._config.model.folder.absolute().iterdir():
+        model: Any = self._config.model
+        for file in model.folder.absolute().iterdir():
             if not (folder / file.name).exists():
                 (folder / file.name).symlink_to(file)
         return folder

@@ -30,6 +30,7 @@ OPTIONS = {
     "prefill_seconds": (0.0, "for each token of a new request's prompt; decoding waits meanwhile"),
     "reload_seconds": (0.0, "to load weights or an adapter"),
     "hold": (0, "requests for other than 1 or 8 tokens, as the probes are, wait until so many of them are in flight"),
+    "stall_after": (0, "a request gets at most so many tokens, and then waits to be aborted; 0 sets no limit"),
     "engine": (0, "1 starts a child process that ignores SIGTERM, and never ends by itself"),
 }
 
@@ -171,7 +172,8 @@ class StandIn:
             due += self.options.token_seconds  # A late step is made up for, so the rate holds on a busy machine.
             await asyncio.sleep(max(0, due - loop.time()))
             for job in list(self.running):
-                self.sample_token(job)
+                if not 0 < self.options.stall_after <= len(job.ids):
+                    self.sample_token(job)
 
     def sample_token(self, job):
         body = job.body

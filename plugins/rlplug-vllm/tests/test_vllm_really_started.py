@@ -98,10 +98,12 @@ def test_2048_requests_are_in_flight_under_256_descriptors_and_sigkill_leaves_no
     until(lambda: all(map(has_ended, started)))
 
 
-@pytest.mark.parametrize(("family", "rank"), [("idefics3", 0), ("gemma3", 4)])
-def test_images_for_the_sampler_and_for_a_teacher(start, vllm, tmp_path, monkeypatch, family, rank):
-    folder = vision_model(family, tmp_path / "model", head_dim=32)
+@pytest.mark.parametrize("rank", [0, 4])
+def test_images_for_the_sampler_and_for_a_teacher(start, vllm, tmp_path, monkeypatch, rank):
+    """vLLM needs torchvision for Gemma 3, which its CPU build cannot have."""
+    folder = vision_model("idefics3", tmp_path / "model", head_dim=32)
     options = f"model.name={folder}", f"model.lora.rank={rank}", "trainer.lr=0.01"
+    options += ("model.processor_kwargs={image_mean:[0.2,0.3,0.4]}",)  # The servers must get this too.
     runtime = start(*vllm, *options)
     wide, twin, tall = picture(0, 40, 16), picture(1, 40, 16), picture(2, 16, 24)
     texts = f"look\n{wide}a{tall} b", f"look\n{twin}a{tall} b", f"{wide}{wide}", "look at nothing"
@@ -113,7 +115,7 @@ def test_images_for_the_sampler_and_for_a_teacher(start, vllm, tmp_path, monkeyp
     def check():
         turns = runtime.sample(requests)
         gap = np.abs(flat_scores(runtime, turns) - np.concatenate([turn.sampler_logprobs for turn in turns])).max()
-        print(f"{family}: the largest gap is {gap:.2g}")
+        print(f"The largest gap is {gap:.2g}")
         assert gap < 1e-4
         top = runtime.score(turns, queries=dict.fromkeys(turns, Query(top_k=3)))["top_logprobs"]
         for turn in turns:

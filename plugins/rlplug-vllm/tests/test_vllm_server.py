@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 def serving(folder, port, *flags):
     program = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
     program += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--dtype", "float32", *flags]
-    program += ["--max-model-len", "auto"]
+    program += ["--max-model-len", "auto", "--no-enable-chunked-prefill"]
     with (
         (folder.parent / f"vllm-{time.time():.0f}.log").open("w+") as log,
         subprocess.Popen(
@@ -163,11 +163,11 @@ def test_a_server_with_another_base_model_is_refused(train, vllm, tmp_path):
 
 
 def test_two_sharded_processes_feed_it(toy, vllm, tmp_path):
-    from test_distributed import ENVIRONMENT, torchrun
+    from test_distributed import torchrun
 
     options = "backend.shard=true", "reward=length", "reward.length.target=1", "trainer.lr=0.01", f"run_dir={tmp_path}"
     program = torchrun("-m", "rlplug", "train", *toy, *vllm, *options, "loss.entropy_coef=0.1", "trainer.steps=3")
-    subprocess.run(program, env=os.environ | ENVIRONMENT, stdout=sys.stderr, check=True, timeout=200)
+    subprocess.run(program, stdout=sys.stderr, check=True, timeout=200)
     result = rlplug.train(run_dir=tmp_path, resume=True)
     assert max(result.series("logprob_gap")) < 1e-3 < min(result.series("grad_norm"))
 

@@ -34,26 +34,25 @@ def vllm(tmp_path):
 @pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_completions_go_on_under_new_weights_and_know_each_tokens_version(start, vllm, rank):
     """Some requests run, some are queued at the server or here, and some are on their way."""
-    options = vllm(token_seconds=0.002, mean_length=60, slots=4)
+    options = vllm(token_seconds=0.002, mean_length=60, slots=4, stall_after=20)
     runtime = start(*options, "sampler.max_requests=6", f"model.lora.rank={rank}", "sampler.retries=0")
     requests = [Request(TASK, [5, 6, 7], Sampling(100 if seed else 50), seed=seed) for seed in range(8)]
     turns = sample_during(runtime, requests, lambda: (time.sleep(0.02), update(runtime)))
     assert [(len(turn.ids), turn.stop) for turn in turns] == [(50, Stop.LENGTH)] + [(60, Stop.END)] * 7
     for turn in turns:
         assert turn.versions.tolist() == stand_in.version_of(turn.sampler_logprobs, SIZE)
-    spanning = [turn for turn in turns if len(set(turn.versions)) > 1]
-    assert spanning
-    # With the first seed again, a continuation would repeat the completion's first tokens.
-    cuts = [(turn.ids, turn.versions.tolist().count(turn.versions[0])) for turn in spanning]
-    assert sum(ids[cut] == ids[0] for ids, cut in cuts) < len(cuts) or len(cuts) < 3
-    (turn,) = runtime.config.sampler.sample(requests[:1], runtime)
+        assert len(set(turn.versions)) >= 3
+    # With the first seed again, each continuation would repeat the completion's first tokens.
+    cuts = [(turn.ids, turn.versions.tolist().count(turn.versions[0])) for turn in turns]
+    assert any(ids[cut] != ids[0] for ids, cut in cuts)
+    (turn,) = runtime.config.sampler.sample([Request(TASK, [5], Sampling(9))], runtime)
     assert set(turn.versions) == {runtime.policy("default").version}
     assert len(list(runtime.run_dir.glob(".weights-*/default-*"))) <= 2
 
 
 @pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)], ids=["server", "guard"])
 def test_a_server_that_dies_is_replaced_with_the_latest_weights_and_its_requests_go_on(start, vllm, victim, caplog):
-    runtime = start(*vllm(token_seconds=0.002, mean_length=100, engine=1))
+    runtime = start(*vllm(token_seconds=0.002, mean_length=100, engine=1, stall_after=40))
     update(runtime)
     update(runtime)
     killed = servers_under(psutil.Process())
@@ -173,6 +172,16 @@ def test_time_in_the_queue_does_not_count(start, vllm):
     assert len(runtime.sample([Request(TASK, [5], Sampling(2))] * 60)) == 60
 
 
+@pytest.mark.slow
+def test_under_torchrun_the_first_rank_starts_them(toy, vllm, tmp_path):
+    from test_distributed import torchrun
+
+    options = "backend.shard=true", "reward=length", "reward.length.target=1", f"run_dir={tmp_path / 'run'}"
+    subprocess.run(torchrun("-m", "rlplug", "train", *toy, *vllm(), *options), check=True, timeout=600)
+    log = (tmp_path / "run/vllm/server-0.log").read_text()
+    assert log.count("has the arguments") == 1 and "default-1" in log and "exit status" in log
+
+
 def test_many_callers_share_a_few_sockets(start, vllm):
     runtime = start(*vllm(hold=300), "sampler.max_requests=300")
     sampler = runtime.config.sampler
@@ -219,6 +228,8 @@ def test_the_cause_is_the_engines_and_not_its_echo():
     )
     assert cause_of_failure(output) == "ValueError: No memory for the cache blocks."
     assert cause_of_failure("a\nLoading\nThe server's exit status is -9.") == "Loading The server's exit status is -9."
+    invalid = "(APIServer pid=6) core.ValidationError: 1 validation error for A\n(APIServer pid=6)   Value error, no"
+    assert cause_of_failure(invalid) == "ValidationError: 1 validation error for A: Value error, no"
     assert len(cause_of_failure("OSError: " + "x" * 9999)) < 600
 
 

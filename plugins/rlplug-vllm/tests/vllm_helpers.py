@@ -79,7 +79,7 @@ def check_update_in_mid_completion(runtime, folder, prompt, meanwhile=lambda: No
     def keep_weights():
         export = folder / f"version-{policy.version}"
         export.mkdir()
-        runtime.config.model.export(policy.network, export, False, "float32")
+        runtime.config.model.export(policy.network, export, runtime.config.model.has_adapter, "float32")
         models[policy.version] = AutoModelForCausalLM.from_pretrained(export)
 
     def next_version():
