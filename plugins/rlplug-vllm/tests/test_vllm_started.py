@@ -201,10 +201,13 @@ def test_closing_releases_the_callers(start, vllm):
     runtime = start(*vllm(hold=99))
     sampler = runtime.config.sampler
     sampler.refresh(runtime)
-    threading.Timer(0.1, sampler.close).start()
+    started = servers_under(psutil.Process())
+    closing = threading.Timer(0.1, sampler.close)
+    closing.start()
     with pytest.raises(RlplugError, match="The run has ended"):
         sampler.sample([Request(TASK, [5], Sampling(2))], runtime)
-    until(lambda: not servers_under(psutil.Process()))
+    closing.join()
+    until(lambda: all(map(has_ended, started)))
 
 
 def test_a_server_that_cannot_start_gives_its_own_error(train, vllm):
