@@ -1,4 +1,4 @@
-"""Rows, tokenizers and episodes. "Bug N" is the list in docs/internals/verification.md."""
+"""Rows, tokenizers and episodes. "Bug N" is the list in the plugin's README."""
 
 import csv
 import json

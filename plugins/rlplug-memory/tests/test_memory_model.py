@@ -1,4 +1,4 @@
-"""The network: sampling, scoring and gradients. "Bug N" is the list in docs/internals/verification.md."""
+"""The network: sampling, scoring and gradients. "Bug N" is the list in the plugin's README."""
 
 from dataclasses import replace
 

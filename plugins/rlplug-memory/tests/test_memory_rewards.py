@@ -1,4 +1,4 @@
-"""Rewards, advantages and evaluation metrics. "Bug N" is the list in docs/internals/verification.md."""
+"""Rewards, advantages and evaluation metrics. "Bug N" is the list in the plugin's README."""
 
 import math
 
