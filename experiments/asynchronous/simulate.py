@@ -32,10 +32,20 @@ MEAN_LENGTH = 128
 SIGMA = 0.8
 MAX_NEW_TOKENS = 4 * MEAN_LENGTH
 MODES = {"synchronous": "trainer.max_lag=0", "overlap": "trainer.overlap=true", "max_lag=4": "trainer.max_lag=4"}
+CLOCK = []
+"""The times at which this process's run began, and ended each step."""
 
 
 class SleepingTrainer(rlplug.Loss):
     vanishes = True  # With the advantages all 0, the real passes are skipped.
+
+    @rlplug.hookimpl
+    def rlplug_run_start(self):
+        CLOCK.append(time.perf_counter())
+
+    @rlplug.hookimpl
+    def rlplug_step_end(self):
+        CLOCK.append(time.perf_counter())
 
     def prepare(self, groups, runtime):
         tokens = sum(len(turn.ids) for group in groups for turn in group.turns)
@@ -53,6 +63,7 @@ class Tied(rlplug.Reward):
 
 def simulate(steps, mode):
     logging.disable(logging.WARNING)
+    CLOCK.clear()
     with tempfile.TemporaryDirectory() as folder:
         server = stand_in.overrides(
             folder, token_seconds=TOKEN_SECONDS, slots=SLOTS, mean_length=MEAN_LENGTH, sigma=SIGMA
@@ -72,7 +83,7 @@ def simulate(steps, mode):
             run_dir=Path(folder, "run"),
         )
     # The first step waits for the server to start, within `time/refresh`.
-    seconds = sum(result.series("time/step")) - result.series("time/refresh")[0]
+    seconds = CLOCK[-1] - CLOCK[0] - result.series("time/refresh")[0]
     return {
         "tokens an hour": 3600 * result.series("tokens/total")[-1] / seconds,
         "mean length": fmean(result.series("length/mean")),

@@ -77,6 +77,7 @@ def take_step(parts: Assembly, folder: RunFolder) -> list[Group]:
     with metrics.timer("step"):
         groups = loop.step(parts.runtime, metrics, parts.pipeline)
         folder.write_rollouts(state.step, state.generated)
+        parts.pipeline.end_step()
         # Rewards are measured on all generated groups, since those that the selector keeps are a biased sample.
         measured = rollout_statistics(state.generated) | advantage_statistics(groups) | config.backend.metrics()
     measured |= {"groups/selected": len(groups), "lr": config.trainer.lr * config.trainer.lr_factor(state.step)}

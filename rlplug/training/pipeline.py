@@ -103,6 +103,12 @@ class Pipeline:
             self._warn_of_selector("draws tasks that it does not roll out, and their completions are wasted")
         self.balance.end_step(self._state.metrics)
 
+    def end_step(self) -> None:
+        """Under `trainer.overlap`, waits for the next step's groups, so that this counts in the step's time."""
+        if self._has_started and self._in_lockstep:
+            with self.paused():
+                pass
+
     @contextmanager
     def between_steps(self, evaluates: bool) -> Iterator[None]:
         """Surrounds a step's evaluation, hooks and checkpoint, and sets `RunState.in_flight` for the last.
