@@ -17,7 +17,10 @@ from rlplug.interfaces.types import Floats
 
 Axis: TypeAlias = Literal["steps", "tokens", "time"]
 SHORTEST_TAIL = 0.05
-"""As a share of the mean's range. Seeds never spend quite the same tokens, and a shorter tail is only a speck."""
+"""As a share of the mean's range. Seeds never spend quite the same tokens or time, and a shorter tail is only a speck.
+
+On an axis of steps every tail is kept, since it has the run's last steps and its final result.
+"""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def band_of(runs: Sequence[Run], metric: str, axis: Axis, smooth: int = 1) -> Ba
     seeds = np.array([rows.mean(0) for rows in np.split(values, ends[:-1])])
     beyond = curves
     if len(x):
-        margin = SHORTEST_TAIL * (x[-1] - x[0])
+        margin = 0 if axis == "steps" else SHORTEST_TAIL * (x[-1] - x[0])
         beyond = [curve.between(curve.x[0], x[0]) for curve in curves if curve.x[0] < x[0] - margin]
         beyond += [curve.between(x[-1], curve.x[-1]) for curve in curves if curve.x[-1] > x[-1] + margin]
     return Band(Curve(x, seeds.mean(0)), seeds, values.min(0), values.max(0), beyond)

@@ -56,7 +56,11 @@ class TaskFile:
             raise RlplugError(f"{self.path} lacks the task {task['id']}. Restore that file from a copy.")
         with self.path.open("rb") as file:
             file.seek(self._offsets[task["key"]])
-            return {name: value for name, value in json.loads(file.readline()).items() if name != "key"}
+            try:
+                fields = json.loads(file.readline())
+            except ValueError as error:
+                raise RlplugError(f"The task {task['id']} in {self.path} is damaged. Restore that file.") from error
+        return {name: value for name, value in fields.items() if name != "key"}
 
     def _scan(self) -> None:
         """Notes the offsets of the lines that have been added since the last scan."""

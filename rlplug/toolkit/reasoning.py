@@ -4,7 +4,7 @@ import re
 from itertools import chain
 
 from rlplug.interfaces.networks import Tokenizer
-from rlplug.interfaces.types import Turn
+from rlplug.interfaces.types import Prompt, Turn
 
 REASONING_TAGS = {
     "<think>": "</think>",
@@ -25,7 +25,7 @@ REASONING_TAGS = {
 _OPENING_AND_CLOSING_TAGS = list(chain.from_iterable(REASONING_TAGS.items()))
 _REASONING_TAG = re.compile("|".join(map(re.escape, _OPENING_AND_CLOSING_TAGS)), re.IGNORECASE | re.ASCII)
 _RESTORED_TAGS = (*_OPENING_AND_CLOSING_TAGS, "<answer>", "</answer>")
-_PROMPT_TAIL_TOKENS = 32
+PROMPT_TAIL_TOKENS = 32
 """Enough for the longest tag, even at one token for each character."""
 
 
@@ -33,6 +33,29 @@ def after_reasoning(text: str) -> str | None:
     """The text after the last reasoning block. That is all of it if there is no block, and None if one is left open."""
     end_of_reasoning, open_tag = _scan(text)
     return None if open_tag else text[end_of_reasoning:]
+
+
+def opened_by_prompt(prompt: Prompt, tail: str | None, is_first_turn: bool) -> str:
+    """The tag of the reasoning block that a turn starts in, or "".
+
+    `prompt` is the task's. `tail` is the text of the turn's last `PROMPT_TAIL_TOKENS`, or None without a tokenizer.
+    """
+    if tail is None:
+        tail = prompt if isinstance(prompt, str) else ""
+    # Only the prompt's end counts. Earlier, a tag may just be an instruction to use it.
+    tail = tail.rstrip().lower()
+    for tag in REASONING_TAGS:
+        if tail.endswith(tag):
+            return tag
+
+    # A chat prompt may also end with the start of the assistant's reply, a prefill, that leaves a block open.
+    if isinstance(prompt, str) or not prompt or not is_first_turn:
+        return ""
+    if prompt[-1].get("role") != "assistant":
+        return ""
+    prefill = str(prompt[-1].get("content"))
+    _, open_tag = _scan(prefill)
+    return open_tag
 
 
 class CompletionReader:
@@ -74,25 +97,10 @@ class CompletionReader:
 
     def opening(self, turn: Turn) -> str:
         """The tag with which the prompt opened a reasoning block, as R1's chat template does. Otherwise ""."""
-        prompt = turn.task.prompt
+        tail = None
         if self._tokenizer is not None:
-            tail = self._tokenizer.decode(turn.prompt_ids[-_PROMPT_TAIL_TOKENS:], special=True)
-        else:
-            tail = prompt if isinstance(prompt, str) else ""
-        # Only the prompt's end counts. Earlier, a tag may just be an instruction to use it.
-        tail = tail.rstrip().lower()
-        for tag in REASONING_TAGS:
-            if tail.endswith(tag):
-                return tag
-
-        # A chat prompt may also end with the start of the assistant's reply, a prefill, that leaves a block open.
-        if isinstance(prompt, str) or not prompt or turn.parent is not None:
-            return ""
-        if prompt[-1].get("role") != "assistant":
-            return ""
-        prefill = str(prompt[-1].get("content"))
-        _, open_tag = _scan(prefill)
-        return open_tag
+            tail = self._tokenizer.decode(turn.prompt_ids[-PROMPT_TAIL_TOKENS:], special=True)
+        return opened_by_prompt(turn.task.prompt, tail, is_first_turn=turn.parent is None)
 
     def after_reasoning(self, turn: Turn) -> str | None:
         """The part of a completion in which to look for its answer. None if it ends within its reasoning."""

@@ -11,14 +11,13 @@ from typing import Any
 
 from rlplug.runs.migrations import was_at_fault
 from rlplug.toolkit.extraction import boxed_answer, tagged_answer
-from rlplug.toolkit.reasoning import REASONING_TAGS, after_reasoning
+from rlplug.toolkit.reasoning import PROMPT_TAIL_TOKENS, after_reasoning, opened_by_prompt
 from rlplug.transcripts.tokens import Decoder
 
 Record = dict[str, Any]
 """One turn, as a line of a rollouts file holds it, with its whole task."""
 STOP_LABELS = {"end": "ended", "string": "stop string", "length": "truncated", "failed": "failed"}
 PREFERENCE_SIDES = ("chosen", "rejected")
-_PROMPT_TAIL_TOKENS = 32
 
 
 def episode_paths(parents: Sequence[int | None], numbers: Sequence[int | None]) -> list[list[int]]:
@@ -62,14 +61,12 @@ class Reply:
 
 def read_reply(record: Record, decoder: Decoder | None) -> Reply:
     text = written_text(record["text"], record["info"].get("unanswered"))
-    prompt = record["task"]["prompt"]
-    prompt_tail = prompt if isinstance(prompt, str) else ""
+    prompt_tail = None
     if decoder:
         text = decoder.with_special_tokens(text, record["ids"], record["stop"])
-        prompt_tail = decoder.exact(record["prompt_ids"][-_PROMPT_TAIL_TOKENS:])
-    prompt_tail = prompt_tail.rstrip().lower()
-    opened_by_prompt = next((tag for tag in REASONING_TAGS if prompt_tail.endswith(tag)), "")
-    content = after_reasoning(opened_by_prompt + text)
+        prompt_tail = decoder.exact(record["prompt_ids"][-PROMPT_TAIL_TOKENS:])
+    open_tag = opened_by_prompt(record["task"]["prompt"], prompt_tail, is_first_turn=record["parent"] is None)
+    content = after_reasoning(open_tag + text)
     if content is None:
         return Reply(text, "", ends_in_reasoning=True)
     return Reply(text.removesuffix(content), content, ends_in_reasoning=False)

@@ -6,6 +6,7 @@ Only a `tokenizer.json` on this machine is read. Nothing is downloaded or execut
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby, islice
@@ -132,9 +133,10 @@ def find_decoder(
 
 def tokenizer_file(name: str, origin: Path, commit: str | None = None) -> Path | None:
     """Looks in the folder `name`, relative to `origin`, and then under that name in the hub's cache."""
-    file = origin / Path(name).expanduser() / FILE
-    if file.is_file():
-        return file
+    with suppress(OSError, RuntimeError):  # The run may be another user's, whose home is closed or not on this machine.
+        file = origin / Path(name).expanduser() / FILE
+        if file.is_file():
+            return file
     try:
         cached = try_to_load_from_cache(name, FILE, revision=commit)
     except ValueError:  # The name is not a valid repository id.

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from rlplug.config.stored import value_at
 from rlplug.runs.task_file import TaskFile
+from rlplug.transcripts.colours import token_values
 from rlplug.transcripts.episodes import Record, read_reply
 from rlplug.transcripts.text import beginning
 from rlplug.viewer.index import TURNS, Index, summed_scores, text_digest
 from rlplug.viewer.library import TRAINING, ViewedRun
-from rlplug.viewer.rollouts import records_at
+from rlplug.viewer.rollouts import records_at, whole_group
 from rlplug.viewer.search import IS_EMPTY
 
 MAX_LEADS_PER_KIND = 3
@@ -60,7 +61,7 @@ def leads(viewed: ViewedRun, index: Index) -> list[Lead]:
         *_length_jumps(viewed),
         *_empty_completions(viewed, index, turns_by_step),
         *_repeated_completions(viewed, index, turns_by_step),
-        *_tied_groups(groups),
+        *_tied_groups(viewed, groups),
     ]
 
 
@@ -188,18 +189,28 @@ def _repeated_completions(viewed: ViewedRun, index: Index, turns_by_step: dict[i
             yield Lead("Repeated completions", text, "search", _in_step(step) | {"repeated": digest}, quote)
 
 
-def _tied_groups(groups: Sequence[_ScoredGroup]) -> Iterator[Lead]:
+def _tied_groups(viewed: ViewedRun, groups: Sequence[_ScoredGroup]) -> Iterator[Lead]:
     """Steps in which most groups have equal returns, and so no advantage to learn from."""
     ties_by_step = {
         step: [group.is_tied for group in members] for step, members in groupby(groups, key=lambda group: group.step)
     }
     tied_steps = [step for step, ties in ties_by_step.items() if sum(ties) >= TIED_SHARE * len(ties)]
-    if tied_steps:
-        text = (
-            f"In {len(tied_steps)} of {len(ties_by_step)} steps, first at step {tied_steps[0]}, at least "
-            f"{TIED_SHARE:.0%} of the groups had equal rewards."
-        )
-        yield Lead("Groups without signal", text, "step", {"step": tied_steps[0]})
+    if not tied_steps:
+        return
+    first = next(group for group in groups if group.is_tied and group.step == tied_steps[0])
+    if _has_advantages(viewed, first):  # A critic, a teacher or the two sides of a game give a tied group signal.
+        return
+    text = (
+        f"In {len(tied_steps)} of {len(ties_by_step)} steps, first at step {first.step}, at least "
+        f"{TIED_SHARE:.0%} of the groups had equal rewards."
+    )
+    yield Lead("Groups without signal", text, "step", {"step": first.step})
+
+
+def _has_advantages(viewed: ViewedRun, group: _ScoredGroup) -> bool:
+    file = viewed.rollout_files(TRAINING)[group.step]
+    records = whole_group(file, group.number, TaskFile(viewed.run.path)) or []
+    return any(abs(value) > 1e-6 for record in records for value in token_values(record, "advantage"))
 
 
 def _in_step(step: int) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def _names_by_method(runs: Sequence[ViewedRun]) -> _Names:
     if len(finished) in (0, len(runs)):
         return of_all
     methods = _grouped(finished)
-    if len(methods) == 1:  # Its label would be "all".
+    finished_names = {viewed.name for viewed in finished}
+    are_together = any(finished_names.issubset(names) for _, names in of_all)
+    if len(methods) == 1 and are_together:  # Their label would be "all", though there are other methods.
         return of_all
     method_of = {name: members for _, members in methods for name in members}
     for label, names in of_all:

@@ -51,7 +51,7 @@ class TaskFinder:
             named = self.index.tasks[number]
             if number not in self._questions:
                 self._questions[number] = _question(tasks.whole(named))
-            if self._questions[number] == question and _columns_agree(tasks.whole(named), task):
+            if self._questions[number] == question and _rows_agree(tasks.whole(named), task):
                 same.append(number)
 
         turns = self.index.query(
@@ -76,8 +76,13 @@ def _question(task: TaskRecord) -> bytes:
     return hashlib.sha256(json.dumps([texts, task.get("answer")]).encode()).digest()
 
 
-def _columns_agree(one: TaskRecord, other: TaskRecord) -> bool:
-    """Rows with one prompt may differ only in a column, such as an environment's seed. A run may ignore a column."""
+def _rows_agree(one: TaskRecord, other: TaskRecord) -> bool:
+    """Rows with one prompt may differ in their given completions, or in a column such as an environment's seed.
+
+    Only what both have is compared, since a run may ignore either.
+    """
+    if one.get("completions") and other.get("completions") and one["completions"] != other["completions"]:
+        return False
     ours = one.get("data") or {}
     theirs = other.get("data") or {}
     return all(json.dumps(ours[name]) == json.dumps(theirs[name]) for name in ours.keys() & theirs.keys())

@@ -258,6 +258,15 @@ def test_the_page_of_compare_has_the_same_episodes_and_needs_no_other_file(page,
     expect(page.locator("a, form, script, link, [src]:not([src^='data:'])")).to_have_count(0)
 
 
+def test_a_prefill_opens_the_reasoning_and_a_lagging_turn_says_so(page, visit, runs):
+    task = Task("filled", [{"role": "user", "content": "1 + 2?"}, {"role": "assistant", "content": "<think>Well,"}])
+    turn = completion(task, " perhaps \\boxed{3}", stop=Stop.LENGTH, lag=2)
+    write_run(runs / "prefill", {"model.name": "~nobody-here/model"}, {1: [Group(task, [turn])]})
+    visit("group", run="prefill")
+    expect(page.locator("#episodes .answer")).to_have_text("ends in its reasoning")
+    expect(page.locator(".scores")).to_contain_text("sampled 2 updates earlier")
+
+
 def test_text_stays_text(page, visit):
     for path in ("group", "task", "search"):
         visit(path, run="hacked", step=2, text=HOSTILE, find=HOSTILE)
@@ -351,18 +360,20 @@ def test_rows_that_share_an_instruction_show_where_they_differ(page, visit, runs
 
 def test_beside_matches_tasks_by_content(page, visit, runs):
     seeded = [replace(TASKS[0], data={"seed": seed}) for seed in range(2)]
-    ours = [group(task, ("ours", 1.0)) for task in (TASKS[1], TASKS[2], seeded[0])]
+    given = [Task("chat", "Hi", completions=[text]) for text in ("Hello", "Go away")]
+    ours = [group(task, ("ours", 1.0)) for task in (TASKS[1], TASKS[2], seeded[0], given[0])]
     write_run(runs / "left", rollouts={("held_out", 0): ours})
     system = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TASKS[1].prompt}]
     renamed = replace(TASKS[1], id="row-2", prompt=system, question=TASKS[1].prompt)
     theirs = [group(replace(TASKS[3], id="row-1"), ("other", 0.0)), group(renamed, ("same", 0.0))]
-    write_run(runs / "right", rollouts={("test", 0): [*theirs, group(seeded[1], ("other", 0.0))]})
+    theirs += [group(task, ("other", 0.0)) for task in (seeded[1], given[1])]
+    write_run(runs / "right", rollouts={("test", 0): theirs})
     visit("group", run="left", set="held_out", step=0)
     page.get_by_role("link", name="This task at other steps").click()
     page.locator("select").select_option("right")
     page.get_by_role("button", name="Compare").click()
     expect(page.locator(".sample .text")).to_have_text(["ours", "same"])
-    for number in (1, 2):
+    for number in (1, 2, 3):
         visit("task", run="left", set="held_out", step=0, group=number, other="right")
         expect(page.locator(".prompts td").last).to_have_text("This run has not sampled the task.")
 
@@ -424,7 +435,9 @@ def test_a_reward_filter_goes_by_the_episode(page, visit, runs):
         ("only-by-turn", 1, [({"a": 1, "b": 0}, {"a": 0, "b": 1}), ({"a": 2, "b": 0}, {"a": 0, "b": 2})], []),
         ("penalty-agrees", -1, [({"a": 1}, {"b": 0}), ({"a": 0}, {"b": 2})], []),
         ("penalty-opposes", -1, [({"a": 1}, {"b": 2}), ({"a": 0}, {"b": 0})], ["Rewards disagree"]),
-        ("groups-of-one", 1, [({"a": 1}, {"b": 0})], []),
+        ("groups-of-one", 1, [({"a": 0.5}, {"b": 0.5})], []),
+        ("tied", 1, [({"a": 0.5}, {"b": 0.5})] * 2, ["Groups without signal"]),
+        ("tied-with-advantages", 1, [({"a": 1}, {"b": -1})] * 2, []),
     ],
 )
 def test_leads_go_by_episodes_and_weights(page, visit, runs, name, weight, episodes, kinds):
@@ -437,12 +450,25 @@ def test_leads_go_by_episodes_and_weights(page, visit, runs, name, weight, episo
     assert page.locator(".leads dt").all_text_contents() == kinds
 
 
+def test_search_forgets_a_run_that_is_replaced(page, visit, runs):
+    old = [group(TASKS[0], ("old", 0.0))]
+    write_run(runs / "replaced", rollouts={1: old, 2: old, ("held_out", 0): old})
+    visit("search", run="replaced")
+    expect(page.locator("#hits .text")).to_have_text(["old"] * 3)
+    shutil.rmtree(runs / "replaced")
+    write_run(runs / "replaced", rollouts={1: [group(TASKS[0], ("newer", 0.0), ("newest", 1.0))]})
+    page.reload()
+    expect(page.locator("#hits .text")).to_have_text(["newer", "newest"])
+
+
 def test_what_is_left_out_is_named_and_the_rest_is_searched(page, tmp_path, runs):
     groups = [group(task, ("hay", 0.0), ("needle", 1.0)) for task in TASKS]
     write_run(tmp_path / "cut", rollouts={1: groups, 2: groups})
     file = tmp_path / "cut/rollouts/step-000002.jsonl"
     file.write_bytes(file.read_bytes()[:-20])
     write_run(tmp_path / "newer", format=99)
+    tasks = write_run(tmp_path / "torn", rollouts={1: groups[:1]}).tasks.path
+    tasks.write_text(tasks.read_text()[:40] + "\n")
     (tmp_path / "linked").symlink_to(runs / "hacked")
     (tmp_path / "multirun.yaml").touch()
     (tmp_path / "seed=7.error").write_text("The model is missing.\nTraceback")
@@ -454,8 +480,8 @@ def test_what_is_left_out_is_named_and_the_rest_is_searched(page, tmp_path, runs
             page.goto(f"{address}/{path}")
             expect(page.locator(".left-out li")).to_contain_text(expected)
         page.goto(f"{address}/search?text=needle")
-        expect(page.locator(".left-out li")).to_contain_text([*named, cut])
-        expect(page.locator("#count")).to_have_text("7 completions match.")
+        expect(page.locator(".left-out li")).to_contain_text([*named, cut, "tasks.jsonl is damaged"])
+        expect(page.locator("#hits mark")).to_have_count(7)
 
 
 # Curves
@@ -515,6 +541,16 @@ def test_a_sweep_with_unequal_lengths_failed_jobs_and_forks_has_the_curves_of_co
         click_point(page, page.locator("#plots .trace").nth(-3).locator(".point").last, step=4)
         expect(page.locator("h1")).to_have_text("Step 4 evaluation on held_out")
         expect(page.locator("#groups .name")).to_have_count(1)
+
+
+def test_a_seed_that_goes_on_for_one_step_in_a_hundred_has_its_tail(page, tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path / str(seed), {"seed": seed, "task.seed": seed}, metrics=curve([seed] * (100 + seed)))
+    write_run(tmp_path / "2", {"seed": 2, "task.seed": 7}, status="failed")  # It must not split the two.
+    with viewer_in_thread(tmp_path) as address:
+        page.goto(address)
+        expect(page.locator("#plots .js-line").first).to_be_attached()
+        assert drawn(page, "tail") == [["all", [99, 100], [1, 1]]]
 
 
 def test_an_open_page_regroups_a_sweep_that_is_extended(page, tmp_path):
@@ -654,7 +690,7 @@ def test_every_stored_run_opens(stored):
 
 def test_it_serves_only_its_folder_and_only_to_this_machine(get, address, runs, tmp_path):
     outside = shutil.copytree(runs / "hacked", tmp_path / "outside")
-    copy = shutil.copytree(runs / "dialogue", runs / "linking")
+    copy = write_run(runs / "linking", rollouts={1: [group(TASKS[0], ("0", 1.0))]}).path
     (link := runs / "link").symlink_to(outside)
     (copy / "rollouts/step-000003.jsonl").symlink_to(outside / "rollouts/step-000003.jsonl")
     try:
