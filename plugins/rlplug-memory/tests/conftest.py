@@ -1,0 +1,1 @@
+from memory_helpers import load, run  # noqa: F401
