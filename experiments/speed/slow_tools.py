@@ -64,6 +64,7 @@ def main() -> None:
                     "trainer.prompts_per_step=4",
                     "trainer.eval_every=0",
                     "trainer.checkpoint_every=0",
+                    "trainer.max_logprob_gap=100",  # The scripted sampler has no real log-probs.
                 ],
                 *[f"model.name={model}", f"run_dir={folder}/{number}", *sys.argv[1:]],
                 generator=generator,

@@ -76,10 +76,10 @@ def belongings(tmp_path_factory):
     return folder
 
 
-def add_vision_belongings(folder, page):
+def add_vision_belongings(folder):
     vision_families.build("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
     vision_families.build("qwen3_vl", folder / "Qwen/Qwen3-VL-4B-Instruct")
-    (row,) = blocks(page, "json")
+    (row,) = blocks(ROOT / "docs/images.md", "json")
     (folder / "pictures.jsonl").write_text(row)
     (folder / "pictures").mkdir()
     (folder / "pictures/1.png").write_bytes(vision_families.picture(0).read())
@@ -181,8 +181,8 @@ def test_its_commands_and_code_run(name, trains_all, belongings, tmp_path, monke
     for code in (code for each in PAGES for language in ("python", "yaml") for code in blocks(each, language)):
         if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             (folder / named[1]).write_text(code)
-    if name == "docs/images.md":
-        add_vision_belongings(folder, page)
+    if "experiment=vision" in page.read_text():
+        add_vision_belongings(folder)
     last_steps = itertools.count(2)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":

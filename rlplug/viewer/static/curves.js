@@ -3,6 +3,8 @@ const plots = document.getElementById("plots");
 const stale = document.getElementById("stale");
 // Plotly's toolbar is off, since it offers to upload the data.
 const CONFIG = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "autosize" };
+// Plotly takes a while to load, so this script runs first and asks for the data meanwhile.
+const plotlyLoaded = new Promise((resolve) => document.addEventListener("DOMContentLoaded", resolve));
 const shownParts = {}; // The HTML of each live block, as it was last received.
 let panels = null;
 let latestRequest = 0;
@@ -107,6 +109,7 @@ async function refresh() {
     const response = await fetch(`/live?${query}`);
     if (!response.ok) throw new Error(`status ${response.status}`);
     const live = await response.json();
+    await plotlyLoaded;
     if (request !== latestRequest) return; // Other metrics have been chosen meanwhile.
     for (const [id, html] of Object.entries(live.parts)) {
       if (shownParts[id] !== html) document.getElementById(id).innerHTML = shownParts[id] = html;
