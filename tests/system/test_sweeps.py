@@ -45,7 +45,7 @@ def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path, wit
     """Nor do jobs share a W&B run: each has its own, with its own config and finished, though one raises."""
     (tmp_path / "faulty.py").write_text(FAULTY)
     reward = "reward=python", "reward.python.function=faulty.py:score", "reward.python.timeout=0"
-    sweep = "train", *toy, *reward, "reward.python.kwargs.mode=raises,dies,works", "-m", "task.system='${x}'"
+    sweep = "train", *toy, *reward, "reward.python.kwargs.mode=raises,dies,works", "-m", "task.system='say ${x}'"
     sweep += "tracker=wandb", "run_dir=sweep", "task.chat=false", "backend=mlx"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", without_torch()["PYTHONPATH"])
@@ -58,7 +58,7 @@ def test_failing_jobs_end_no_others_and_only_they_are_resumed(toy, tmp_path, wit
     assert "no luck" in summary and "status -9" in summary and "works" not in summary
     assert statuses(root) == {raises: "failed", dies: "running", works: "finished"}
     assert len(set((tmp_path / "processes").read_text().split())) == 3, "a process a job frees all its memory"
-    assert RunFolder(root / works).config()["task"]["system"] == "${x}"
+    assert RunFolder(root / works).config()["task"]["system"] == "say ${x}"
 
     (failed,), (finished,) = wandb_runs(root / raises), wandb_runs(root / works)
     assert failed["run"]["run_id"] != finished["run"]["run_id"]
