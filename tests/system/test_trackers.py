@@ -297,8 +297,7 @@ def test_after_a_kill_no_step_is_stale_or_there_twice(toy, tmp_path, without_tor
     assert done.returncode == -signal.SIGKILL, done.stderr
     (tmp_path / "killer.py").write_text(KILLER + "\n# A tracker may be edited before the run resumes.\n")
     done = command("train", "run_dir=out", "resume=true", "trainer.eval_every=5", **place)
-    print(done.stderr)
-    assert done.returncode == 0 and "Resuming after step 3" in done.stderr and "MLflow failed" not in done.stderr
+    assert done.returncode == 0 and "Resumed after step 3" in done.stderr and "MLflow failed" not in done.stderr
 
     folder, store = tmp_path / "out", f"sqlite:///{tmp_path}/mlflow.db"
     rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
