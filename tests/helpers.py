@@ -186,7 +186,9 @@ def wandb_runs(run_dir):
             map(json.loads, run(sys.executable, "-m", "wandb", "leet", "inspect", "--json", file).splitlines())
         )
         history = [record["history"] for record in records if record["type"] == "history"]
-        first_run = next(record["run"] for record in records if record["type"] == "run")
+        first_run = next((record["run"] for record in records if record["type"] == "run"), None)
+        if first_run is None:  # The client was killed before it had written anything.
+            continue
         runs.append(
             {x["type"]: x.get(x["type"]) for x in records} | {"run": first_run, "history": history, "file": file}
         )
