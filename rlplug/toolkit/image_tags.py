@@ -21,6 +21,10 @@ def without_images(text: str, stand_in: str = "") -> str:
     return TAG.sub(lambda _: stand_in, text)
 
 
+def texts_between_images(content: str) -> list[str]:
+    return TAG.split(content)[::2]
+
+
 def cut_text(text: str, max_chars: int) -> str:
     """Keeps the first `max_chars` characters, and all the images. An image counts as no character."""
     kept = ""

@@ -108,15 +108,7 @@ class ToolChat:
 
     def _takes_in_a_result(self, image: Image) -> bool:
         """Whether the template writes an image that is in a tool's message. Many write only the user's."""
-        history = [Message(role="user", content="Hello.")]
-        result = Message(role="tool", content=str(image), name="probe")
-        try:
-            self.tokenizer.encode_after(
-                history, self.tokenizer.encode("1")[-1:], [result], **self._options([_PROBE_TOOL])
-            )
-        except RlplugError:
-            return False
-        return True
+        return _call_obstacle(self.tokenizer, self._options([_PROBE_TOOL]), result_text=str(image)) is None
 
     def _options(self, tools: Schemas) -> dict[str, Any]:
         return self.options | {"tools": list(tools) if tools and self._support.tools else None}
@@ -164,11 +156,11 @@ def template_obstacle(tokenizer: Tokenizer, schemas: Schemas, plain: dict[str, A
     return _call_obstacle(tokenizer, plain | {"tools": list(schemas)})
 
 
-def _call_obstacle(tokenizer: Tokenizer, options: dict[str, Any]) -> str | None:
+def _call_obstacle(tokenizer: Tokenizer, options: dict[str, Any], result_text: str = "1") -> str | None:
     if tokenizer.call_example() is None:
         return "writes no tool calls that can be read back"
     messages = [Message(role="user", content="Hello.")]
-    result = Message(role="tool", content="1", name="probe")
+    result = Message(role="tool", content=result_text, name="probe")
     try:
         tokenizer.encode_after(messages, tokenizer.encode("1")[-1:], [result], **options)
     except RlplugError as error:

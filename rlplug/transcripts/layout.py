@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from rlplug.interfaces.images import TAG
 from rlplug.interfaces.replies import ToolCall
 from rlplug.runs.migrations import was_at_fault
+from rlplug.toolkit.image_tags import texts_between_images
 from rlplug.toolkit.tool_calls import read_calls
 from rlplug.transcripts.episodes import STOP_LABELS, Episode, Record, Reply, read_reply, written_text
 
@@ -187,7 +187,7 @@ def _recorded_input(turn: Record, episode: Episode, exact_input: str | None) -> 
 
 def _is_within(message: dict[str, Any], exact_input: str) -> bool:
     """Whether the model's input holds a message's text. A generator may have written another prompt than the task's."""
-    texts = TAG.split(str(message.get("content") or ""))[::2]
+    texts = texts_between_images(str(message.get("content") or ""))
     return all(text.strip() in exact_input for text in texts)
 
 

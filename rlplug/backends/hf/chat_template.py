@@ -23,13 +23,13 @@ from rlplug.backends.hf.messages import (
     Part,
     dialects,
     marked,
-    texts_between_images,
     with_properties,
 )
 from rlplug.backends.hf.quoting import MARK
 from rlplug.interfaces.errors import RlplugError
 from rlplug.interfaces.images import TAG
 from rlplug.toolkit.call_syntax import properties_of
+from rlplug.toolkit.image_tags import texts_between_images
 
 FINISHED_CHAT = {"add_generation_prompt": False, "continue_final_message": False}
 WITH_GENERATION_PROMPT = {"add_generation_prompt": True, "continue_final_message": False}

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 from rlplug.backends.hf.quoting import MARK
 from rlplug.interfaces.images import HASH_DIGITS, TAG
 from rlplug.toolkit.call_syntax import properties_of
+from rlplug.toolkit.image_tags import texts_between_images
 
 Message: TypeAlias = dict[str, Any]
 Messages: TypeAlias = list[Message]
@@ -62,10 +63,6 @@ def _parts(content: str) -> list[dict[str, str]]:
     for text in others:
         parts += [{"type": "image"}, {"type": "text", "text": text}]
     return [part for part in parts if part.get("text") != ""]
-
-
-def texts_between_images(content: str) -> list[str]:
-    return TAG.split(content)[::2]
 
 
 def dialects(messages: Messages, options: Options) -> Iterator[Dialect]:
